@@ -1,0 +1,104 @@
+"""The `torch` backend: torch's FP8 scaled_mm, which is cuBLASLt, CUTLASS or hipBLASLt."""
+
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+
+from lowprec.backends.memory import dense
+from lowprec.envconfig.settings import Settings
+from lowprec.formats import FP8_BLOCK, FP8_MAX, Format
+from lowprec.interfaces import MMPlan, MMProblem, ScaledMM, unmet
+from lowprec.tensor import QuantizedTensor
+
+_ROWWISE_NVIDIA = (89, 90, 100, 103, 120, 121)
+_CUDA = tuple(int(part) for part in (torch.version.cuda or "").split(".")[:2] if part)
+
+
+def _is_tensorwise(problem: MMProblem) -> bool:
+    return problem.a.format is Format.FP8_TENSOR and problem.w.format is Format.FP8_TENSOR
+
+
+def _is_blockwise(problem: MMProblem) -> bool:
+    return problem.a.group_size is not None or problem.w.group_size is not None
+
+
+def _rowwise_limits(problem: MMProblem) -> list[str]:
+    target = problem.target
+    return unmet(
+        (target.vendor != "nvidia" or target.sm in _ROWWISE_NVIDIA, f"torch has no row scales on {target.arch}"),
+        (problem.out_dtype == torch.bfloat16, "torch's row scales need bfloat16 output"),
+    )
+
+
+def _blockwise_limits(problem: MMProblem) -> list[str]:
+    recipe = (problem.a.format, problem.a.group_size, problem.w.format)
+    return unmet(
+        (recipe == (Format.FP8_GROUP, FP8_BLOCK, Format.FP8_BLOCK), "torch's group scales are 1x128 by 128x128"),
+        (problem.target.sm == 90, "torch has block scales on sm_90 alone"),
+        (not _CUDA or _CUDA >= (12, 9), "torch's block scales need CUDA 12.9"),
+        (problem.n % FP8_BLOCK == 0 and problem.k % FP8_BLOCK == 0, "N and K are not whole blocks"),
+        (problem.rows_in_fours, "torch's block scales need M to be a multiple of 4"),
+        (problem.bias_dtype is None, "torch's block scales take no bias"),
+    )
+
+
+def _tensorwise(
+    a: QuantizedTensor, w: QuantizedTensor, bias: torch.Tensor | None, dtype: torch.dtype
+) -> torch.Tensor:
+    scales = dense(a.scale), dense(w.scale)
+    bias = None if bias is None else dense(bias)
+    return torch._scaled_mm(dense(a.data), dense(w.data).t(), *scales, bias, out_dtype=dtype)
+
+
+def _rowwise(a: QuantizedTensor, w: QuantizedTensor, bias: torch.Tensor | None, dtype: torch.dtype) -> torch.Tensor:
+    a_scale, w_scale = (dense(q.scale.expand(q.data.shape[0], 1)).view(-1) for q in (a, w))
+    bias = None if bias is None else dense(bias)
+    return torch._scaled_mm(dense(a.data), dense(w.data).t(), a_scale[:, None], w_scale[None], bias, out_dtype=dtype)
+
+
+def _blockwise(a: QuantizedTensor, w: QuantizedTensor, bias: None, dtype: torch.dtype) -> torch.Tensor:
+    # cuBLASLt reads a's scales column by column, and w's in rows of a multiple of four.
+    a_scale = dense(a.scale.t()).t()
+    missing = -w.scale.shape[1] % 4
+    w_scale = dense(F.pad(w.scale, (0, missing)) if missing else w.scale).t()
+    return F.scaled_mm(
+        dense(a.data),
+        dense(w.data).t(),
+        a_scale,
+        F.ScalingType.BlockWise1x128,
+        w_scale,
+        F.ScalingType.BlockWise128x128,
+        output_dtype=dtype,
+    )
+
+
+class TorchMM(ScaledMM):
+    """FP8 by FP8, in the chip's own FP8 type."""
+
+    def why_not(self, problem: MMProblem, settings: Settings) -> list[str]:
+        target, unit = problem.target, problem.target.fp8_unit
+        if problem.a.dtype not in FP8_MAX or problem.w.dtype not in FP8_MAX:
+            return ["torch multiplies only FP8 by FP8"]
+        if unit is None:
+            return [f"{target.arch} has no FP8 matrix unit"]
+        bias_fits = problem.bias_dtype == problem.out_dtype != torch.float32
+        reasons = unmet(
+            (problem.a.dtype == problem.w.dtype == unit, f"{target.arch} multiplies only {unit}"),
+            (not problem.batched, "torch has no batched FP8 product"),
+            (problem.n % 16 == 0 and problem.k % 16 == 0, "N and K are not multiples of 16"),
+            (problem.bias_dtype is None or bias_fits, "torch's bias must be 16-bit and of the output's dtype"),
+        )
+        if _is_tensorwise(problem):
+            return reasons
+        return reasons + (_blockwise_limits if _is_blockwise(problem) else _rowwise_limits)(problem)
+
+    def plan(self, problem: MMProblem) -> MMPlan:
+        run = _tensorwise if _is_tensorwise(problem) else _blockwise if _is_blockwise(problem) else _rowwise
+        return partial(run, dtype=problem.out_dtype)  # type: ignore[arg-type]
+
+
+def drawbacks(problem: MMProblem) -> list[str]:
+    """Where ours was measured faster. On chips that we have not measured, the vendor's kernel goes first."""
+    slower = problem.target.sm == 90 and not _is_tensorwise(problem) and problem.row_bucket <= 128
+    return ["triton is faster at so few rows"] if slower else []

@@ -1,0 +1,143 @@
+"""FP8 or float activations by FP8 weights."""
+
+import torch
+import triton
+import triton.language as tl
+
+from lowprec.backends.memory import as_rows
+from lowprec.backends.portable import mm_steps
+from lowprec.backends.portable.numerics import decode_e4m3, narrow
+from lowprec.backends.portable.operands import Activations, row_stride
+from lowprec.backends.portable.split_k import launch_product
+from lowprec.backends.portable.tiles import Tile
+from lowprec.formats import FNUZ, FP8_BLOCK, FP8_MAX, Format
+from lowprec.interfaces import MMProblem
+from lowprec.tensor import QuantizedTensor
+
+
+@triton.jit
+def _add_product(
+    w: tl.tensor, a: tl.tensor, sums: tl.tensor, A_FNUZ: tl.constexpr, W_FNUZ: tl.constexpr, SM: tl.constexpr
+) -> tl.tensor:
+    """Operands with an FP8 type go to the FP8 unit. Those given as bytes are decoded for the 16-bit unit."""
+    if w.dtype.is_fp8():
+        # Hopper's FP8 unit keeps about 14 bits of a sum, so move it to float32 often.
+        sums = tl.dot(w, a, sums, max_num_imprecise_acc=min(w.shape[-1], 128) if SM == 90 else 0)
+    else:
+        w = decode_e4m3(w, W_FNUZ, SM)
+        if a.dtype == tl.uint8:
+            a = decode_e4m3(a, A_FNUZ, SM)
+        elif a.dtype != tl.float16:
+            w = narrow(w.to(tl.float32), tl.bfloat16)
+        sums = mm_steps.add_product(w, a, sums)
+    return sums
+
+
+@triton.jit
+def _group_scales(
+    rows: tl.tensor, stride: tl.tensor, starts: tl.tensor, K: tl.constexpr, GROUP: tl.constexpr
+) -> tl.tensor:
+    """The scale of each row at each of `starts` along K: [starts, rows], or [rows] for one start."""
+    groups = tl.minimum(starts // GROUP, (K - 1) // GROUP).to(tl.int64)
+    if len(starts.shape) == 0:
+        scales = tl.load(rows + groups * stride)
+    else:
+        scales = tl.load(rows[None, :] + groups[:, None] * stride)
+    return scales
+
+
+@triton.jit(do_not_specialize=["m", "a_scale_k_stride"])
+def _mm_fp8_kernel(
+    a: tl.tensor,
+    a_stride: tl.tensor,
+    a_scale: tl.tensor,
+    a_scale_stride: tl.tensor,
+    a_scale_k_stride: tl.tensor,
+    w: tl.tensor,
+    w_stride: tl.tensor,
+    w_scale: tl.tensor,
+    w_scale_stride: tl.tensor,
+    w_scale_k_stride: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    m: tl.tensor,
+    n: tl.tensor,
+    K: tl.constexpr,
+    STEPS: tl.constexpr,
+    RAGGED: tl.constexpr,
+    TOKENS: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    SLICES: tl.constexpr,
+    SM: tl.constexpr,
+    STAGES: tl.constexpr,
+    A_DIVIDES: tl.constexpr,
+    A_GROUP: tl.constexpr,
+    A_FNUZ: tl.constexpr,
+    W_GROUP: tl.constexpr,
+    W_BAND: tl.constexpr,
+    W_FNUZ: tl.constexpr,
+) -> None:
+    """One program computes TOKENS by CHANNELS results over STEPS steps of K.
+
+    A scale spans GROUP columns, which DEPTH divides, or the whole row if GROUP is None; w's also spans
+    W_BAND rows. Group scales are applied to each step's sum, and the others at the end.
+    """
+    token_tile, channel_tile = mm_steps.tile_of_program(m, n, TOKENS, CHANNELS)
+    tokens = token_tile.to(tl.int64) * TOKENS + tl.arange(0, TOKENS)
+    channels = channel_tile.to(tl.int64) * CHANNELS + tl.arange(0, CHANNELS)
+    a_outer = mm_steps.outer_scale(None if A_GROUP else a_scale, tokens, m, a_scale_stride, A_DIVIDES)
+    w_outer = mm_steps.outer_scale(None if W_GROUP else w_scale, channels, n, w_scale_stride, False)
+
+    sums = mm_steps.zero_sums(SLICES, CHANNELS, TOKENS)
+    for done in tl.range(STEPS, num_stages=STAGES):
+        step = tl.program_id(1) * STEPS + done
+        weights = mm_steps.load_rows(w + channels * w_stride, channels < n, step, SLICES * DEPTH, K, RAGGED)
+        inputs = mm_steps.load_rows(a + tokens * a_stride, tokens < m, step, SLICES * DEPTH, K, RAGGED)
+        inputs = mm_steps.as_right_operand(inputs, SLICES)
+        starts = step * (SLICES * DEPTH)
+        if SLICES > 1:
+            weights = weights.reshape(CHANNELS, SLICES, DEPTH).permute(1, 0, 2)
+            starts += tl.arange(0, SLICES) * DEPTH
+        if A_GROUP is None and W_GROUP is None:
+            sums = _add_product(weights, inputs, sums, A_FNUZ, W_FNUZ, SM)
+        else:
+            part = _add_product(weights, inputs, tl.zeros_like(sums), A_FNUZ, W_FNUZ, SM)
+            scales = 1.0
+            if W_GROUP is not None:
+                if W_BAND >= CHANNELS:
+                    bands = channel_tile.to(tl.int64) * CHANNELS // W_BAND + tl.arange(0, 1)
+                else:
+                    bands = tl.minimum(channels, n - 1) // W_BAND
+                w_rows = w_scale + bands * w_scale_stride
+                scales *= tl.expand_dims(_group_scales(w_rows, w_scale_k_stride, starts, K, W_GROUP), -1)
+            if A_GROUP is not None:
+                a_rows = a_scale + tl.minimum(tokens, m - 1) * a_scale_stride
+                scales *= tl.expand_dims(_group_scales(a_rows, a_scale_k_stride, starts, K, A_GROUP), -2)
+            sums += part * scales
+    mm_steps.store_result(sums, a_outer, w_outer, bias, out, tokens, channels, m, n)
+
+
+def multiply(
+    problem: MMProblem, tile: Tile, a: Activations, w: QuantizedTensor, bias: torch.Tensor | None
+) -> torch.Tensor:
+    inputs, weights = as_rows(a.values), as_rows(w.data)
+    if not tile.fp8_unit:
+        inputs = inputs.view(torch.uint8) if inputs.dtype in FP8_MAX else inputs
+        weights = weights.view(torch.uint8)
+    a_k_stride = a.scale.stride(-1) if a.scale is not None and a.group_size else 0
+    return launch_product(
+        _mm_fp8_kernel,
+        problem,
+        tile,
+        bias,
+        *(inputs, inputs.stride(0), a.scale, row_stride(a.scale), a_k_stride),
+        *(weights, weights.stride(0), w.scale, row_stride(w.scale), w.scale.stride(-1)),
+        STAGES=tile.stages,
+        A_DIVIDES=a.divides,
+        A_GROUP=a.group_size,
+        A_FNUZ=a.values.dtype == FNUZ,
+        W_GROUP=w.group_size,
+        W_BAND=FP8_BLOCK if w.format is Format.FP8_BLOCK else 1,
+        W_FNUZ=w.data.dtype == FNUZ,
+    )

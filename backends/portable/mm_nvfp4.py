@@ -1,0 +1,79 @@
+"""Float activations by packed NVFP4 weights."""
+
+import torch
+import triton
+import triton.language as tl
+
+from lowprec.backends.memory import as_rows, dense
+from lowprec.backends.portable import mm_steps
+from lowprec.backends.portable.e2m1 import TILE_FACTOR, load_nvfp4, slice_order
+from lowprec.backends.portable.operands import Activations, row_stride
+from lowprec.backends.portable.split_k import launch_product
+from lowprec.backends.portable.tiles import Tile
+from lowprec.interfaces import MMProblem
+from lowprec.layouts import PREPARED
+from lowprec.tensor import QuantizedTensor
+
+
+@triton.jit(do_not_specialize=["m"])
+def _mm_nvfp4_kernel(
+    a: tl.tensor,
+    a_stride: tl.tensor,
+    a_scale: tl.tensor,
+    a_scale_stride: tl.tensor,
+    w: tl.tensor,
+    w_scale: tl.tensor,
+    w_global: tl.tensor,
+    w_global_stride: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    m: tl.tensor,
+    n: tl.tensor,
+    K: tl.constexpr,
+    STEPS: tl.constexpr,
+    RAGGED: tl.constexpr,
+    TOKENS: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    SLICES: tl.constexpr,
+    SM: tl.constexpr,
+    A_DIVIDES: tl.constexpr,
+    PREPARED: tl.constexpr,
+) -> None:
+    """One program computes TOKENS by CHANNELS results over STEPS steps of K, decoding w in registers."""
+    DTYPE: tl.constexpr = tl.float16 if a.dtype.element_ty == tl.float16 else tl.bfloat16
+    token_tile, channel_tile = mm_steps.tile_of_program(m, n, TOKENS, CHANNELS)
+    tokens = token_tile.to(tl.int64) * TOKENS + tl.arange(0, TOKENS)
+    channels = channel_tile.to(tl.int64) * CHANNELS + tl.arange(0, CHANNELS)
+    a_outer = mm_steps.outer_scale(a_scale, tokens, m, a_scale_stride, A_DIVIDES)
+    w_outer = mm_steps.outer_scale(w_global, channels, n, w_global_stride, True) * TILE_FACTOR
+
+    sums = mm_steps.zero_sums(SLICES, CHANNELS, TOKENS)
+    for done in range(STEPS):
+        step = tl.program_id(1) * STEPS + done
+        weights = load_nvfp4(
+            w, w_scale, channel_tile, step, n, K, CHANNELS, DEPTH, SLICES, RAGGED, PREPARED, DTYPE, SM
+        )
+        inputs = mm_steps.load_rows(a + tokens * a_stride, tokens < m, step, SLICES * DEPTH, K, RAGGED)
+        if SLICES > 1:
+            weights = weights.reshape(SLICES, CHANNELS, DEPTH)
+            if PREPARED:
+                inputs = slice_order(inputs)
+        sums = mm_steps.add_product(weights, mm_steps.as_right_operand(inputs, SLICES), sums)
+    mm_steps.store_result(sums, a_outer, w_outer, bias, out, tokens, channels, m, n)
+
+
+def multiply(
+    problem: MMProblem, tile: Tile, a: Activations, w: QuantizedTensor, bias: torch.Tensor | None
+) -> torch.Tensor:
+    values = as_rows(a.values)
+    return launch_product(
+        _mm_nvfp4_kernel,
+        problem,
+        tile,
+        bias,
+        *(values, values.stride(0), a.scale, row_stride(a.scale)),
+        *(dense(w.data), dense(w.scale).view(torch.uint8), w.global_scale, row_stride(w.global_scale)),
+        A_DIVIDES=a.divides,
+        PREPARED=w.layout == PREPARED,
+    )

@@ -1,0 +1,111 @@
+"""The steps that the product kernels share.
+
+They compute w @ a.T, the transpose of the result: the weights then lie on the matrix unit's long side,
+and a few rows of activations waste little of it. A tile of several slices is [slices, ...], and each
+warp sums its own slice of K.
+"""
+
+import triton
+import triton.language as tl
+
+from lowprec.backends.portable.numerics import INTERPRETED, narrow, widen
+
+_BAND = tl.constexpr(8)
+
+
+@triton.jit
+def tile_of_program(
+    m: tl.tensor, n: tl.tensor, TOKENS: tl.constexpr, CHANNELS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Which tile along M and along N. Neighbours share a band of token tiles, which then stays in cache."""
+    per_band = _BAND * tl.cdiv(n, CHANNELS)
+    first, within = tl.program_id(0) // per_band * _BAND, tl.program_id(0) % per_band
+    height = tl.minimum(tl.cdiv(m, TOKENS) - first, _BAND)
+    return first + within % height, within // height
+
+
+@triton.jit
+def zero_sums(SLICES: tl.constexpr, CHANNELS: tl.constexpr, TOKENS: tl.constexpr) -> tl.tensor:
+    if SLICES == 1:
+        sums = tl.zeros((CHANNELS, TOKENS), tl.float32)
+    else:
+        sums = tl.zeros((SLICES, CHANNELS, TOKENS), tl.float32)
+    return sums
+
+
+@triton.jit
+def load_rows(
+    rows: tl.tensor, real: tl.tensor, step: tl.tensor, SPAN: tl.constexpr, K: tl.constexpr, RAGGED: tl.constexpr
+) -> tl.tensor:
+    """The `step`th SPAN columns of the rows. Zeros where a row is not `real` or, with RAGGED, past K."""
+    columns = (step * SPAN + tl.arange(0, SPAN))[None, :]
+    inside = real[:, None]
+    if RAGGED:
+        inside &= columns < K
+    return tl.load(rows[:, None] + columns, mask=inside, other=0.0)
+
+
+@triton.jit
+def as_right_operand(a: tl.tensor, SLICES: tl.constexpr) -> tl.tensor:
+    if SLICES == 1:
+        operand = a.T
+    else:
+        operand = a.reshape(a.shape[0], SLICES, a.shape[1] // SLICES).permute(1, 2, 0)
+    return operand
+
+
+@triton.jit
+def _dot_16(w: tl.tensor, a: tl.tensor, sums: tl.tensor) -> tl.tensor:
+    if INTERPRETED:  # it multiplies the bits of bfloat16
+        w, a = widen(w), widen(a)
+    return tl.dot(w, a, sums)
+
+
+@triton.jit
+def add_product(w: tl.tensor, a: tl.tensor, sums: tl.tensor) -> tl.tensor:
+    """sums + w @ a for 16-bit w. A float32 `a` is cut into three bfloat16 parts, which hold all its bits."""
+    if a.dtype == tl.float32:
+        for _ in tl.static_range(3):
+            part = (a.to(tl.int32, bitcast=True) & -0x10000).to(tl.float32, bitcast=True)
+            sums = _dot_16(w, narrow(part, tl.bfloat16), sums)
+            a = tl.where(a == part, 0.0, a - part)
+    else:
+        sums = _dot_16(w, a, sums)
+    return sums
+
+
+@triton.jit
+def outer_scale(
+    scale: tl.tensor, index: tl.tensor, count: tl.tensor, stride: tl.tensor, INVERT: tl.constexpr
+) -> tl.tensor:
+    """The multiplier of each row or column: 1 where `scale` is None."""
+    if scale is None:
+        values = tl.full(index.shape, 1.0, tl.float32)
+    else:
+        values = tl.load(scale + index * stride, mask=index < count, other=1.0)
+        if INVERT:
+            values = tl.div_rn(1.0, values)
+    return values
+
+
+@triton.jit
+def store_result(
+    sums: tl.tensor,
+    a_scale: tl.tensor,
+    w_scale: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    tokens: tl.tensor,
+    channels: tl.tensor,
+    m: tl.tensor,
+    n: tl.tensor,
+) -> None:
+    """Add up the slices, scale, add the bias and round once. Each split of K has its own [M, N] in `out`."""
+    if len(sums.shape) == 3:
+        sums = tl.sum(sums, 0)
+    result = sums * a_scale[None, :] * w_scale[:, None]
+    if bias is not None:
+        result += widen(tl.load(bias + channels, mask=channels < n, other=0.0))[:, None]
+    rows = tl.program_id(1).to(tl.int64) * m + tokens
+    inside = (tokens < m)[None, :] & (channels < n)[:, None]
+    tl.store(out + rows[None, :] * n + channels[:, None], narrow(result, out.dtype.element_ty), mask=inside)

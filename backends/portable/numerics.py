@@ -1,0 +1,149 @@
+"""Exact float32 steps and the E4M3 codec, for use inside kernels.
+
+`SM` is the NVIDIA compute capability times ten, or 0. Where it allows, a step uses a PTX instruction;
+elsewhere integer operations give the same bits. Triton's own FP8 casts are avoided: they are missing on
+some chips, round twice on others, and are wrong in the interpreter. So is `/`, which is approximate on NVIDIA.
+"""
+
+import triton
+import triton.language as tl
+
+from lowprec import formats
+
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+INFINITY_BITS = tl.constexpr(0x7F800000)
+FN_NAN = tl.constexpr(formats.FP8_NAN[formats.FN])
+FNUZ_NAN = tl.constexpr(formats.FP8_NAN[formats.FNUZ])
+E4M3_MAX = tl.constexpr(formats.E4M3_MAX)
+
+
+@triton.jit
+def widen(x: tl.tensor) -> tl.tensor:
+    if INTERPRETED and x.dtype == tl.bfloat16:
+        wide = (x.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
+    else:
+        wide = x.to(tl.float32)
+    return wide
+
+
+@triton.jit
+def narrow(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """Round float32 to nearest even, which the interpreter's cast to bfloat16 does not."""
+    if INTERPRETED and DTYPE.is_bf16():
+        bits = x.to(tl.uint32, bitcast=True)
+        rounded = tl.where(x != x, 0x7FC0, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16)
+        result = rounded.to(tl.uint16).to(tl.bfloat16, bitcast=True)
+    else:
+        result = x.to(DTYPE)
+    return result
+
+
+@triton.jit
+def magnitude_bits(x: tl.tensor) -> tl.tensor:
+    """|x| as an integer, which orders like |x| and puts Inf and NaN above all else."""
+    return x.to(tl.int32, bitcast=True) & 0x7FFFFFFF
+
+
+@triton.jit
+def finite_magnitude(x: tl.tensor) -> tl.tensor:
+    magnitude = tl.abs(x)
+    return tl.where(magnitude < float("inf"), magnitude, 0.0)
+
+
+@triton.jit
+def infinity_to_nan(x: tl.tensor) -> tl.tensor:
+    return tl.fma(x, 0.0, x)
+
+
+@triton.jit
+def divide_by_shared(x: tl.tensor, divisor: tl.tensor) -> tl.tensor:
+    """x / divisor, correctly rounded, in three instructions an element. Inf gives NaN.
+
+    One fused correction of x * (1/divisor) is exact (Brisebarre, Muller and Raina, 2004). The signs
+    are placed so that -0 stays -0.
+    """
+    if INTERPRETED:  # its fma rounds twice
+        quotient = tl.div_rn(infinity_to_nan(x), divisor)
+    else:
+        reciprocal = tl.div_rn(1.0, divisor)
+        estimate = x * reciprocal
+        quotient = tl.fma(tl.fma(estimate, divisor, x * -1.0), reciprocal * -1.0, estimate)
+    return quotient
+
+
+@triton.jit
+def encode_e4m3(x: tl.tensor, FNUZ: tl.constexpr, SM: tl.constexpr) -> tl.tensor:
+    """Float32 to bytes: nearest even, saturating at 448 (fn) or 224 (fnuz). NaN stays NaN."""
+    if FNUZ:
+        x = x * 2.0  # the fnuz byte of x is the fn byte of 2x
+    if SM >= 89:
+        codes = tl.inline_asm_elementwise(
+            """{
+            .reg .b16 low, high;
+            cvt.rn.satfinite.e4m3x2.f32 low, $2, $1;
+            cvt.rn.satfinite.e4m3x2.f32 high, $4, $3;
+            mov.b32 $0, {low, high};
+            }""",
+            "=r,r,r,r,r",
+            [x],
+            tl.uint8,
+            is_pure=True,
+            pack=4,
+        )
+    else:
+        magnitude = tl.minimum(tl.abs(x), E4M3_MAX)
+        bits = magnitude.to(tl.int32, bitcast=True)
+        # Round away 20 of 23 mantissa bits, and move the exponent's bias from 127 to 7.
+        normal = ((bits + 0x7FFFF + ((bits >> 20) & 1)) >> 20) - (120 << 3)
+        # The last place of 2^14 is 2^-9, the subnormal step, so the adder does the rounding.
+        subnormal = (magnitude + 2.0**14).to(tl.int32, bitcast=True) & 0xF
+        sign = (x.to(tl.int32, bitcast=True) >> 24) & 0x80
+        codes = tl.where(x != x, FN_NAN, tl.where(magnitude < 2.0**-6, subnormal, normal) | sign).to(tl.uint8)
+    if FNUZ:
+        codes = _fn_to_fnuz(codes, SM)
+    return codes
+
+
+@triton.jit
+def _fn_to_fnuz(codes: tl.tensor, SM: tl.constexpr) -> tl.tensor:
+    """-0 (0x80) becomes 0, and NaN (0x7F) becomes 0x80."""
+    if SM >= 89:
+        # Four bytes at once. With m = byte & 0x7F, bit 7 of m + 0x7F says m > 0, and of m + 1 says NaN.
+        result = tl.inline_asm_elementwise(
+            """{
+            .reg .b32 m, nonzero, nan;
+            and.b32 m, $1, 0x7F7F7F7F;
+            add.u32 nonzero, m, 0x7F7F7F7F;
+            add.u32 nan, m, 0x01010101;
+            or.b32 nonzero, nonzero, 0x7F7F7F7F;
+            and.b32 m, $1, nonzero;
+            and.b32 nan, nan, 0x80808080;
+            shr.u32 nan, nan, 7;
+            add.u32 $0, m, nan;
+            }""",
+            "=r,r",
+            [codes],
+            tl.uint8,
+            is_pure=True,
+            pack=4,
+        )
+    else:
+        result = tl.where(codes == FN_NAN, FNUZ_NAN, tl.where(codes == 0x80, 0, codes)).to(tl.uint8)
+    return result
+
+
+@triton.jit
+def decode_e4m3(codes: tl.tensor, FNUZ: tl.constexpr, SM: tl.constexpr) -> tl.tensor:
+    """Bytes to float16, which holds every one exactly."""
+    if SM >= 89 and not FNUZ:
+        values = codes.to(tl.float8e4nv, bitcast=True).to(tl.float16)
+    else:
+        # s eeee mmm -> s 0eeee mmm0000000: the same number but for the exponent's bias, subnormals too.
+        wide = codes.to(tl.uint16)
+        bits = ((wide & 0x80) << 8) | ((wide & 0x7F) << 7)
+        if FNUZ:
+            bits, rebias = tl.where(wide == FNUZ_NAN, 0x7E00, bits), 2.0**7
+        else:
+            bits, rebias = tl.where((wide & 0x7F) == FN_NAN, 0x7E00, bits), 2.0**8
+        values = bits.to(tl.uint16).to(tl.float16, bitcast=True) * tl.full((), rebias, tl.float16)
+    return values

@@ -1,0 +1,17 @@
+"""Activations in the form that the product kernels read."""
+
+from typing import NamedTuple
+
+import torch
+
+
+class Activations(NamedTuple):
+    values: torch.Tensor  # floats, or FP8 codes
+    scale: torch.Tensor | None = None  # one for all, for each row, or for each group of a row
+    divides: bool = False  # the scale is an NVFP4 global scale
+    group_size: int | None = None
+
+
+def row_stride(scale: torch.Tensor | None) -> int:
+    """0 where all rows have the same scale."""
+    return scale.stride(0) if scale is not None and scale.ndim == 2 else 0

@@ -1,0 +1,86 @@
+"""Which kernels make up a product, for each pair of operands."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from lowprec.backends.portable import mm_fp8, mm_nvfp4
+from lowprec.backends.portable.dequantize_fp8 import widen_codes
+from lowprec.backends.portable.dequantize_nvfp4 import unpack
+from lowprec.backends.portable.operands import Activations
+from lowprec.backends.portable.tiles import SHALLOWEST_TILE, choose_tile
+from lowprec.formats import Format
+from lowprec.interfaces import MMPlan, MMProblem, Operand
+from lowprec.platform import Target
+from lowprec.tensor import QuantizedTensor
+
+_MOST_ROWS_UNFOLDED = 256
+# A folded weight is rounded. The error of a row stays small only as an average over many channels.
+_FEWEST_CHANNELS_FOLDED = 256
+
+
+def dequantize(q: QuantizedTensor, dtype: torch.dtype, target: Target) -> torch.Tensor:
+    if q.format is Format.NVFP4:
+        return unpack(q, dtype, target, q.global_scale, exact=True)
+    return widen_codes(q, dtype, target)
+
+
+def _activation_reader(problem: MMProblem) -> tuple[Operand, Callable[[Any], Activations]]:
+    """What the kernel will read in place of `a`, and the step that makes it. No step rounds."""
+    a, target = problem.a, problem.target
+    if a.format is None:
+        return a, Activations
+    if a.format is Format.NVFP4:
+        return Operand(None, torch.bfloat16), lambda q: Activations(
+            unpack(q, torch.bfloat16, target), q.global_scale, divides=True
+        )
+    if problem.format is not Format.NVFP4 and (a.group_size or 0) % SHALLOWEST_TILE == 0:
+        return a, lambda q: Activations(q.data, q.scale, group_size=q.group_size)
+    if a.group_size is None:
+        return Operand(None, torch.bfloat16), lambda q: Activations(
+            widen_codes(q, torch.bfloat16, target, scaled=False), q.scale
+        )
+    return Operand(None, torch.float32), lambda q: Activations(widen_codes(q, torch.float32, target))
+
+
+def _may_fold(problem: MMProblem) -> bool:
+    """With many rows it pays to widen the weight once, scale and all, for the vendor's 16-bit product.
+
+    Only to bfloat16: a scaled weight can lie outside float16's range.
+    """
+    both_nvfp4 = problem.a.format is Format.NVFP4 and problem.format is Format.NVFP4
+    return (
+        problem.row_bucket > _MOST_ROWS_UNFOLDED
+        and problem.n >= _FEWEST_CHANNELS_FOLDED
+        and (problem.a.dtype == torch.bfloat16 or both_nvfp4)
+        and problem.out_dtype == torch.bfloat16
+        and problem.bias_dtype in (None, torch.bfloat16)
+    )
+
+
+def _folded(a: Activations, w: QuantizedTensor, bias: torch.Tensor | None, target: Target) -> torch.Tensor:
+    if w.format is Format.NVFP4:
+        weights = unpack(w, torch.bfloat16, target, w.global_scale, a.scale)
+    else:
+        weights = widen_codes(w, torch.bfloat16, target)
+    # With out=, autocast leaves the product alone.
+    out = weights.new_empty(len(a.values), len(weights))
+    if bias is None:
+        return torch.mm(a.values, weights.t(), out=out)
+    return torch.addmm(bias, a.values, weights.t(), out=out)
+
+
+def plan(problem: MMProblem) -> MMPlan:
+    operand, read = _activation_reader(problem)
+    tile = choose_tile(problem._replace(a=operand))
+    multiply = (mm_nvfp4 if problem.format is Format.NVFP4 else mm_fp8).multiply
+    may_fold = _may_fold(problem)
+
+    def run(a: torch.Tensor | QuantizedTensor, w: QuantizedTensor, bias: torch.Tensor | None) -> torch.Tensor:
+        activations = read(a)
+        if may_fold and (activations.scale is None or activations.scale.ndim == 0):
+            return _folded(activations, w, bias, problem.target)
+        return multiply(problem, tile, activations, w, bias)
+
+    return run

@@ -1,0 +1,140 @@
+"""Quantizing to the FP8 formats."""
+
+import math
+
+import torch
+import triton
+import triton.language as tl
+
+from lowprec.backends.memory import as_rows
+from lowprec.backends.portable.launch import launch, next_power_of_2, tile_columns
+from lowprec.backends.portable.numerics import (
+    E4M3_MAX,
+    divide_by_shared,
+    encode_e4m3,
+    finite_magnitude,
+    infinity_to_nan,
+    widen,
+)
+from lowprec.backends.portable.tensor_scale import tensor_scale
+from lowprec.formats import FNUZ, FP8_AMAX_FLOOR, FP8_BLOCK, FP8_MAX, Format, ceil_div, scale_shape
+from lowprec.interfaces import QuantizePlan, QuantizeProblem
+from lowprec.layouts import LINEAR
+from lowprec.tensor import QuantizedTensor
+
+_FLOOR = tl.constexpr(FP8_AMAX_FLOOR)
+_TILE = 4096
+_WIDEST_TILE = 16384
+_VALUES_PER_THREAD = 32
+
+
+@triton.jit
+def _load(x: tl.tensor, inside: tl.tensor) -> tl.tensor:
+    return widen(tl.load(x, mask=inside, other=0.0))
+
+
+@triton.jit(do_not_specialize=["m"])
+def _quantize_fp8_kernel(
+    x: tl.tensor,
+    data: tl.tensor,
+    scale: tl.tensor,
+    given: tl.tensor,
+    m: tl.tensor,
+    row_stride: tl.tensor,
+    K: tl.constexpr,
+    GROUP: tl.constexpr,
+    RUNS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    EXTENT: tl.constexpr,
+    FNUZ: tl.constexpr,
+    SM: tl.constexpr,
+) -> None:
+    """One program quantizes RUNS runs of GROUP values, WIDTH columns at a time.
+
+    EXTENT says what shares a scale. "run": each run has its own. "tensor": all have the given one.
+    "block": the program's runs lie one above the other in a matrix of m rows, and have one.
+    """
+    ACROSS: tl.constexpr = (K + GROUP - 1) // GROUP
+    program, lanes = tl.program_id(0).to(tl.int64), tl.arange(0, RUNS)[:, None]
+    if EXTENT == "block":
+        band, bands = program // ACROSS, tl.cdiv(m, RUNS)
+        row = band % bands * RUNS + lanes
+        real, row, group = row < m, band // bands * m + row, program % ACROSS
+        slot, leads = program + 0 * lanes, lanes == 0
+    else:
+        # Dividing the program's first run in 64 bits leaves 32 for each thread.
+        ahead = (program * RUNS % ACROSS).to(tl.int32) + lanes
+        row, group = program * RUNS // ACROSS + ahead // ACROSS, ahead % ACROSS
+        real = row < m
+        slot, leads = program * RUNS + lanes, real
+        if EXTENT == "tensor":
+            slot, leads = 0 * lanes, slot == 0
+    within = tl.arange(0, WIDTH)[None, :]
+    columns = group * GROUP + within
+    source, destination = x + row * row_stride + columns, data + row * K + columns
+    inside = real & (within < GROUP) & (columns < K)
+    values = _load(source, inside)
+
+    if given is None:
+        magnitudes = finite_magnitude(values)
+        for start in range(WIDTH, GROUP, WIDTH):
+            more = _load(source + start, real & (within + start < GROUP) & (columns + start < K))
+            magnitudes = tl.maximum(magnitudes, finite_magnitude(more))
+        amax = tl.max(magnitudes, 1, keep_dims=True)
+        if EXTENT == "block":
+            amax = tl.max(amax, 0, keep_dims=True)
+        s = tl.div_rn(tl.maximum(amax, _FLOOR), E4M3_MAX / 2 if FNUZ else E4M3_MAX)
+    elif EXTENT == "tensor":
+        s = tl.load(given)
+    else:
+        s = tl.load(given + slot, mask=real, other=1.0)
+    if scale is not None:
+        tl.store(scale + slot, s, mask=leads)
+
+    tl.store(destination, _encode(values, s, given is None, FNUZ, SM), mask=inside)
+    for start in range(WIDTH, GROUP, WIDTH):
+        rest = real & (within + start < GROUP) & (columns + start < K)
+        tl.store(destination + start, _encode(_load(source + start, rest), s, given is None, FNUZ, SM), mask=rest)
+
+
+@triton.jit
+def _encode(values: tl.tensor, s: tl.tensor, DIVIDE: tl.constexpr, FNUZ: tl.constexpr, SM: tl.constexpr) -> tl.tensor:
+    if DIVIDE:
+        scaled = divide_by_shared(values, s)
+    else:
+        scaled = infinity_to_nan(values) * tl.div_rn(1.0, s)
+    return encode_e4m3(scaled, FNUZ, SM)
+
+
+def plan(problem: QuantizeProblem) -> QuantizePlan:
+    k, target, (format, dtype, _, group_size) = problem.k, problem.target, problem.result
+    assert format is not None
+    extent = {Format.FP8_TENSOR: "tensor", Format.FP8_BLOCK: "block"}.get(format, "run")
+    group = tile_columns(k, _TILE) if extent == "tensor" else group_size or k
+    width = min(next_power_of_2(group), _WIDEST_TILE)
+    runs = FP8_BLOCK if extent == "block" else max(_TILE // width, 1)
+    warps = max(runs * width // (_VALUES_PER_THREAD * target.warp_size), 1)
+
+    def run(x: torch.Tensor, given: torch.Tensor | None) -> QuantizedTensor:
+        rows = as_rows(x)
+        data = x.new_empty(x.shape, dtype=torch.uint8)
+        if given is None and extent == "tensor":
+            scale = given = tensor_scale(rows, target, FP8_AMAX_FLOOR, FP8_MAX[dtype], invert=False)
+            written = None
+        else:
+            scale = written = x.new_empty(scale_shape(format, x.shape, group_size), dtype=torch.float32)
+        if extent == "block":
+            m, programs = math.prod(x.shape[-2:-1]), scale.numel()
+        else:
+            m, programs = len(rows), ceil_div(len(rows) * ceil_div(k, group), runs)
+        launch(
+            _quantize_fp8_kernel,
+            (programs,),
+            *(rows, data, written, None if given is None else given.contiguous(), m, rows.stride(0)),
+            *(k, group, runs, width, extent, dtype == FNUZ, target.sm),
+            num_warps=warps,
+            enable_fp_fusion=False,
+        )
+        return QuantizedTensor(data.view(dtype), scale, None, format, LINEAR, group_size, x.dtype)
+
+    return run

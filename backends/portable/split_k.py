@@ -1,0 +1,73 @@
+"""Launching a product whose K may be split between programs. The parts are added in a fixed order."""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+from lowprec.backends.portable.launch import launch
+from lowprec.backends.portable.numerics import narrow, widen
+from lowprec.backends.portable.tiles import Tile
+from lowprec.formats import ceil_div
+from lowprec.interfaces import MMProblem
+
+_SUM_TILE = 512
+
+
+@triton.jit(do_not_specialize=["m"])
+def _sum_splits_kernel(
+    parts: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    m: tl.tensor,
+    n: tl.tensor,
+    SPLITS: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    """One program adds TILE elements of the [SPLITS, M, N] parts, then the bias, and rounds."""
+    index, size = tl.program_id(0) * TILE + tl.arange(0, TILE), m * n
+    inside = index < size
+    total = tl.load(parts + index, mask=inside)
+    for split in tl.static_range(1, SPLITS):
+        total += tl.load(parts + split * size + index, mask=inside)
+    if bias is not None:
+        total += widen(tl.load(bias + index % n))
+    tl.store(out + index, narrow(total, out.dtype.element_ty), mask=inside)
+
+
+def launch_product(
+    kernel: Any,
+    problem: MMProblem,
+    tile: Tile,
+    bias: torch.Tensor | None,
+    a: torch.Tensor,
+    *operands: Any,
+    **constants: Any,
+) -> torch.Tensor:
+    """Run `kernel(a, *operands, bias, out, m, n, ...)` over all tiles, and return the result."""
+    m, n, whole = a.shape[0], problem.n, tile.splits == 1
+    bias = None if bias is None else bias.contiguous()
+    out = a.new_empty((m, n), dtype=problem.out_dtype)
+    parts = out if whole else a.new_empty((tile.splits, m, n), dtype=torch.float32)
+    span = tile.slices * tile.depth
+    steps = ceil_div(problem.k, span * tile.splits)
+    launch(
+        kernel,
+        (ceil_div(m, tile.tokens) * ceil_div(n, tile.channels), tile.splits),
+        *(a, *operands, bias if whole else None, parts, m, n),
+        K=problem.k,
+        STEPS=steps,
+        RAGGED=steps * span * tile.splits != problem.k,
+        TOKENS=tile.tokens,
+        CHANNELS=tile.channels,
+        DEPTH=tile.depth,
+        SLICES=tile.slices,
+        SM=problem.target.sm,
+        num_warps=tile.warps,
+        num_stages=tile.stages,
+        **constants,
+    )
+    if not whole:
+        launch(_sum_splits_kernel, (ceil_div(m * n, _SUM_TILE),), parts, bias, out, m, n, tile.splits, _SUM_TILE)
+    return out

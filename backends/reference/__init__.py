@@ -1,0 +1,75 @@
+"""The `reference` backend: plain torch, on any device. It defines the arithmetic."""
+
+from functools import partial
+
+import torch
+
+from lowprec.backends.reference import fp8, nvfp4
+from lowprec.envconfig.settings import Settings
+from lowprec.formats import Format
+from lowprec.interfaces import (
+    DequantizePlan,
+    DequantizeProblem,
+    Dequantizer,
+    MMPlan,
+    MMProblem,
+    QuantizePlan,
+    QuantizeProblem,
+    Quantizer,
+    ScaledMM,
+)
+from lowprec.tensor import QuantizedTensor
+
+
+def dequantize(q: QuantizedTensor, dtype: torch.dtype) -> torch.Tensor:
+    return (nvfp4 if q.format is Format.NVFP4 else fp8).dequantize(q).to(dtype).contiguous()
+
+
+def _factors(value: torch.Tensor | QuantizedTensor) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """An operand as float32 values, and the scale of its rows that is applied after the sum."""
+    if isinstance(value, torch.Tensor):
+        return value.float(), None
+    return (nvfp4 if value.format is Format.NVFP4 else fp8).factors(value)
+
+
+def scaled_mm(
+    a: torch.Tensor | QuantizedTensor, w: QuantizedTensor, bias: torch.Tensor | None, dtype: torch.dtype
+) -> torch.Tensor:
+    (a_values, a_scale), (w_values, w_scale) = _factors(a), _factors(w)
+    if a_values.is_cuda:
+        # A float32 product would follow the program's TF32 setting.
+        a_values, w_values = a_values.double(), w_values.double()
+    # With out=, autocast leaves the product alone.
+    total = a_values.new_empty(*a_values.shape[:-1], w_values.shape[-2])
+    total = torch.matmul(a_values, w_values.mT, out=total).float()
+    if a_scale is not None:
+        total *= a_scale
+    if w_scale is not None:
+        total *= w_scale.mT if w_scale.ndim > 1 else w_scale
+    if bias is not None:
+        total += bias
+    return total.to(dtype)
+
+
+class ReferenceQuantizer(Quantizer):
+    def why_not(self, problem: QuantizeProblem, settings: Settings) -> list[str]:
+        return []
+
+    def plan(self, problem: QuantizeProblem) -> QuantizePlan:
+        return partial((nvfp4 if problem.format is Format.NVFP4 else fp8).quantize, result=problem.result)
+
+
+class ReferenceDequantizer(Dequantizer):
+    def why_not(self, problem: DequantizeProblem, settings: Settings) -> list[str]:
+        return []
+
+    def plan(self, problem: DequantizeProblem) -> DequantizePlan:
+        return partial(dequantize, dtype=problem.out_dtype)
+
+
+class ReferenceMM(ScaledMM):
+    def why_not(self, problem: MMProblem, settings: Settings) -> list[str]:
+        return []
+
+    def plan(self, problem: MMProblem) -> MMPlan:
+        return partial(scaled_mm, dtype=problem.out_dtype)

@@ -1,0 +1,19 @@
+"""Float32 steps that give the same bits on every device."""
+
+import torch
+
+
+def divide(top: torch.Tensor | float, bottom: torch.Tensor | float) -> torch.Tensor:
+    """IEEE division. With a number on either side, torch may multiply by a reciprocal instead."""
+    like = top if isinstance(top, torch.Tensor) else bottom
+    assert isinstance(like, torch.Tensor)
+    top, bottom = (side if isinstance(side, torch.Tensor) else like.new_full((), side) for side in (top, bottom))
+    return top / bottom
+
+
+def finite_magnitudes(x: torch.Tensor) -> torch.Tensor:
+    return x.abs().nan_to_num_(nan=0.0, posinf=0.0)
+
+
+def largest(magnitudes: torch.Tensor) -> torch.Tensor:
+    return magnitudes.amax() if magnitudes.numel() else magnitudes.new_zeros(())

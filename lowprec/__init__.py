@@ -1,0 +1,34 @@
+"""NVFP4 and FP8 quantization and matrix products for PyTorch."""
+
+from lowprec import nn, testing
+from lowprec.dispatch import register_backend
+from lowprec.envconfig.state import override, reload, settings
+from lowprec.errors import LowprecError, LowprecWarning
+from lowprec.formats import Format
+from lowprec.interfaces import Quantizer, ScaledMM
+from lowprec.nn.conversion import quantize_model
+from lowprec.ops import explain, linear, prepare, quantize, scaled_mm
+from lowprec.tensor import QuantizedTensor
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Format",
+    "LowprecError",
+    "LowprecWarning",
+    "QuantizedTensor",
+    "Quantizer",
+    "ScaledMM",
+    "explain",
+    "linear",
+    "nn",
+    "override",
+    "prepare",
+    "quantize",
+    "quantize_model",
+    "register_backend",
+    "reload",
+    "scaled_mm",
+    "settings",
+    "testing",
+]

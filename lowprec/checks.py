@@ -1,0 +1,82 @@
+"""Argument checks shared by the public functions. None of them waits for a GPU."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+
+from lowprec.errors import ArgumentError
+from lowprec.formats import FLOAT_DTYPES, FP8_MAX
+
+Scale = torch.Tensor | float
+_FLOAT32 = torch.finfo(torch.float32)
+# Scales in this range have a float32 reciprocal.
+_SMALLEST_SCALE, _LARGEST_SCALE = _FLOAT32.tiny, _FLOAT32.max
+
+
+def check_float_dtype(name: str, dtype: torch.dtype) -> None:
+    if dtype not in FLOAT_DTYPES:
+        raise ArgumentError(f"{name} must be bfloat16, float16 or float32, not {dtype}.")
+
+
+def check_fp8_dtype(name: str, dtype: torch.dtype) -> None:
+    if dtype not in FP8_MAX:
+        raise ArgumentError(f"{name} must be torch.float8_e4m3fn or torch.float8_e4m3fnuz, not {dtype}.")
+
+
+def check_tensor(name: str, value: torch.Tensor) -> None:
+    if not isinstance(value, torch.Tensor):
+        raise ArgumentError(f"{name} must be a torch.Tensor, not {type(value).__name__}.")
+    if value.layout != torch.strided or value.is_nested:
+        raise ArgumentError(f"{name} must be a dense tensor, not a sparse or nested one.")
+
+
+def check_float_tensor(name: str, value: torch.Tensor) -> None:
+    check_tensor(name, value)
+    if value.dtype not in FLOAT_DTYPES:
+        check_float_dtype(f"{name}'s dtype", value.dtype)
+    if value.ndim == 0:
+        raise ArgumentError(f"{name} has shape (), and needs at least one dimension.")
+
+
+def check_device(name: str, device: torch.device, other: str, expected: torch.device) -> None:
+    if device != expected:
+        raise ArgumentError(f"{name} is on device {device} but {other} is on {expected}; move one with .to().")
+
+
+def _bad_scale(name: str, value: float) -> ArgumentError:
+    return ArgumentError(f"{name} must be positive and finite in float32, but it has the value {value}.")
+
+
+def check_scale_values(name: str, scale: torch.Tensor | None) -> None:
+    """Refuse zero, negative, NaN and Inf. Scales on a GPU pass unread."""
+    if scale is None or not scale.is_cpu or type(scale) is not torch.Tensor or torch.compiler.is_compiling():
+        return
+    bad = ~((scale >= _SMALLEST_SCALE) & (scale <= _LARGEST_SCALE))
+    if bad.any():
+        raise _bad_scale(name, scale[bad][0].item())
+
+
+def as_scale(name: str, value: Scale, shape: Sequence[int], device: torch.device) -> torch.Tensor:
+    """A caller's scale as a float32 tensor of `shape`. One value stands for all."""
+    if isinstance(value, torch.Tensor):
+        if not value.is_floating_point():
+            raise ArgumentError(f"{name} must have a floating-point dtype, not {value.dtype}.")
+        value = value.detach()
+        single = math.prod(value.shape) == 1
+        if not single and value.shape != tuple(shape):
+            raise ArgumentError(f"{name} must be one value or have shape {tuple(shape)}, not {tuple(value.shape)}.")
+        if not (single and value.is_cpu and device.type != "cpu"):
+            check_device(name, value.device, "the tensor that it scales", device)
+            value = value.float()
+            check_scale_values(name, value)
+            return value if value.shape == tuple(shape) else value.reshape(()).expand(shape)
+        if torch.compiler.is_compiling():
+            return value.to(device, torch.float32).reshape(()).expand(shape)
+        # As a number it needs no copy from the host, which a CUDA graph could not capture.
+        value = value.item()
+    if isinstance(value, bool) or not isinstance(value, (int, float)):
+        raise ArgumentError(f"{name} must be a number or a tensor, not {value!r}.")
+    if not _SMALLEST_SCALE <= value <= _LARGEST_SCALE:
+        raise _bad_scale(name, value)
+    return torch.full(shape, value, dtype=torch.float32, device=device)

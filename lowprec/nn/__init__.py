@@ -1,0 +1,5 @@
+"""Quantized layers."""
+
+from lowprec.nn.linear import Linear
+
+__all__ = ["Linear"]

@@ -1,0 +1,66 @@
+"""The quantized counterpart of torch.nn.Linear."""
+
+import torch
+
+from lowprec import checks, ops
+from lowprec.errors import ArgumentError
+from lowprec.formats import Format, parse_format
+from lowprec.nn.weight import ExactBuffers, QuantizedWeight
+from lowprec.ops.products import activation_request
+from lowprec.recipes import parse_recipe
+from lowprec.tensor import QuantizedTensor
+
+
+class Linear(ExactBuffers):
+    """`lowprec.linear` as a layer. It takes the same arguments, less the input."""
+
+    bias: torch.nn.Parameter | None
+    input_scale: torch.Tensor | None
+    input_global_scale: torch.Tensor | None
+
+    def __init__(
+        self,
+        weight: QuantizedTensor,
+        bias: torch.Tensor | None = None,
+        activations: Format | str | None = None,
+        input_scale: checks.Scale | None = None,
+        input_global_scale: checks.Scale | None = None,
+    ) -> None:
+        super().__init__()
+        self.qweight = QuantizedWeight(weight)
+        if len(weight.shape) != 2:
+            raise ArgumentError(f"weight must have shape [out, in], not {tuple(weight.shape)}.")
+        self.out_features, self.in_features = weight.shape
+        no_rows = torch.empty(0, self.in_features, device=weight.device, dtype=weight.dtype)
+        activation_request(no_rows, weight, bias, activations, input_scale, input_global_scale)
+        self.activations = None if activations is None else parse_format(activations)
+        if bias is not None and not isinstance(bias, torch.nn.Parameter):
+            bias = torch.nn.Parameter(bias, requires_grad=bias.requires_grad)
+        self.register_parameter("bias", bias)
+        for name, scale in (("input_scale", input_scale), ("input_global_scale", input_global_scale)):
+            kept = None if scale is None else checks.as_scale(name, scale, (), weight.device).clone()
+            self.register_buffer(name, kept)
+
+    @classmethod
+    def from_linear(cls, layer: torch.nn.Linear, recipe: str) -> "Linear":
+        """A quantized copy of `layer`, which shares its bias."""
+        weights, activations = parse_recipe(recipe)
+        if not isinstance(layer, torch.nn.Linear):
+            raise ArgumentError(f"layer must be a torch.nn.Linear, not {type(layer).__name__}.")
+        return cls(ops.quantize(layer.weight, weights), layer.bias, activations).train(layer.training)
+
+    @property
+    def weight(self) -> QuantizedTensor:
+        return self.qweight.tensor()
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        device = x.device.type
+        if device != "meta" and torch.is_autocast_enabled(device):
+            x = x.to(torch.get_autocast_dtype(device))
+        return ops.linear(x, self.weight, self.bias, self.activations, self.input_scale, self.input_global_scale)
+
+    def extra_repr(self) -> str:
+        return (
+            f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}, "
+            f"weights={self.qweight.format}, activations={self.activations}"
+        )

@@ -1,0 +1,119 @@
+"""The module that holds a layer's codes and scales. Tied layers share one, so they stay tied anywhere."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from lowprec.errors import ArgumentError
+from lowprec.formats import FLOAT_DTYPES
+from lowprec.layouts import LINEAR
+from lowprec.ops import prepare
+from lowprec.tensor import QuantizedTensor, rearranged
+
+_PARTS = ("data", "scale", "global_scale")
+
+
+class ExactBuffers(torch.nn.Module):
+    """A module whose own buffers follow it to a device, but never take another dtype."""
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
+        originals = dict(self.named_buffers(recurse=False))
+        self._buffers.update(dict.fromkeys(originals))
+        try:
+            super()._apply(fn, recurse)
+        finally:
+            self._buffers.update(originals)
+        # Casts pass over integer tensors. The buffers change together, so a failed move leaves them whole.
+        self._buffers.update({name: _apply_to_bits(fn, buffer) for name, buffer in originals.items()})
+        return self
+
+
+def _apply_to_bits(fn: Callable[[torch.Tensor], torch.Tensor], buffer: torch.Tensor) -> torch.Tensor:
+    bits = buffer.view(torch.uint8 if buffer.element_size() == 1 else torch.int32)
+    result = fn(bits)
+    # Module.type() casts even integers.
+    return (result if result.dtype == bits.dtype else bits.to(result.device)).view(buffer.dtype)
+
+
+class QuantizedWeight(ExactBuffers):
+    """A weight, prepared for whichever device it is on. Its state dict is in the linear layout."""
+
+    data: torch.Tensor
+    scale: torch.Tensor
+    global_scale: torch.Tensor | None
+
+    def __init__(self, weight: QuantizedTensor) -> None:
+        super().__init__()
+        self._hold(prepare(weight))
+
+    def _hold(self, weight: QuantizedTensor) -> None:
+        for name in _PARTS:
+            part = getattr(weight, name)
+            self.register_buffer(name, part if part is None else part.contiguous())
+        self.format, self.layout, self.group_size = weight.format, weight.layout, weight.group_size
+        self.dtype = weight.dtype
+
+    def tensor(self) -> QuantizedTensor:
+        return QuantizedTensor(
+            self.data, self.scale, self.global_scale, self.format, self.layout, self.group_size, self.dtype
+        )
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
+        device = self.data.device
+        # Models cast a layer's input to `weight.dtype`, so that follows a cast although no byte does.
+        dtype = fn(torch.empty(0, dtype=self.dtype, device=device)).dtype
+        super()._apply(fn, recurse)
+        self.dtype = dtype if dtype in FLOAT_DTYPES else self.dtype
+        if self.data.device != device:
+            self._hold(prepare(self.tensor().with_layout(LINEAR)))
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return QuantizedWeight, (self.tensor(),)
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        weight = self.tensor().with_layout(LINEAR)
+        destination.update({prefix + name: getattr(weight, name) for name, _ in self.named_buffers()})
+
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: dict[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        keys = {name: prefix + name for name, _ in self.named_buffers()}
+        unexpected_keys += [key for key in state_dict if key.startswith(prefix) and key not in keys.values()]
+        missing = [key for key in keys.values() if key not in state_dict]
+        missing_keys += missing
+        if len(missing) == len(keys):
+            return
+        try:
+            if missing:
+                raise ArgumentError(f"it lacks {', '.join(missing)}, and codes mean nothing without their scales.")
+            parts = {name: state_dict[key] for name, key in keys.items()}
+            self._load(parts, assign=local_metadata.get("assign_to_params_buffers", False))
+        except ArgumentError as error:
+            raise ArgumentError(f"Cannot load {prefix}* as {self.format.value}: {error}") from None
+
+    def _load(self, parts: dict[str, torch.Tensor], assign: bool) -> None:
+        held = self.tensor()
+        new = QuantizedTensor.from_parts(
+            **parts, format=held.format, group_size=held.group_size, shape=held.shape, dtype=held.dtype
+        )
+        fp8_dtype = None if held.global_scale is not None else held.data.dtype
+        new = new.to(None if assign else held.device, fp8_dtype=fp8_dtype)
+        if assign:
+            self._hold(prepare(new))
+            return
+        # In place, so that captured CUDA graphs see the new weight.
+        new = rearranged(new, held.layout)
+        for name, buffer in self.named_buffers():
+            if getattr(new, name).shape != buffer.shape:
+                raise ArgumentError(f"{name} has shape {tuple(parts[name].shape)}, not {tuple(buffer.shape)}.")
+        for name, buffer in self.named_buffers():
+            buffer.copy_(getattr(new, name))

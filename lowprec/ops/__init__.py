@@ -1,0 +1,8 @@
+"""The public operations. Each checks its arguments, then runs a plan, or emits one operator if traced."""
+
+from lowprec.ops.explanation import explain
+from lowprec.ops.preparation import prepare
+from lowprec.ops.products import linear, scaled_mm
+from lowprec.ops.quantization import quantize
+
+__all__ = ["explain", "linear", "prepare", "quantize", "scaled_mm"]
