@@ -23,5 +23,7 @@ BACKENDS = {
     "triton": Backend(
         (portable.TritonQuantizer(), portable.TritonDequantizer(), portable.TritonMM()), portable.drawbacks
     ),
-    REFERENCE: Backend((reference.ReferenceQuantizer(), reference.ReferenceDequantizer(), reference.ReferenceMM())),
+    REFERENCE: Backend(
+        (reference.ReferenceQuantizer(), reference.ReferenceDequantizer(), reference.ReferenceMM())
+    ),
 }

@@ -26,7 +26,10 @@ def _is_blockwise(problem: MMProblem) -> bool:
 def _rowwise_limits(problem: MMProblem) -> list[str]:
     target = problem.target
     return unmet(
-        (target.vendor != "nvidia" or target.sm in _ROWWISE_NVIDIA, f"torch has no row scales on {target.arch}"),
+        (
+            target.vendor != "nvidia" or target.sm in _ROWWISE_NVIDIA,
+            f"torch has no row scales on {target.arch}",
+        ),
         (problem.out_dtype == torch.bfloat16, "torch's row scales need bfloat16 output"),
     )
 
@@ -34,11 +37,13 @@ def _rowwise_limits(problem: MMProblem) -> list[str]:
 def _blockwise_limits(problem: MMProblem) -> list[str]:
     recipe = (problem.a.format, problem.a.group_size, problem.w.format)
     return unmet(
-        (recipe == (Format.FP8_GROUP, FP8_BLOCK, Format.FP8_BLOCK), "torch's group scales are 1x128 by 128x128"),
+        (
+            recipe == (Format.FP8_GROUP, FP8_BLOCK, Format.FP8_BLOCK),
+            "torch's group scales are 1x128 by 128x128",
+        ),
         (problem.target.sm == 90, "torch has block scales on sm_90 alone"),
         (not _CUDA or _CUDA >= (12, 9), "torch's block scales need CUDA 12.9"),
         (problem.n % FP8_BLOCK == 0 and problem.k % FP8_BLOCK == 0, "N and K are not whole blocks"),
-        (problem.rows_in_fours, "torch's block scales need M to be a multiple of 4"),
         (problem.bias_dtype is None, "torch's block scales take no bias"),
     )
 
@@ -51,26 +56,35 @@ def _tensorwise(
     return torch._scaled_mm(dense(a.data), dense(w.data).t(), *scales, bias, out_dtype=dtype)
 
 
-def _rowwise(a: QuantizedTensor, w: QuantizedTensor, bias: torch.Tensor | None, dtype: torch.dtype) -> torch.Tensor:
+def _rowwise(
+    a: QuantizedTensor, w: QuantizedTensor, bias: torch.Tensor | None, dtype: torch.dtype
+) -> torch.Tensor:
     a_scale, w_scale = (dense(q.scale.expand(q.data.shape[0], 1)).view(-1) for q in (a, w))
     bias = None if bias is None else dense(bias)
-    return torch._scaled_mm(dense(a.data), dense(w.data).t(), a_scale[:, None], w_scale[None], bias, out_dtype=dtype)
+    return torch._scaled_mm(
+        dense(a.data), dense(w.data).t(), a_scale[:, None], w_scale[None], bias, out_dtype=dtype
+    )
+
+
+def _in_fours(matrix: torch.Tensor, dim: int) -> torch.Tensor:
+    missing = -matrix.shape[dim] % 4
+    padded = F.pad(matrix, (0, missing) if dim else (0, 0, 0, missing)) if missing else matrix
+    # torch checks the stride of a dimension of one too.
+    return dense(padded).view(-1).view(padded.shape)
 
 
 def _blockwise(a: QuantizedTensor, w: QuantizedTensor, bias: None, dtype: torch.dtype) -> torch.Tensor:
-    # cuBLASLt reads a's scales column by column, and w's in rows of a multiple of four.
-    a_scale = dense(a.scale.t()).t()
-    missing = -w.scale.shape[1] % 4
-    w_scale = dense(F.pad(w.scale, (0, missing)) if missing else w.scale).t()
-    return F.scaled_mm(
-        dense(a.data),
+    # cuBLASLt reads a's scales column by column and w's row by row, each line a multiple of four long.
+    out = F.scaled_mm(
+        _in_fours(a.data.view(torch.uint8), dim=0).view(a.data.dtype),
         dense(w.data).t(),
-        a_scale,
+        _in_fours(a.scale.t(), dim=1).t(),
         F.ScalingType.BlockWise1x128,
-        w_scale,
+        _in_fours(w.scale, dim=1).t(),
         F.ScalingType.BlockWise128x128,
         output_dtype=dtype,
     )
+    return out[: len(a.data)]
 
 
 class TorchMM(ScaledMM):
@@ -87,7 +101,10 @@ class TorchMM(ScaledMM):
             (problem.a.dtype == problem.w.dtype == unit, f"{target.arch} multiplies only {unit}"),
             (not problem.batched, "torch has no batched FP8 product"),
             (problem.n % 16 == 0 and problem.k % 16 == 0, "N and K are not multiples of 16"),
-            (problem.bias_dtype is None or bias_fits, "torch's bias must be 16-bit and of the output's dtype"),
+            (
+                problem.bias_dtype is None or bias_fits,
+                "torch's bias must be 16-bit and of the output's dtype",
+            ),
         )
         if _is_tensorwise(problem):
             return reasons
@@ -100,5 +117,5 @@ class TorchMM(ScaledMM):
 
 def drawbacks(problem: MMProblem) -> list[str]:
     """Where ours was measured faster. On chips that we have not measured, the vendor's kernel goes first."""
-    slower = problem.target.sm == 90 and not _is_tensorwise(problem) and problem.row_bucket <= 128
+    slower = problem.target.sm == 90 and problem.row_bucket <= (8 if _is_tensorwise(problem) else 64)
     return ["triton is faster at so few rows"] if slower else []

@@ -41,7 +41,9 @@ def check_float_tensor(name: str, value: torch.Tensor) -> None:
 
 def check_device(name: str, device: torch.device, other: str, expected: torch.device) -> None:
     if device != expected:
-        raise ArgumentError(f"{name} is on device {device} but {other} is on {expected}; move one with .to().")
+        raise ArgumentError(
+            f"{name} is on device {device} but {other} is on {expected}; move one with .to()."
+        )
 
 
 def _bad_scale(name: str, value: float) -> ArgumentError:
@@ -65,7 +67,9 @@ def as_scale(name: str, value: Scale, shape: Sequence[int], device: torch.device
         value = value.detach()
         single = math.prod(value.shape) == 1
         if not single and value.shape != tuple(shape):
-            raise ArgumentError(f"{name} must be one value or have shape {tuple(shape)}, not {tuple(value.shape)}.")
+            raise ArgumentError(
+                f"{name} must be one value or have shape {tuple(shape)}, not {tuple(value.shape)}."
+            )
         if not (single and value.is_cpu and device.type != "cpu"):
             check_device(name, value.device, "the tensor that it scales", device)
             value = value.float()

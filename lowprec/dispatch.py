@@ -42,7 +42,7 @@ def register_backend(name: str, *implementations: Implementation[Any, Any]) -> C
     operations = {item.operation for item in implementations if isinstance(item, Implementation)}
     if not implementations or len(operations) != len(implementations):
         raise ArgumentError(
-            f"Backend {name!r} needs an instance of Quantizer, of ScaledMM or of each, not {implementations!r}."
+            f"Backend {name!r} needs one Quantizer, one ScaledMM or both, not {implementations!r}."
         )
     _table = {name: Backend(implementations), **_table}
     state.forget_plans()
@@ -81,7 +81,9 @@ def _forced(problem: Problem, settings: Settings) -> str | None:
             raise FlagError(f"LOWPREC_BACKEND names {name!r}, which is no backend: {suggest(name, _table)}")
     for name in settings.lowprec_disabled_backends:
         if name not in _table:
-            _warn_once(f"LOWPREC_DISABLED_BACKENDS names {name!r}, which is no backend: {suggest(name, _table)}")
+            _warn_once(
+                f"LOWPREC_DISABLED_BACKENDS names {name!r}, which is no backend: {suggest(name, _table)}"
+            )
     operation = OPERATIONS[type(problem)]
     name = forced.get(operation) or forced.get(str(problem.format)) or forced.get("", AUTO)
     if name == AUTO:
@@ -110,7 +112,9 @@ def choose(problem: Problem, settings: Settings) -> Explanation:
             drawbacks[name] = backend.drawbacks(problem)
     # A drawback ranks a backend below those that have none. On a GPU, reference stays last even so.
     on_gpu = problem.target.vendor is not None
-    winner = min(drawbacks, key=lambda name: (on_gpu and name == REFERENCE, bool(drawbacks[name])), default=None)
+    winner = min(
+        drawbacks, key=lambda name: (on_gpu and name == REFERENCE, bool(drawbacks[name])), default=None
+    )
     rejected |= {name: reasons or [f"it ranks below {winner}"] for name, reasons in drawbacks.items()}
     return Explanation(winner, {name: rejected[name] for name in table if name != winner})
 
@@ -121,9 +125,10 @@ def _make_plan(problem: Problem, settings: Settings) -> Any:
     call = f"{operation} in {problem.format} on {problem.target.arch}"
     losers = "; ".join(f"{name}: {', '.join(reasons)}" for name, reasons in choice.rejected.items())
     if choice.backend is None and forced:
+        reasons = "; ".join(choice.rejected[forced])
         raise UnsupportedError(
-            f"LOWPREC_BACKEND forces {forced}, which cannot run {call}: {'; '.join(choice.rejected[forced])}. "
-            f"Unset it, or narrow it to one operation or format, as in {operation}=auto,{forced}."
+            f"LOWPREC_BACKEND forces {forced}, which cannot run {call}: {reasons}. "
+            f"Unset it, or exempt this operation with {forced},{operation}=auto."
         )
     if choice.backend is None:
         raise UnsupportedError(f"No backend can run {call} ({losers}).")

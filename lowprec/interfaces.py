@@ -11,7 +11,7 @@ from lowprec.formats import Format
 from lowprec.platform import Target
 from lowprec.tensor import QuantizedTensor
 
-_LARGEST_BUCKET = 2048
+_LARGEST_BUCKET = 4096
 
 
 class Operand(NamedTuple):
@@ -63,9 +63,7 @@ class MMProblem(NamedTuple):
     bias_dtype: torch.dtype | None
     out_dtype: torch.dtype
     batched: bool
-    # For the built-in backends alone.
-    row_bucket: int
-    rows_in_fours: bool
+    row_bucket: int  # for the built-in backends alone
 
     @property
     def format(self) -> Format | None:

@@ -22,7 +22,9 @@ from lowprec.layouts import LAYOUTS, LINEAR, PREPARED, check_layout
 from lowprec.platform import parse_device
 
 # A QuantizedTensor as an operator's arguments. Its dtype plays no part there.
-SCHEMA = "Tensor {0}, Tensor {0}_scale, Tensor? {0}_global_scale, str {0}_format, str {0}_layout, int? {0}_group"
+SCHEMA = (
+    "Tensor {0}, Tensor {0}_scale, Tensor? {0}_global_scale, str {0}_format, str {0}_layout, int? {0}_group"
+)
 PARTS = len(SCHEMA.split(","))
 
 
@@ -107,7 +109,9 @@ class QuantizedTensor:
             if fp8_dtype != data.dtype:
                 data, scale = convert_fp8(data, scale)
         global_scale = None if self.global_scale is None else self.global_scale.to(device)
-        return QuantizedTensor(data, scale, global_scale, self.format, self.layout, self.group_size, self.dtype)
+        return QuantizedTensor(
+            data, scale, global_scale, self.format, self.layout, self.group_size, self.dtype
+        )
 
     def with_layout(self, layout: str) -> "QuantizedTensor":
         """The same values with their bytes in another order."""
@@ -126,7 +130,14 @@ class QuantizedTensor:
         q = self.with_layout(LINEAR) if self.layout == PREPARED else self
         scale = q.scale.view(torch.uint8) if q.format is Format.NVFP4 else q.scale
         facts = (q.format.value, q.layout, q.group_size, q.dtype)
-        return _unpickle, (q.data.view(torch.uint8), q.data.dtype, scale, q.scale.dtype, q.global_scale, *facts)
+        return _unpickle, (
+            q.data.view(torch.uint8),
+            q.data.dtype,
+            scale,
+            q.scale.dtype,
+            q.global_scale,
+            *facts,
+        )
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> NoReturn:
@@ -150,7 +161,11 @@ def _nvfp4_parts(
         raise ArgumentError("nvfp4 needs a global_scale; pass 1.0 if the block scales are the whole scale.")
     per_row = isinstance(global_scale, torch.Tensor) and global_scale.numel() != 1
     shape = (*data.shape[:-1], 1) if per_row else ()
-    return data.view(torch.uint8), scale.view(FN), checks.as_scale("global_scale", global_scale, shape, data.device)
+    return (
+        data.view(torch.uint8),
+        scale.view(FN),
+        checks.as_scale("global_scale", global_scale, shape, data.device),
+    )
 
 
 def _fp8_parts(

@@ -36,7 +36,10 @@ def _cannot_launch(problem: Problem) -> list[str]:
     except Exception as error:
         return [f"Triton cannot be imported ({error})"]
     return unmet(
-        (tuple(int(part) for part in version.split(".")[:2]) >= _OLDEST_TRITON, f"Triton {version} is too old"),
+        (
+            tuple(int(part) for part in version.split(".")[:2]) >= _OLDEST_TRITON,
+            f"Triton {version} is too old",
+        ),
         (target.vendor != "nvidia" or target.sm >= _OLDEST_SM, f"{target.arch} is older than Ampere"),
     )
 
@@ -75,7 +78,10 @@ class TritonMM(ScaledMM):
         return _cannot_launch(problem) + unmet(
             (not problem.batched, "it has no batched product"),
             # A step along K must lie inside one group.
-            (not group or group % SHALLOWEST_TILE == 0, f"w's group size is not a multiple of {SHALLOWEST_TILE}"),
+            (
+                not group or group % SHALLOWEST_TILE == 0,
+                f"w's group size is not a multiple of {SHALLOWEST_TILE}",
+            ),
         )
 
     def plan(self, problem: MMProblem) -> MMPlan:

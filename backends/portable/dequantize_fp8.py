@@ -49,7 +49,9 @@ def _dequantize_fp8_kernel(
             bands = rows
             if FORMAT == "fp8_block":
                 bands = rows // matrix_rows * tl.cdiv(matrix_rows, _BLOCK) + rows % matrix_rows // _BLOCK
-            values *= tl.load(scale + bands * ((K + GROUP - 1) // GROUP) + columns // GROUP, mask=inside, other=1.0)
+            values *= tl.load(
+                scale + bands * ((K + GROUP - 1) // GROUP) + columns // GROUP, mask=inside, other=1.0
+            )
     tl.store(out + rows * K + columns, narrow(values, out.dtype.element_ty), mask=inside)
 
 

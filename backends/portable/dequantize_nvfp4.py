@@ -37,7 +37,9 @@ def _dequantize_nvfp4_kernel(
     """One program writes ROWS by COLUMNS values of code * scale, over the divisors that are not None."""
     ACROSS: tl.constexpr = (K + COLUMNS - 1) // COLUMNS
     down, across = tl.program_id(0) // ACROSS, tl.program_id(0) % ACROSS
-    tile = load_nvfp4(data, scale, down, across, n, K, ROWS, COLUMNS, 1, K % COLUMNS != 0, PREPARED, tl.bfloat16, SM)
+    tile = load_nvfp4(
+        data, scale, down, across, n, K, ROWS, COLUMNS, 1, K % COLUMNS != 0, PREPARED, False, tl.bfloat16, SM
+    )
     rows = (down.to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
     columns = (across * COLUMNS + tl.arange(0, COLUMNS))[None, :]
     values = widen(tile) * TILE_FACTOR

@@ -144,13 +144,14 @@ def load_nvfp4(
     SLICES: tl.constexpr,
     RAGGED: tl.constexpr,
     PREPARED: tl.constexpr,
+    IN_FOURS: tl.constexpr,
     DTYPE: tl.constexpr,
     SM: tl.constexpr,
 ) -> tl.tensor:
     """Decode one tile of ROWS by SLICES * DEPTH values, as [SLICES * ROWS, DEPTH].
 
-    Rows past `n` repeat the last ones; with RAGGED, columns past K are zero. A prepared tile of several
-    slices has its columns in `slice_order`. All the reshapes and permutes here only rename registers:
+    Rows past `n` repeat the last ones; with RAGGED, columns past K are zero. With IN_FOURS, a prepared
+    tile has the column order of `in_fours`. All the reshapes and permutes here only rename registers:
     the prepared layout, drawn in layouts.py, already gives each lane the values that it feeds.
     """
     SPAN: tl.constexpr = SLICES * DEPTH
@@ -158,32 +159,44 @@ def load_nvfp4(
     if PREPARED:
         bands = tl.minimum(row_tile * (ROWS // 16) + tl.arange(0, ROWS // 16), n // 16 - 1).to(tl.int64)
         pairs_base = scale.to(tl.pointer_type(tl.uint16))
-        words = _load_runs(words_base + bands * (2 * K), step * (2 * SPAN), 2 * SPAN, 2 * K if RAGGED else None)
-        pairs = _load_runs(pairs_base + bands * (K // 2), step * (SPAN // 2), SPAN // 2, K // 2 if RAGGED else None)
+        words = _load_runs(
+            words_base + bands * (2 * K), step * (2 * SPAN), 2 * SPAN, 2 * K if RAGGED else None
+        )
+        pairs = _load_runs(
+            pairs_base + bands * (K // 2), step * (SPAN // 2), SPAN // 2, K // 2 if RAGGED else None
+        )
         words = words.reshape(ROWS // 16, SLICES, DEPTH // 64, 8, 4, 2, 2).permute(1, 0, 5, 3, 2, 6, 4)
         pairs = pairs.reshape(ROWS // 16, SLICES, DEPTH // 64, 8, 2, 2).permute(1, 0, 4, 3, 2, 5)
         first, second = _decode_scales(pairs.reshape(SLICES * ROWS, DEPTH // 32, 1), DTYPE, SM)
         values = _decode_words(words.reshape(SLICES * ROWS, DEPTH // 32, 4), first, second, DTYPE, SM)
-        if SLICES == 1:
-            values = values.permute(0, 1, 5, 4, 2, 3)
-        else:
+        if IN_FOURS:
             values = values.permute(0, 1, 5, 2, 4, 3)
+        else:
+            values = values.permute(0, 1, 5, 4, 2, 3)
     else:
         rows = tl.minimum(row_tile * ROWS + tl.arange(0, ROWS), n - 1).to(tl.int64)
-        words = _load_runs(words_base + rows * (K // 8), step * (SPAN // 8), SPAN // 8, K // 8 if RAGGED else None)
-        codes = _load_runs(scale + rows * (K // 16), step * (SPAN // 16), SPAN // 16, K // 16 if RAGGED else None)
-        words = words.reshape(ROWS, SLICES, DEPTH // 8).permute(1, 0, 2).reshape(SLICES * ROWS, DEPTH // 16, 2)
-        codes = codes.reshape(ROWS, SLICES, DEPTH // 16).permute(1, 0, 2).reshape(SLICES * ROWS, DEPTH // 16, 1)
+        words = _load_runs(
+            words_base + rows * (K // 8), step * (SPAN // 8), SPAN // 8, K // 8 if RAGGED else None
+        )
+        codes = _load_runs(
+            scale + rows * (K // 16), step * (SPAN // 16), SPAN // 16, K // 16 if RAGGED else None
+        )
+        words = (
+            words.reshape(ROWS, SLICES, DEPTH // 8).permute(1, 0, 2).reshape(SLICES * ROWS, DEPTH // 16, 2)
+        )
+        codes = (
+            codes.reshape(ROWS, SLICES, DEPTH // 16).permute(1, 0, 2).reshape(SLICES * ROWS, DEPTH // 16, 1)
+        )
         first, _ = _decode_scales(codes.to(tl.uint16), DTYPE, SM)
         values = _decode_words(words, first, first, DTYPE, SM).permute(0, 1, 2, 3, 5, 4)
     return values.reshape(SLICES * ROWS, DEPTH)
 
 
 @triton.jit
-def slice_order(x: tl.tensor) -> tl.tensor:
-    """Reorder each 16 columns as a sliced, prepared tile has them: 0 1 8 9, 2 3 10 11, and so on.
+def in_fours(x: tl.tensor) -> tl.tensor:
+    """Reorder each 16 columns as 0 1 8 9, 2 3 10 11, and so on.
 
-    In a batched dot Triton gives a lane four adjacent columns where the hardware has two pairs. Renaming
+    For mma.sync, Triton gives a lane four adjacent columns where the hardware has two pairs. Renaming
     the columns of both operands alike leaves the product as it is, and moves no data between lanes.
     """
     return x.reshape(x.shape[0], x.shape[1] // 16, 2, 4, 2).permute(0, 1, 3, 2, 4).reshape(x.shape)

@@ -6,7 +6,7 @@ import triton.language as tl
 
 from lowprec.backends.memory import as_rows, dense
 from lowprec.backends.portable import mm_steps
-from lowprec.backends.portable.e2m1 import TILE_FACTOR, load_nvfp4, slice_order
+from lowprec.backends.portable.e2m1 import TILE_FACTOR, in_fours, load_nvfp4
 from lowprec.backends.portable.operands import Activations, row_stride
 from lowprec.backends.portable.split_k import launch_product
 from lowprec.backends.portable.tiles import Tile
@@ -42,6 +42,8 @@ def _mm_nvfp4_kernel(
 ) -> None:
     """One program computes TOKENS by CHANNELS results over STEPS steps of K, decoding w in registers."""
     DTYPE: tl.constexpr = tl.float16 if a.dtype.element_ty == tl.float16 else tl.bfloat16
+    # Hopper and data-centre Blackwell have a better instruction than mma.sync, but not for batched dots.
+    IN_FOURS: tl.constexpr = PREPARED and (SLICES > 1 or SM < 90 or SM >= 120)
     token_tile, channel_tile = mm_steps.tile_of_program(m, n, TOKENS, CHANNELS)
     tokens = token_tile.to(tl.int64) * TOKENS + tl.arange(0, TOKENS)
     channels = channel_tile.to(tl.int64) * CHANNELS + tl.arange(0, CHANNELS)
@@ -52,13 +54,26 @@ def _mm_nvfp4_kernel(
     for done in range(STEPS):
         step = tl.program_id(1) * STEPS + done
         weights = load_nvfp4(
-            w, w_scale, channel_tile, step, n, K, CHANNELS, DEPTH, SLICES, RAGGED, PREPARED, DTYPE, SM
+            w,
+            w_scale,
+            channel_tile,
+            step,
+            n,
+            K,
+            CHANNELS,
+            DEPTH,
+            SLICES,
+            RAGGED,
+            PREPARED,
+            IN_FOURS,
+            DTYPE,
+            SM,
         )
         inputs = mm_steps.load_rows(a + tokens * a_stride, tokens < m, step, SLICES * DEPTH, K, RAGGED)
         if SLICES > 1:
             weights = weights.reshape(SLICES, CHANNELS, DEPTH)
-            if PREPARED:
-                inputs = slice_order(inputs)
+        if IN_FOURS:
+            inputs = in_fours(inputs)
         sums = mm_steps.add_product(weights, mm_steps.as_right_operand(inputs, SLICES), sums)
     mm_steps.store_result(sums, a_outer, w_outer, bias, out, tokens, channels, m, n)
 

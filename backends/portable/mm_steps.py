@@ -35,7 +35,12 @@ def zero_sums(SLICES: tl.constexpr, CHANNELS: tl.constexpr, TOKENS: tl.constexpr
 
 @triton.jit
 def load_rows(
-    rows: tl.tensor, real: tl.tensor, step: tl.tensor, SPAN: tl.constexpr, K: tl.constexpr, RAGGED: tl.constexpr
+    rows: tl.tensor,
+    real: tl.tensor,
+    step: tl.tensor,
+    SPAN: tl.constexpr,
+    K: tl.constexpr,
+    RAGGED: tl.constexpr,
 ) -> tl.tensor:
     """The `step`th SPAN columns of the rows. Zeros where a row is not `real` or, with RAGGED, past K."""
     columns = (step * SPAN + tl.arange(0, SPAN))[None, :]

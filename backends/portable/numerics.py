@@ -2,7 +2,8 @@
 
 `SM` is the NVIDIA compute capability times ten, or 0. Where it allows, a step uses a PTX instruction;
 elsewhere integer operations give the same bits. Triton's own FP8 casts are avoided: they are missing on
-some chips, round twice on others, and are wrong in the interpreter. So is `/`, which is approximate on NVIDIA.
+some chips, round twice on others, and are wrong in the interpreter. Division is `div_rn`, because
+`/` is approximate on NVIDIA.
 """
 
 import triton

@@ -12,10 +12,13 @@ from lowprec.backends.portable.operands import Activations
 from lowprec.backends.portable.tiles import SHALLOWEST_TILE, choose_tile
 from lowprec.formats import Format
 from lowprec.interfaces import MMPlan, MMProblem, Operand
+from lowprec.layouts import PREPARED
 from lowprec.platform import Target
 from lowprec.tensor import QuantizedTensor
 
 _MOST_ROWS_UNFOLDED = 256
+# Hopper decodes a prepared weight beside its matrix unit at nearly no cost.
+_MOST_ROWS_UNFOLDED_PREPARED = 2048
 # A folded weight is rounded. The error of a row stays small only as an average over many channels.
 _FEWEST_CHANNELS_FOLDED = 256
 
@@ -50,8 +53,9 @@ def _may_fold(problem: MMProblem) -> bool:
     Only to bfloat16: a scaled weight can lie outside float16's range.
     """
     both_nvfp4 = problem.a.format is Format.NVFP4 and problem.format is Format.NVFP4
+    decodes_fast = problem.target.sm == 90 and problem.w.layout == PREPARED
     return (
-        problem.row_bucket > _MOST_ROWS_UNFOLDED
+        problem.row_bucket > (_MOST_ROWS_UNFOLDED_PREPARED if decodes_fast else _MOST_ROWS_UNFOLDED)
         and problem.n >= _FEWEST_CHANNELS_FOLDED
         and (problem.a.dtype == torch.bfloat16 or both_nvfp4)
         and problem.out_dtype == torch.bfloat16

@@ -23,9 +23,10 @@ from lowprec.layouts import LINEAR
 from lowprec.tensor import QuantizedTensor
 
 _FLOOR = tl.constexpr(FP8_AMAX_FLOOR)
-_TILE = 4096
+_TILE = 2048
 _WIDEST_TILE = 16384
-_VALUES_PER_THREAD = 32
+_MOST_THREADS = 512
+_VALUES_PER_THREAD = 16
 
 
 @triton.jit
@@ -94,11 +95,15 @@ def _quantize_fp8_kernel(
     tl.store(destination, _encode(values, s, given is None, FNUZ, SM), mask=inside)
     for start in range(WIDTH, GROUP, WIDTH):
         rest = real & (within + start < GROUP) & (columns + start < K)
-        tl.store(destination + start, _encode(_load(source + start, rest), s, given is None, FNUZ, SM), mask=rest)
+        tl.store(
+            destination + start, _encode(_load(source + start, rest), s, given is None, FNUZ, SM), mask=rest
+        )
 
 
 @triton.jit
-def _encode(values: tl.tensor, s: tl.tensor, DIVIDE: tl.constexpr, FNUZ: tl.constexpr, SM: tl.constexpr) -> tl.tensor:
+def _encode(
+    values: tl.tensor, s: tl.tensor, DIVIDE: tl.constexpr, FNUZ: tl.constexpr, SM: tl.constexpr
+) -> tl.tensor:
     if DIVIDE:
         scaled = divide_by_shared(values, s)
     else:
@@ -113,7 +118,7 @@ def plan(problem: QuantizeProblem) -> QuantizePlan:
     group = tile_columns(k, _TILE) if extent == "tensor" else group_size or k
     width = min(next_power_of_2(group), _WIDEST_TILE)
     runs = FP8_BLOCK if extent == "block" else max(_TILE // width, 1)
-    warps = max(runs * width // (_VALUES_PER_THREAD * target.warp_size), 1)
+    warps = min(runs * width // _VALUES_PER_THREAD, _MOST_THREADS) // target.warp_size
 
     def run(x: torch.Tensor, given: torch.Tensor | None) -> QuantizedTensor:
         rows = as_rows(x)

@@ -22,7 +22,7 @@ from lowprec.layouts import LINEAR
 from lowprec.tensor import QuantizedTensor
 
 _ONE_SIXTH = tl.constexpr(1 / E2M1_MAX)
-_TILE = 4096
+_TILE = 2048
 _WARPS = 4
 
 
@@ -66,7 +66,9 @@ def _quantize_nvfp4_kernel(
     # Dividing by zero would send the whole warp down the slow path.
     multiplier = tl.div_rn(1.0, tl.where(rounded == 0, 1.0, rounded * tl.div_rn(1.0, g)))
     multiplier = tl.where(rounded == 0, 0.0, multiplier)[:, None]
-    packed = encode_words(low, multiplier).to(tl.uint64) | (encode_words(high, multiplier).to(tl.uint64) << 32)
+    packed = encode_words(low, multiplier).to(tl.uint64) | (
+        encode_words(high, multiplier).to(tl.uint64) << 32
+    )
 
     block = row * BLOCKS + column
     tl.store(data.to(tl.pointer_type(tl.uint64)) + block, tl.where(finite, packed, 0), mask=inside)
@@ -83,14 +85,28 @@ def plan(problem: QuantizeProblem) -> QuantizePlan:
         data = x.new_empty((*x.shape[:-1], k // 2), dtype=torch.uint8)
         scale = x.new_empty((*x.shape[:-1], blocks), dtype=torch.uint8)
         if given is None:
-            global_scale = given = tensor_scale(rows, target, NVFP4_AMAX_FLOOR, NVFP4_MAX, invert=True).view(())
+            global_scale = given = tensor_scale(rows, target, NVFP4_AMAX_FLOOR, NVFP4_MAX, invert=True).view(
+                ()
+            )
             copy = None
         else:
             global_scale = copy = torch.empty_like(given)
         launch(
             _quantize_nvfp4_kernel,
             (ceil_div(len(rows), tile_rows) * ceil_div(blocks, columns),),
-            *(rows, data, scale, given, copy, len(rows), rows.stride(0), blocks, tile_rows, columns, target.sm),
+            *(
+                rows,
+                data,
+                scale,
+                given,
+                copy,
+                len(rows),
+                rows.stride(0),
+                blocks,
+                tile_rows,
+                columns,
+                target.sm,
+            ),
             num_warps=_WARPS,
             enable_fp_fusion=False,
         )

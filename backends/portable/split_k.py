@@ -55,7 +55,8 @@ def launch_product(
     launch(
         kernel,
         (ceil_div(m, tile.tokens) * ceil_div(n, tile.channels), tile.splits),
-        *(a, *operands, bias if whole else None, parts, m, n),
+        a,
+        *(*operands, bias if whole else None, parts, m, n),
         K=problem.k,
         STEPS=steps,
         RAGGED=steps * span * tile.splits != problem.k,
@@ -69,5 +70,7 @@ def launch_product(
         **constants,
     )
     if not whole:
-        launch(_sum_splits_kernel, (ceil_div(m * n, _SUM_TILE),), parts, bias, out, m, n, tile.splits, _SUM_TILE)
+        launch(
+            _sum_splits_kernel, (ceil_div(m * n, _SUM_TILE),), parts, bias, out, m, n, tile.splits, _SUM_TILE
+        )
     return out

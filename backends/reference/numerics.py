@@ -7,7 +7,9 @@ def divide(top: torch.Tensor | float, bottom: torch.Tensor | float) -> torch.Ten
     """IEEE division. With a number on either side, torch may multiply by a reciprocal instead."""
     like = top if isinstance(top, torch.Tensor) else bottom
     assert isinstance(like, torch.Tensor)
-    top, bottom = (side if isinstance(side, torch.Tensor) else like.new_full((), side) for side in (top, bottom))
+    top, bottom = (
+        side if isinstance(side, torch.Tensor) else like.new_full((), side) for side in (top, bottom)
+    )
     return top / bottom
 
 

@@ -24,10 +24,12 @@ _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_
 ModelT = TypeVar("ModelT", bound=torch.nn.Module)
 
 
-def _conv1d_class(module: torch.nn.Module) -> type | None:
+def _conv1d_class(module: torch.nn.Module) -> Any:
     """GPT-2's linear layer, which stores its weight transposed. Known by name, to import no transformers."""
     classes = type(module).__mro__
-    return next((c for c in classes if c.__name__ == "Conv1D" and c.__module__.startswith("transformers.")), None)
+    return next(
+        (c for c in classes if c.__name__ == "Conv1D" and c.__module__.startswith("transformers.")), None
+    )
 
 
 def _matrix(layer: Any) -> torch.Tensor:
@@ -44,7 +46,10 @@ def _obstacle(layer: Any, parent: torch.nn.Module, recipe: Recipe) -> str | None
         return "it is already quantized"
     if isinstance(parent, torch.nn.MultiheadAttention):
         return "MultiheadAttention reads its weight directly"
-    if "forward" in vars(layer) or type(layer).forward is not (_conv1d_class(layer) or torch.nn.Linear).forward:  # type: ignore[attr-defined]
+    if (
+        "forward" in vars(layer)
+        or type(layer).forward is not (_conv1d_class(layer) or torch.nn.Linear).forward
+    ):
         return "it has a forward of its own"
     if any(getattr(layer, hooks) for hooks in _HOOKS):
         return "it has hooks, which a new layer would lose"
@@ -57,7 +62,9 @@ def _obstacle(layer: Any, parent: torch.nn.Module, recipe: Recipe) -> str | None
     return None
 
 
-def _survey(model: torch.nn.Module, recipe: Recipe, skip: tuple[str, ...]) -> tuple[list[list[str]], dict[str, str]]:
+def _survey(
+    model: torch.nn.Module, recipe: Recipe, skip: tuple[str, ...]
+) -> tuple[list[list[str]], dict[str, str]]:
     """The names of the layers to replace, grouped by the weight that they share, and why others stay."""
     layers: dict[str, Any] = {}
     skipped: dict[str, str] = {}
@@ -102,13 +109,17 @@ def _check_weight(name: str, weight: torch.Tensor) -> None:
 def _replace(model: torch.nn.Module, names: list[str], recipe: Recipe, method: str) -> None:
     old: dict[str, Any] = {name: model.get_submodule(name) for name in names}
     weight = ops.prepare(ops.quantize(_matrix(old[names[0]]), recipe.weights, method=method))
-    new = {layer: Linear(weight, layer.bias, recipe.activations).train(layer.training) for layer in old.values()}
+    new = {
+        layer: Linear(weight, layer.bias, recipe.activations).train(layer.training) for layer in old.values()
+    }
     for name, layer in old.items():
         new[layer].qweight = new[old[names[0]]].qweight
         model.set_submodule(name, new[layer])
 
 
-def _report(model: torch.nn.Module, recipe: str, count: int, skipped: dict[str, str], skip: tuple[str, ...]) -> None:
+def _report(
+    model: torch.nn.Module, recipe: str, count: int, skipped: dict[str, str], skip: tuple[str, ...]
+) -> None:
     by_reason = defaultdict(list)
     for name, reason in skipped.items():
         by_reason[reason].append(name)

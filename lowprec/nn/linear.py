@@ -57,10 +57,12 @@ class Linear(ExactBuffers):
         device = x.device.type
         if device != "meta" and torch.is_autocast_enabled(device):
             x = x.to(torch.get_autocast_dtype(device))
-        return ops.linear(x, self.weight, self.bias, self.activations, self.input_scale, self.input_global_scale)
+        return ops.linear(
+            x, self.weight, self.bias, self.activations, self.input_scale, self.input_global_scale
+        )
 
     def extra_repr(self) -> str:
         return (
-            f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}, "
-            f"weights={self.qweight.format}, activations={self.activations}"
+            f"in_features={self.in_features}, out_features={self.out_features}, "
+            f"bias={self.bias is not None}, weights={self.qweight.format}, activations={self.activations}"
         )

@@ -94,13 +94,15 @@ class QuantizedWeight(ExactBuffers):
             return
         try:
             if missing:
-                raise ArgumentError(f"it lacks {', '.join(missing)}, and codes mean nothing without their scales.")
+                raise ArgumentError(
+                    f"it lacks {', '.join(missing)}, and codes mean nothing without their scales."
+                )
             parts = {name: state_dict[key] for name, key in keys.items()}
             self._load(parts, assign=local_metadata.get("assign_to_params_buffers", False))
         except ArgumentError as error:
             raise ArgumentError(f"Cannot load {prefix}* as {self.format.value}: {error}") from None
 
-    def _load(self, parts: dict[str, torch.Tensor], assign: bool) -> None:
+    def _load(self, parts: dict[str, Any], assign: bool) -> None:
         held = self.tensor()
         new = QuantizedTensor.from_parts(
             **parts, format=held.format, group_size=held.group_size, shape=held.shape, dtype=held.dtype
@@ -114,6 +116,8 @@ class QuantizedWeight(ExactBuffers):
         new = rearranged(new, held.layout)
         for name, buffer in self.named_buffers():
             if getattr(new, name).shape != buffer.shape:
-                raise ArgumentError(f"{name} has shape {tuple(parts[name].shape)}, not {tuple(buffer.shape)}.")
+                raise ArgumentError(
+                    f"{name} has shape {tuple(parts[name].shape)}, not {tuple(buffer.shape)}."
+                )
         for name, buffer in self.named_buffers():
             buffer.copy_(getattr(new, name))

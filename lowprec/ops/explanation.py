@@ -42,7 +42,11 @@ def _scaled_mm(a: Any, w: QuantizedTensor, bias: Any, out_dtype: torch.dtype | N
 
 def _linear(x: torch.Tensor, w: QuantizedTensor, bias: Any, **options: Any) -> Problem:
     request = products.activation_request(x, w, bias, **options)
-    a = Operand.of(x) if request is None else quantization.quantize_problem(target_of(x.device), x, *request).result
+    a = (
+        Operand.of(x)
+        if request is None
+        else quantization.quantize_problem(target_of(x.device), x, *request).result
+    )
     return _product(a, x.shape, w, bias, x.dtype)
 
 
@@ -60,7 +64,7 @@ def explain(operation: Callable[..., Any], *args: Any, **kwargs: Any) -> Explana
     For `linear`, that is the backend of the product.
     """
     if inspect.ismethod(operation):
-        operation, args = operation.__func__, (operation.__self__, *args)
+        return explain(operation.__func__, operation.__self__, *args, **kwargs)
     if not callable(operation) or operation not in _PROBLEMS:
         names = ", ".join(known.__qualname__ for known in _PROBLEMS)
         raise ArgumentError(f"explain cannot describe {operation!r}; pass one of the functions {names}.")

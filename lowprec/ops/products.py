@@ -20,9 +20,13 @@ from lowprec.tensor import PARTS, SCHEMA, QuantizedTensor, flatten, unflatten
 _UNQUANTIZED = (None, None, None, None, None)
 
 
-def check_operands(name: str, a: torch.Tensor | QuantizedTensor, w: QuantizedTensor, bias: torch.Tensor | None) -> None:
+def check_operands(
+    name: str, a: torch.Tensor | QuantizedTensor, w: QuantizedTensor, bias: torch.Tensor | None
+) -> None:
     if not isinstance(w, QuantizedTensor):
-        raise ArgumentError(f"w must be a QuantizedTensor, not {type(w).__name__}; call lowprec.quantize first.")
+        raise ArgumentError(
+            f"w must be a QuantizedTensor, not {type(w).__name__}; call lowprec.quantize first."
+        )
     if not isinstance(a, QuantizedTensor):
         checks.check_float_tensor(name, a)
     a_shape, w_shape = a.shape, w.shape
@@ -61,11 +65,16 @@ def as_matrix(a: torch.Tensor | QuantizedTensor, w: QuantizedTensor) -> torch.Te
 
 
 def mm_problem(
-    target: Target, a: Operand, rows: int, w: QuantizedTensor, bias: torch.Tensor | None, out_dtype: torch.dtype
+    target: Target,
+    a: Operand,
+    rows: int,
+    w: QuantizedTensor,
+    bias: torch.Tensor | None,
+    out_dtype: torch.dtype,
 ) -> MMProblem:
     shape = w.shape
     sizes = (shape[-2], shape[-1], None if bias is None else bias.dtype, out_dtype, len(shape) == 3)
-    return MMProblem(w.device, target, a, Operand.of(w), *sizes, row_bucket(rows), rows % 4 == 0)
+    return MMProblem(w.device, target, a, Operand.of(w), *sizes, row_bucket(rows))
 
 
 def _run_product(
@@ -76,7 +85,9 @@ def _run_product(
         out = w.data.new_zeros(shape, dtype=out_dtype)
         return out if bias is None else out.copy_(bias)
     a = as_matrix(a, w)
-    out = plan_for(mm_problem(real_target(w.device), Operand.of(a), a.shape[-2], w, bias, out_dtype))(a, w, bias)
+    out = plan_for(mm_problem(real_target(w.device), Operand.of(a), a.shape[-2], w, bias, out_dtype))(
+        a, w, bias
+    )
     return out if out.ndim == len(shape) else out.view(shape)
 
 
@@ -121,7 +132,9 @@ def activation_request(
     check_operands("x", x, w, bias)
     if activations is None:
         if input_scale is not None or input_global_scale is not None:
-            raise ArgumentError("input_scale and input_global_scale need a format in activations, which is None.")
+            raise ArgumentError(
+                "input_scale and input_global_scale need a format in activations, which is None."
+            )
         return None
     format = parse_format(activations)
     both_fp8 = format is not Format.NVFP4 and w.format is not Format.NVFP4
@@ -152,7 +165,9 @@ def linear(
 
 
 def _scaled_mm_body(bias: torch.Tensor | None, out_dtype: torch.dtype, *rest: Any) -> torch.Tensor:
-    return _run_product(unflatten(rest[PARTS:], out_dtype), unflatten(rest[:PARTS], out_dtype), bias, out_dtype)
+    return _run_product(
+        unflatten(rest[PARTS:], out_dtype), unflatten(rest[:PARTS], out_dtype), bias, out_dtype
+    )
 
 
 def _linear_body(bias: torch.Tensor | None, out_dtype: torch.dtype, *rest: Any) -> torch.Tensor:

@@ -54,7 +54,9 @@ def checked_request(
         if global_scale is not None:
             raise ArgumentError(f"{prefix}global_scale is for nvfp4; {format.value} takes {prefix}scale.")
         if scale is not None:
-            given = checks.as_scale(f"{prefix}scale", scale, scale_shape(format, x.shape, group_size), x.device)
+            given = checks.as_scale(
+                f"{prefix}scale", scale, scale_shape(format, x.shape, group_size), x.device
+            )
         # A pretence is read here, where torch.compile can guard on it. A real device never changes.
         if fp8_dtype is not None:
             checks.check_fp8_dtype("fp8_dtype", fp8_dtype)
@@ -113,7 +115,9 @@ def quantize(
         return run_quantize(x, *request)
     parts = torch.ops.lowprec.quantize(x, *request)
     _, format, layout, _, group_size = request
-    return unflatten((parts[0], parts[1], parts[2] if len(parts) > 2 else None, format, layout, group_size), x.dtype)
+    return unflatten(
+        (parts[0], parts[1], parts[2] if len(parts) > 2 else None, format, layout, group_size), x.dtype
+    )
 
 
 def _quantize_body(x: torch.Tensor, given: torch.Tensor | None, *request: Any) -> list[torch.Tensor]:
@@ -154,4 +158,6 @@ define(
     _quantize_body,
     _quantize_fake,
 )
-define("dequantize", f"({SCHEMA.format('q')}, ScalarType dtype) -> Tensor", _dequantize_body, _dequantize_fake)
+define(
+    "dequantize", f"({SCHEMA.format('q')}, ScalarType dtype) -> Tensor", _dequantize_body, _dequantize_fake
+)

@@ -1,0 +1,5 @@
+"""`python -m lowprec`."""
+
+from lowprec.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,1 @@
+"""The benchmark: lowprec beside its peers, in one run on one GPU."""

@@ -1,0 +1,136 @@
+"""What is timed. Every result is checked first."""
+
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from lowprec import ops
+from lowprec.bench import peers
+from lowprec.bench.timing import copies_past_cache, median_microseconds
+from lowprec.envconfig.state import override
+from lowprec.errors import LowprecError
+from lowprec.formats import FNUZ, Format
+from lowprec.platform import real_target
+from lowprec.recipes import RECIPES
+from lowprec.tensor import QuantizedTensor
+
+OURS, COPY, BF16, TORCH, HUMMING = "lowprec", "copy", "bf16", "torch", "humming"
+# Llama-3-8B's fused QKV, output, fused gate and up, and down projections, as (N, K).
+SHAPES = ((6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336))
+ROWS = (1, 16, 64, 256, 4096)
+QUANTIZE_SIDE = 8192
+_ROW_ERROR = 5e-3
+# Peers may round twice. This only has to show that they compute the same product.
+_PEER_ROW_ERROR = 2e-2
+
+QUANTIZERS: dict[str, dict[str, Any]] = {
+    "fp8_token": {"format": "fp8_token"},
+    "fp8_token, fnuz": {"format": "fp8_token", "fp8_dtype": FNUZ},
+    "fp8_group": {"format": "fp8_group"},
+    "fp8_block": {"format": "fp8_block"},
+    "fp8_tensor, scale given": {"format": "fp8_tensor", "scale": 2.0**-6},
+    "fp8_tensor": {"format": "fp8_tensor"},
+    "nvfp4, scale given": {"format": "nvfp4", "global_scale": 400.0},
+    "nvfp4": {"format": "nvfp4"},
+}
+
+
+@dataclass(frozen=True)
+class QuantizeResult:
+    case: str
+    backend: str | None
+    microseconds: float
+    terabytes_per_second: float
+    share_of_copy: float
+
+
+@dataclass(frozen=True)
+class ProductResult:
+    recipe: str
+    m: int
+    n: int
+    k: int
+    backend: str | None
+    microseconds: dict[str, float]
+    row_error: float
+    bits_per_weight: float
+
+
+def _random(*shape: int) -> torch.Tensor:
+    return torch.randn(shape, device="cuda", dtype=torch.bfloat16)
+
+
+def _check_bytes(case: str, call: Callable[[], QuantizedTensor]) -> QuantizedTensor:
+    with override(lowprec_backend="reference"):
+        expected = call()
+    q = call()
+    for ours, theirs in ((q.data, expected.data), (q.scale, expected.scale)):
+        if not torch.equal(ours.view(torch.uint8), theirs.view(torch.uint8)):
+            raise LowprecError(
+                f"Quantizing {case} gave other bytes than the reference backend; nothing was timed."
+            )
+    return q
+
+
+def quantizers() -> Iterator[QuantizeResult]:
+    inputs = [_random(QUANTIZE_SIDE, QUANTIZE_SIDE) for _ in range(copies_past_cache(2 * QUANTIZE_SIDE**2))]
+    destination, size = torch.empty_like(inputs[0]), inputs[0].nbytes
+    for case, given in QUANTIZERS.items():
+        options: dict[str, Any] = {
+            key: torch.tensor(v, device="cuda") if isinstance(v, float) else v for key, v in given.items()
+        }
+        calls = [partial(ops.quantize, x, **options) for x in inputs]
+        q = _check_bytes(case, calls[0])
+        times = median_microseconds({OURS: calls, COPY: [partial(destination.copy_, x) for x in inputs]})
+        # A scale for the whole tensor, unless given, takes a second read.
+        two_reads = q.format in (Format.NVFP4, Format.FP8_TENSOR) and not {"scale", "global_scale"} & set(
+            given
+        )
+        rate = ((2 if two_reads else 1) * size + q.nbytes) / times[OURS]
+        backend = ops.explain(ops.quantize, inputs[0], **options).backend
+        yield QuantizeResult(case, backend, times[OURS], rate / 1e6, rate / (2 * size / times[COPY]))
+
+
+def _checked_error(name: str, case: str, result: Any, expected: torch.Tensor) -> float:
+    error = ((result.double() - expected).norm(dim=1) / expected.norm(dim=1)).max().item()
+    if not error < (_ROW_ERROR if name == OURS else _PEER_ROW_ERROR):
+        raise LowprecError(f"{name} has a row error of {error:.2g} in {case}; it was not timed.")
+    return error
+
+
+def _torch_can_run(a: QuantizedTensor, w: QuantizedTensor) -> bool:
+    with override(lowprec_backend=TORCH):
+        fits = ops.explain(ops.scaled_mm, a, w).backend is not None
+    return fits and (w.format is not Format.FP8_BLOCK or (a.shape[0] % 4 == 0 and a.shape[1] % 512 == 0))
+
+
+def products(recipe: str, n: int, k: int, rows: Sequence[int]) -> Iterator[ProductResult]:
+    """Activations are quantized beforehand, for us as for torch."""
+    weight_format, activation_format = RECIPES[recipe]
+    floats = [_random(n, k) for _ in range(copies_past_cache(2 * n * k))]
+    w = ops.quantize(floats[0], weight_format)
+    weights = [ops.prepare(copy.deepcopy(w)) for _ in range(copies_past_cache(w.nbytes))]
+    has_humming = recipe == "nvfp4_w4a16" and peers.humming_version() and real_target(w.device).sm
+    humming = peers.humming_nvfp4(w, len(weights)) if has_humming else []
+    exact_weight = w.dequantize().double()
+    for m in rows:
+        x = _random(m, k)
+        a = x if activation_format is None else ops.quantize(x, activation_format)
+        rivals: dict[str, list[Any]] = {OURS: [partial(ops.scaled_mm, a, each) for each in weights]}
+        if isinstance(a, QuantizedTensor) and _torch_can_run(a, w):
+            rivals[TORCH] = [peers.torch_fp8(a, each) for each in weights]
+        if humming:
+            rivals[HUMMING] = [partial(layer, x) for layer in humming]
+        expected = (a.dequantize() if isinstance(a, QuantizedTensor) else a).double() @ exact_weight.T
+        case = f"{recipe} at M={m}, N={n}, K={k}"
+        errors = {name: _checked_error(name, case, calls[-1](), expected) for name, calls in rivals.items()}
+        rivals[BF16] = [partial(F.linear, x, each) for each in floats]
+        _checked_error(BF16, case, rivals[BF16][0](), x.double() @ floats[0].double().T)
+        backend = ops.explain(ops.scaled_mm, a, weights[0]).backend
+        times = median_microseconds(rivals)
+        yield ProductResult(recipe, m, n, k, backend, times, errors[OURS], 8 * weights[0].nbytes / (n * k))

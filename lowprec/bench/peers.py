@@ -1,0 +1,51 @@
+"""Other libraries' products, each set up in its own best form before the clock starts."""
+
+import copy
+from collections.abc import Callable
+from functools import partial
+from importlib import metadata
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from lowprec.formats import Format
+from lowprec.tensor import QuantizedTensor
+
+
+def torch_fp8(a: QuantizedTensor, w: QuantizedTensor) -> Callable[[], torch.Tensor]:
+    """torch's FP8 product of the same bytes. Block scales need M in fours and K in 512s."""
+    if w.format is Format.FP8_BLOCK:
+        scales = (a.scale.t().contiguous().t(), F.ScalingType.BlockWise1x128, w.scale.t())
+        return partial(F.scaled_mm, a.data, w.data.t(), *scales, F.ScalingType.BlockWise128x128)
+    return partial(torch._scaled_mm, a.data, w.data.t(), a.scale, w.scale.t(), out_dtype=torch.bfloat16)
+
+
+def humming_version() -> str | None:
+    try:
+        return metadata.version("humming-kernels")
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def humming_nvfp4(w: QuantizedTensor, copies: int) -> list[Any]:
+    """Humming layers that hold the codes and scales of `w`."""
+    from humming.layer import HummingLayer
+
+    assert w.global_scale is not None
+    config = {"dtype": "float4e2m1", "scale_dtype": "float8e4m3", "group_size": 16, "scale_2_type": "tensor"}
+    layer = HummingLayer(*w.shape, weight_config=config, torch_dtype=torch.bfloat16).to(w.device)
+    parts = {
+        "weight": w.data.view(torch.int32),
+        "weight_scale": w.scale,
+        "weight_scale_2": 1 / w.global_scale[None],
+    }
+    layer.load_from_tensors(parts)
+    layer.transform()
+    return [layer, *(_with_own_weights(layer) for _ in range(copies - 1))]
+
+
+def _with_own_weights(layer: torch.nn.Module) -> torch.nn.Module:
+    twin = copy.copy(layer)
+    twin._parameters = copy.deepcopy(layer._parameters)
+    return twin

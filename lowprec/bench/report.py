@@ -1,0 +1,102 @@
+"""The benchmark's results as tables, JSON and a plot."""
+
+import statistics
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from rich import box
+from rich.table import Table
+
+from lowprec.bench.cases import BF16, HUMMING, OURS, TORCH, ProductResult, QuantizeResult
+
+_PEERS = (BF16, TORCH, HUMMING)
+_COLOURS = {BF16: "tab:blue", TORCH: "tab:orange", HUMMING: "tab:green"}
+
+
+@dataclass(frozen=True)
+class Speedup:
+    """A peer's time over ours, across the shapes."""
+
+    recipe: str
+    m: int
+    peer: str
+    geometric_mean: float
+    worst: float
+
+
+def speedups(products: Sequence[ProductResult]) -> list[Speedup]:
+    ratios = defaultdict(list)
+    for result in products:
+        for peer in _PEERS:
+            if peer in result.microseconds:
+                ratios[result.recipe, result.m, peer].append(
+                    result.microseconds[peer] / result.microseconds[OURS]
+                )
+    return [Speedup(*key, statistics.geometric_mean(values), min(values)) for key, values in ratios.items()]
+
+
+def as_json(
+    machine: dict[str, Any], quantizers: Sequence[QuantizeResult], products: Sequence[ProductResult]
+) -> dict[str, Any]:
+    sections: dict[str, Sequence[Any]] = {
+        "quantize": quantizers,
+        "products": products,
+        "speedups": speedups(products),
+    }
+    return {"machine": machine} | {name: [asdict(row) for row in rows] for name, rows in sections.items()}
+
+
+def tables(quantizers: Sequence[QuantizeResult], products: Sequence[ProductResult]) -> Iterator[Table]:
+    table = Table("case", "backend", "us", "TB/s", "of a copy", title="Quantize", box=box.SIMPLE_HEAD)
+    for q in quantizers:
+        table.add_row(
+            q.case,
+            q.backend,
+            f"{q.microseconds:.1f}",
+            f"{q.terabytes_per_second:.2f}",
+            f"{q.share_of_copy:.0%}",
+        )
+    yield table
+
+    table = Table("recipe", "N x K", "M", "backend", OURS, *_PEERS, title="Products, us", box=box.SIMPLE_HEAD)
+    for p in products:
+        times = (f"{p.microseconds[name]:.1f}" if name in p.microseconds else "" for name in (OURS, *_PEERS))
+        table.add_row(p.recipe, f"{p.n}x{p.k}", str(p.m), p.backend, *times)
+    yield table
+
+    cells: dict[tuple[str, int], dict[str, str]] = defaultdict(dict)
+    for s in speedups(products):
+        cells[s.recipe, s.m][s.peer] = f"{s.geometric_mean:.2f} ({s.worst:.2f})"
+    title = "Our speed over each peer's: geometric mean (worst shape)"
+    table = Table("recipe", "M", *_PEERS, title=title, box=box.SIMPLE_HEAD)
+    for (recipe, m), row in cells.items():
+        table.add_row(recipe, str(m), *(row.get(peer, "") for peer in _PEERS))
+    yield table
+
+
+def plot(products: Sequence[ProductResult], title: str, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    results = speedups(products)
+    recipes = list(dict.fromkeys(s.recipe for s in results))
+    columns = min(len(recipes), 3)
+    rows = -(-len(recipes) // columns)
+    figure = Figure(figsize=(3.6 * columns, 2.8 * rows + 0.4), layout="constrained")
+    figure.suptitle(title)
+    for index, recipe in enumerate(recipes, start=1):
+        axes = figure.add_subplot(rows, columns, index, title=recipe, xscale="log", xlabel="rows (M)")
+        for peer in _PEERS:
+            if points := sorted(
+                (s.m, s.geometric_mean) for s in results if (s.recipe, s.peer) == (recipe, peer)
+            ):
+                axes.plot(*zip(*points, strict=True), marker="o", color=_COLOURS[peer], label=f"over {peer}")
+        ticks = sorted({s.m for s in results})
+        axes.set_xticks(ticks, [str(m) for m in ticks])
+        axes.minorticks_off()
+        axes.axhline(1, color="grey", linewidth=0.8)
+        axes.set(ylabel="speed of lowprec", ylim=(0, None))
+        axes.legend()
+    figure.savefig(path, dpi=100)

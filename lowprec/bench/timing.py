@@ -1,0 +1,46 @@
+"""Timing by CUDA-graph replay, with inputs rotated past the L2 cache."""
+
+import statistics
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
+
+from lowprec.formats import ceil_div
+
+Call = Callable[[], object]
+REPLAYS = 9
+_CALLS_PER_GRAPH = 12
+_CACHES_OF_DATA = 3
+
+
+def copies_past_cache(nbytes: int) -> int:
+    """How many copies of an input it takes for each to leave the cache before its next use."""
+    cache = torch.cuda.get_device_properties(torch.cuda.current_device()).L2_cache_size
+    return max(ceil_div(_CACHES_OF_DATA * cache, nbytes), 2)
+
+
+def _capture(calls: Sequence[Call]) -> torch.cuda.CUDAGraph:
+    graph = torch.cuda.CUDAGraph()
+    calls[0]()
+    with torch.cuda.graph(graph):
+        for call in calls:
+            call()
+    return graph
+
+
+def median_microseconds(rivals: Mapping[str, Sequence[Call]]) -> dict[str, float]:
+    """The time of one call of each rival. They take turns, so that a drifting clock touches all alike."""
+    rounds = {name: list(calls) * ceil_div(_CALLS_PER_GRAPH, len(calls)) for name, calls in rivals.items()}
+    graphs = {name: _capture(calls) for name, calls in rounds.items()}
+    times: dict[str, list[float]] = {name: [] for name in rivals}
+    for _ in range(REPLAYS):
+        for name, graph in graphs.items():
+            start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+            # The untimed replay keeps the GPU busy while the host queues the timed one.
+            graph.replay()
+            start.record()
+            graph.replay()
+            end.record()
+            end.synchronize()
+            times[name].append(1000 * start.elapsed_time(end) / len(rounds[name]))
+    return {name: statistics.median(samples) for name, samples in times.items()}

@@ -1,0 +1,32 @@
+"""The `lowprec` command."""
+
+import sys
+from collections.abc import Sequence
+
+import torch
+import typer
+
+from lowprec.cli import bench, compare, info
+from lowprec.errors import LowprecError
+
+app = typer.Typer(help="NVFP4 and FP8 for PyTorch.", add_completion=False, pretty_exceptions_enable=False)
+for command in (info.info, compare.compare, bench.bench):
+    app.command()(command)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run a command. What the user can mend becomes one line on stderr; a bug keeps its traceback."""
+    arguments = sys.argv[1:] if arguments is None else arguments
+    try:
+        return app(list(arguments) or ["--help"], prog_name="lowprec", standalone_mode=False) or 0
+    except typer.Abort:
+        message, status = "interrupted", 130
+    except (LowprecError, OSError, torch.OutOfMemoryError) as error:
+        message, status = str(error), 1
+    except Exception as error:
+        # The class of a usage error is click's or typer's own, by version.
+        if not hasattr(error, "format_message"):
+            raise
+        message, status = error.format_message(), 2
+    print("lowprec:", *message.split(), file=sys.stderr)
+    return status

@@ -1,0 +1,111 @@
+"""Measuring a causal language model against its unquantized self."""
+
+import math
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+import lowprec
+from lowprec.errors import UnsupportedError
+
+PROMPT_TOKENS = 12
+SAMPLE_TOKENS = 16
+
+
+@dataclass(frozen=True)
+class Result:
+    recipe: str
+    weight_bytes: int
+    perplexity: float
+    kl: float
+    prefill_tokens_per_second: float
+    decode_tokens_per_second: float
+    backends: dict[str, list[str]]
+    sample: str
+
+
+def _weight_bytes(model: torch.nn.Module) -> int:
+    return sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
+
+
+def _now(device: torch.device) -> float:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    return time.perf_counter()
+
+
+@contextmanager
+def _watching_backends(model: torch.nn.Module) -> Iterator[dict[str, set[str]]]:
+    """Collect the backends that the model's layers run on, by operation."""
+    seen: dict[str, set[str]] = {}
+
+    def note(layer: Any, inputs: tuple[torch.Tensor, ...]) -> None:
+        x = inputs[0]
+        choices = {
+            "scaled_mm": lowprec.explain(lowprec.linear, x, layer.weight, layer.bias, layer.activations)
+        }
+        if layer.activations is not None:
+            choices["quantize"] = lowprec.explain(lowprec.quantize, x, layer.activations)
+        for operation, choice in choices.items():
+            seen.setdefault(operation, set()).add(str(choice.backend))
+
+    hooks = [m.register_forward_pre_hook(note) for m in model.modules() if isinstance(m, lowprec.nn.Linear)]
+    try:
+        yield seen
+    finally:
+        for hook in hooks:
+            hook.remove()
+
+
+def _logits(model: Any, window: torch.Tensor) -> torch.Tensor:
+    """The predictions for each token of the window but its first."""
+    return model(window[None], use_cache=False).logits[0, :-1]
+
+
+def _continue(model: Any, prompt: torch.Tensor, count: int) -> torch.Tensor:
+    """Greedy, and always `count` tokens, so that every model is timed on the same work."""
+    options = {"max_new_tokens": count, "min_new_tokens": count, "do_sample": False, "pad_token_id": 0}
+    return model.generate(prompt[None], attention_mask=torch.ones_like(prompt)[None], **options)[0]
+
+
+def original_logits(model: Any, windows: list[torch.Tensor]) -> list[torch.Tensor]:
+    return [_logits(model, window).cpu() for window in windows]
+
+
+def measure(
+    name: str, model: Any, tokenizer: Any, windows: list[torch.Tensor], original: list[torch.Tensor]
+) -> Result:
+    device, totals = windows[0].device, {"loss": 0.0, "kl": 0.0}
+    prompt = windows[0][:PROMPT_TOKENS]
+    # The first calls compile kernels, so they are the ones that are watched and not timed.
+    with _watching_backends(model) as backends:
+        _continue(model, prompt, 2)
+        for window, expected in zip(windows, original, strict=True):
+            ours = _logits(model, window).float().log_softmax(-1)
+            theirs = expected.to(device).float().log_softmax(-1)
+            totals["loss"] += F.nll_loss(ours, window[1:], reduction="sum").item()
+            totals["kl"] += (theirs.exp() * (theirs - ours)).masked_fill(theirs.isneginf(), 0).sum().item()
+    predicted = sum(len(window) - 1 for window in windows)
+    if not all(math.isfinite(total) for total in totals.values()):
+        raise UnsupportedError(f"The model's output as {name} holds NaN or Inf, so it cannot be scored.")
+
+    start = _now(device)
+    _logits(model, windows[0])
+    middle = _now(device)
+    sample = _continue(model, prompt, SAMPLE_TOKENS)
+    end = _now(device)
+    return Result(
+        recipe=name,
+        weight_bytes=_weight_bytes(model),
+        perplexity=math.exp(totals["loss"] / predicted),
+        kl=totals["kl"] / predicted,
+        prefill_tokens_per_second=len(windows[0]) / (middle - start),
+        decode_tokens_per_second=SAMPLE_TOKENS / (end - middle),
+        backends={operation: sorted(names) for operation, names in backends.items()},
+        sample=tokenizer.decode(sample, skip_special_tokens=True),
+    )

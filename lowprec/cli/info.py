@@ -1,0 +1,75 @@
+"""`lowprec info`."""
+
+from collections.abc import Iterator
+from dataclasses import asdict
+from typing import Annotated, Any
+
+import torch
+import typer
+from rich import box
+from rich.table import Table
+
+import lowprec
+from lowprec.cli import output
+from lowprec.formats import Format
+from lowprec.platform import Target, parse_target, real_target
+from lowprec.recipes import RECIPES
+
+_WIDTH = 4096
+_ROWS = (1, 4096)
+
+
+def _choices() -> Iterator[dict[str, Any]]:
+    """Meta tensors have the sizes of a real layer, and take no memory."""
+    x = torch.empty(_WIDTH, _WIDTH, dtype=torch.bfloat16, device="meta")
+    for format in Format:
+        choice = lowprec.explain(lowprec.quantize, x, format)
+        yield {"operation": "quantize", "case": format.value} | asdict(choice)
+    for format in Format:
+        choice = lowprec.explain(lowprec.quantize(x, format).dequantize)
+        yield {"operation": "dequantize", "case": format.value} | asdict(choice)
+    for name, recipe in RECIPES.items():
+        w = lowprec.prepare(lowprec.quantize(x, recipe.weights))
+        for rows in _ROWS:
+            choice = lowprec.explain(lowprec.linear, x[:rows], w, activations=recipe.activations)
+            yield {"operation": "scaled_mm", "case": f"{name}, M={rows}"} | asdict(choice)
+
+
+def _describe(device: str, name: str, target: Target) -> dict[str, Any]:
+    with lowprec.testing.pretend(target.arch):
+        operations = list(_choices())
+    fp8 = str(target.fp8_dtype).removeprefix("torch.")
+    return {"device": device, "name": name, "target": target.arch, "fp8_dtype": fp8, "operations": operations}
+
+
+def _devices() -> list[dict[str, Any]]:
+    gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
+    described = [_describe(str(gpu), torch.cuda.get_device_name(gpu), real_target(gpu)) for gpu in gpus]
+    return described or [_describe("cpu", "CPU", parse_target("cpu"))]
+
+
+def info(
+    target: Annotated[
+        str | None, typer.Option(help="Answer for this chip, such as gfx942 or sm_121.")
+    ] = None,
+    json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Show the devices, the flags, and the backend that each operation would run on."""
+    flags = {name.upper(): value for name, value in lowprec.settings()}
+    devices = _devices() if target is None else [_describe("pretended", target, parse_target(target))]
+    if json:
+        output.print_json({"versions": output.versions(), "flags": flags, "devices": devices})
+        return
+    console = output.console()
+    console.print(", ".join(f"{name} {version}" for name, version in output.versions().items()))
+    table = Table("flag", "value", box=box.SIMPLE_HEAD)
+    for name, value in flags.items():
+        table.add_row(name, ",".join(value) or "none" if isinstance(value, tuple) else str(value))
+    console.print(table)
+    for device in devices:
+        console.print("{device}: {name}, target {target}, default FP8 type {fp8_dtype}".format(**device))
+        table = Table("operation", "case", "backend", "why not the others", box=box.SIMPLE_HEAD)
+        for row in device["operations"]:
+            losers = "\n".join(f"{name}: {'; '.join(reasons)}" for name, reasons in row["rejected"].items())
+            table.add_row(row["operation"], row["case"], row["backend"] or "none", losers)
+        console.print(table)

@@ -1,0 +1,72 @@
+"""Fixtures that run a test once on each backend that this machine has."""
+
+import pytest
+import torch
+
+import lowprec
+from lowprec.backends import BACKENDS
+from lowprec.errors import UnsupportedError
+from lowprec.interfaces import Implementation
+from lowprec.platform import parse_target, real_target
+from tests.support import DEVICE, gaussian
+
+# These run every case. Any other backend may refuse one, and the test is skipped with its reason.
+COMPLETE = ("reference", "triton")
+
+
+class PlannedFor(Implementation):
+    """Our kernels with another chip's instructions and tiles, where this device can run those too."""
+
+    def __init__(self, implementation, arch):
+        self.implementation, self.target = implementation, parse_target(arch)
+        self.operation = implementation.operation
+
+    def why_not(self, problem, settings):
+        return self.implementation.why_not(problem._replace(target=self.target), settings)
+
+    def plan(self, problem):
+        return self.implementation.plan(problem._replace(target=self.target))
+
+
+def _backends(operation):
+    def runs(name):
+        with lowprec.override(lowprec_backend="reference"):
+            x = gaussian(16, 128)
+            q = lowprec.quantize(x, "fp8_tensor")
+        call = {"quantize": (lowprec.quantize, x, q.format), "dequantize": (q.dequantize,)}
+        with lowprec.override(lowprec_backend=f"{operation}={name}"):
+            return lowprec.explain(*call.get(operation, (lowprec.scaled_mm, q, q))).backend == name
+
+    names = [name for name in BACKENDS if runs(name)]
+    if "triton" in names:
+        names.append(pytest.param("triton-as-gfx90a", marks=pytest.mark.amd))
+        if real_target(torch.device(DEVICE)).sm > 80:
+            names.append(pytest.param("triton-as-sm_80", marks=pytest.mark.nvidia))
+    return names
+
+
+def _fixture(operation):
+    @pytest.fixture(params=_backends(operation))
+    def backend(request, register):
+        name = request.param
+        base, _, arch = name.partition("-as-")
+        if arch:
+            register(name, PlannedFor(BACKENDS[base].find(operation), arch))
+        request.node.may_refuse = base not in COMPLETE
+        with lowprec.override(lowprec_backend=f"reference,{operation}={name}"):
+            yield name
+
+    return backend
+
+
+quantizer, dequantizer, multiplier = _fixture("quantize"), _fixture("dequantize"), _fixture("scaled_mm")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    try:
+        return (yield)
+    except UnsupportedError as refusal:
+        if not getattr(item, "may_refuse", False):
+            raise
+        pytest.skip(str(refusal).partition(": ")[2].partition(". Unset")[0])

@@ -1,0 +1,44 @@
+import os
+
+import pytest
+import torch
+
+# Before anything imports Triton, which reads this once.
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+for name in [name for name in os.environ if name.upper().startswith(("LOWPREC_", "VLLM_ROCM_"))]:
+    del os.environ[name]
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+pytest.register_assert_rewrite("tests.support")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def environment():
+    """Sets variables, and afterwards puts them and lowprec's settings back."""
+    import lowprec
+
+    with pytest.MonkeyPatch.context() as patch:
+        yield patch.setenv
+    lowprec.reload()
+
+
+@pytest.fixture
+def register():
+    """`lowprec.register_backend`, undone afterwards."""
+    import lowprec
+
+    removers = []
+    yield lambda *arguments: removers.append(lowprec.register_backend(*arguments))
+    for remove in removers:
+        remove()

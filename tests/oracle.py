@@ -1,0 +1,46 @@
+"""The formats from their definitions, one value at a time. It shares no code with the library."""
+
+import math
+
+import torch
+from numpy import float32
+
+E2M1 = [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0]
+
+
+def e4m3_values(dtype):
+    fnuz = dtype == torch.float8_e4m3fnuz
+    bias, nans = (8, [0x80]) if fnuz else (7, [0x7F, 0xFF])
+
+    def value(byte):
+        exponent, mantissa = byte >> 3 & 15, (byte & 7) / 8
+        magnitude = (1 + mantissa) * 2.0 ** (exponent - bias) if exponent else mantissa * 2.0 ** (1 - bias)
+        return math.nan if byte in nans else -magnitude if byte & 0x80 else magnitude
+
+    return [value(byte) for byte in range(256)]
+
+
+def _nearest(value, magnitudes):
+    """The code of the nearest magnitude, the even one on a tie, with the sign above it."""
+    code = min(range(len(magnitudes)), key=lambda i: (abs(abs(float(value)) - magnitudes[i]), i % 2))
+    return code | (1 << (len(magnitudes) - 1).bit_length() if math.copysign(1, value) < 0 else 0)
+
+
+def nvfp4(rows):
+    """The codes, the scale bytes and the global scale."""
+    magnitudes, one = e4m3_values(torch.float8_e4m3fn)[:0x7F], float32(1)
+    g = float32(2688) / max(abs(rows).max(), float32(1e-12))
+    codes, scales = [], []
+    for block in rows.reshape(-1, 16):
+        scales.append(_nearest(g * (abs(block).max() * float32(1 / 6)), magnitudes))
+        multiplier = one / (float32(magnitudes[scales[-1]]) * (one / g)) if scales[-1] else float32(0)
+        codes += [_nearest(value * multiplier, E2M1[:8]) for value in block]
+    return codes, scales, g
+
+
+def fp8(values, by_reciprocal):
+    """The fn bytes and the scale of values that share one."""
+    magnitudes = e4m3_values(torch.float8_e4m3fn)[:0x7F]
+    s = max(abs(values).max(), float32(1e-10)) / float32(448)
+    scaled = values * (float32(1) / s) if by_reciprocal else values / s
+    return [_nearest(value, magnitudes) for value in scaled.flatten()], s

@@ -1,0 +1,90 @@
+"""Compile our kernels for a chip that is not here: `python -m tests.targets.offline gfx942`.
+
+The real plans run on meta tensors, with each launch replaced by a compile. It prints JSON. It is a
+process of its own because Triton cannot compile once it has been imported as an interpreter.
+"""
+
+import json
+import re
+import sys
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+import lowprec
+from lowprec.backends import portable
+from lowprec.interfaces import Operand
+from lowprec.ops import products, quantization
+from lowprec.recipes import RECIPES
+
+INSTRUCTIONS = re.compile(
+    r"\b(?:wgmma\.mma_async|mma\.sync|tcgen05\.mma|v_mfma|v_wmma|cvt\.rn\.satfinite)[\w.:]*"
+)
+SIDE = 4096
+PRODUCTS = [
+    *(
+        (recipe, m, torch.bfloat16)
+        for recipe in ("nvfp4_w4a16", "fp8_w8a8", "fp8_w8a8_block")
+        for m in (1, 16, 64)
+    ),
+    *((recipe, 4096, torch.float16) for recipe in ("nvfp4_w4a16", "fp8_w8a16", "fp8_w8a8", "fp8_w8a8_block")),
+    *((recipe, m, torch.float32) for recipe in ("nvfp4_w4a16", "fp8_w8a16") for m in (8, 256)),
+    ("nvfp4_w4a4", 256, torch.bfloat16),
+    ("fp8_w8a16", 16, torch.bfloat16),
+]
+
+
+class Driver:
+    def __init__(self, target):
+        kind, arch = ("cuda", target.sm) if target.sm else ("hip", target.arch)
+        self.get_current_target = lambda: GPUTarget(kind, arch, target.warp_size)
+        self.get_current_device = lambda: 0
+        self.get_current_stream = lambda device: 0
+
+
+def empty(rows, dtype=torch.bfloat16):
+    return torch.empty(rows, SIDE, dtype=dtype, device="meta")
+
+
+def cases(target):
+    for format in lowprec.Format:
+        x = empty(SIDE)
+        request = quantization.checked_request(x, format)
+        plan = portable.TritonQuantizer().plan(quantization.quantize_problem(target, x, *request))
+        yield f"quantize {format}", plan, (x, None)
+        q = lowprec.quantize(x, format)
+        yield (
+            f"dequantize {format}",
+            portable.TritonDequantizer().plan(quantization.dequantize_problem(target, q, x.dtype)),
+            (q,),
+        )
+    for recipe, m, dtype in PRODUCTS:
+        weights, activations = RECIPES[recipe]
+        a = empty(m, dtype) if activations is None else lowprec.quantize(empty(m, dtype), activations)
+        w = lowprec.quantize(empty(SIDE), weights)
+        for each in {each.layout: each for each in (w, lowprec.prepare(w))}.values():
+            plan = portable.TritonMM().plan(products.mm_problem(target, Operand.of(a), m, each, None, dtype))
+            yield f"{recipe} {m} {dtype} {each.layout}", plan, (a, each, None)
+
+
+def main(arch):
+    report, kernels = {}, []
+
+    def compile_only(kernel, grid):
+        return lambda *arguments, **options: kernels.append(kernel.warmup(*arguments, grid=grid, **options))
+
+    triton.JITFunction.__getitem__ = compile_only
+    with lowprec.testing.pretend(arch) as target:
+        triton.runtime.driver.set_active(Driver(target))
+        for name, plan, arguments in cases(target):
+            plan(*arguments)
+            code = "\n".join(kernel.asm["ptx" if target.sm else "amdgcn"] for kernel in kernels)
+            shared = max(kernel.metadata.shared for kernel in kernels)
+            report[name] = {"shared": shared, "instructions": sorted(set(INSTRUCTIONS.findall(code)))}
+            kernels.clear()
+    print(json.dumps(report, indent=1))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

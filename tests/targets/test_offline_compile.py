@@ -1,0 +1,48 @@
+"""Every kernel compiles for every chip, to its matrix instruction and within its shared memory."""
+
+import json
+import re
+
+import pytest
+
+from tests.support import needs_triton
+from tests.test_package import python
+
+KIB = 1024
+MMA_16, MMA_8 = r"mma\.sync.*f32\.b?f16\.b?f16", r"mma\.sync.*e4m3\.e4m3"
+TCGEN_16, TCGEN_8 = r"tcgen05\.mma.*kind::f16", r"tcgen05\.mma.*kind::f8f6f4"
+MFMA_16 = r"v_mfma_f32_\w+?_?b?f16"
+# A block's shared memory, then the instructions of a 16-bit and of an FP8 product.
+TARGETS = {
+    "sm_80": (163 * KIB, MMA_16, MMA_16),
+    "sm_86": (99 * KIB, MMA_16, MMA_16),
+    "sm_89": (99 * KIB, MMA_16, MMA_8),
+    "sm_90": (227 * KIB, r"wgmma.*f32\.b?f16\.b?f16", r"wgmma.*e4m3\.e4m3"),
+    "sm_100": (227 * KIB, TCGEN_16, TCGEN_8),
+    "sm_103": (227 * KIB, TCGEN_16, TCGEN_8),
+    "sm_120": (99 * KIB, MMA_16, MMA_8),
+    "sm_121": (99 * KIB, MMA_16, MMA_8),
+    "gfx90a": (64 * KIB, MFMA_16, MFMA_16),
+    "gfx942": (64 * KIB, MFMA_16, r"v_mfma_f32_\w+_fp8_fp8"),
+    "gfx950": (160 * KIB, MFMA_16, r"v_mfma_(scale_)?f32_\w+_(f8f6f4|fp8_fp8)"),
+    "gfx1201": (64 * KIB, r"v_wmma_f32_\w+_b?f16", r"v_wmma_f32_\w+_fp8_fp8"),
+}
+
+
+@needs_triton
+@pytest.mark.parametrize(
+    "arch",
+    [pytest.param(arch, marks=pytest.mark.amd if "gfx" in arch else pytest.mark.nvidia) for arch in TARGETS],
+)
+def test_kernels_compile_to_the_right_instructions_and_fit(arch):
+    result = python("-m", "tests.targets.offline", arch, TRITON_INTERPRET="0")
+    assert result.returncode == 0, result.stderr[-3000:]
+    report, (shared_memory, wide, narrow) = json.loads(result.stdout), TARGETS[arch]
+    assert {name: case["shared"] for name, case in report.items() if case["shared"] > shared_memory} == {}
+    for name, case in report.items():
+        kind, rows, *_ = name.split()
+        if "quantize" not in kind:
+            expected = narrow if "w8a8" in kind else wide
+            if arch.startswith("sm") and int(rows) <= 16:
+                expected += f"|{MMA_16}"  # the sliced tiles
+            assert any(re.match(expected, found) for found in case["instructions"]), (name, case)

@@ -1,0 +1,170 @@
+import json
+import math
+import re
+import shutil
+
+import pytest
+import torch
+
+import lowprec
+from lowprec.bench import cases, report
+from lowprec.cli import main
+from lowprec.cli.compare import read_text
+from tests.support import DEVICE, Sevens, needs_triton
+from tests.tiny_models import save_with_tokenizer, tiny_gpt2, tiny_llama
+
+TEXT = "The tide rose.\nThen, à l'aube, it fell again."
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    torch.manual_seed(0)
+    return save_with_tokenizer(tiny_llama(), tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture
+def text(tmp_path):
+    (tmp_path / "text.txt").write_text(TEXT, encoding="utf-8")
+    return str(tmp_path / "text.txt")
+
+
+@pytest.fixture
+def run(capsys):
+    def stdout_of(*arguments):
+        capsys.readouterr()
+        assert main(arguments) == 0
+        return capsys.readouterr().out
+
+    return stdout_of
+
+
+@pytest.fixture
+def fail(capsys):
+    def one_line_of(*arguments):
+        capsys.readouterr()
+        assert main(arguments) != 0
+        captured = capsys.readouterr()
+        assert (captured.out, len(captured.err.splitlines())) == ("", 1), captured
+        return captured.err
+
+    return one_line_of
+
+
+@needs_triton
+@pytest.mark.amd
+def test_info_answers_for_a_chip_that_is_not_here(run):
+    result = json.loads(run("info", "--target", "gfx942", "--json"))
+    (device,) = result["devices"]
+    assert (device["target"], device["fp8_dtype"]) == ("gfx942", "float8_e4m3fnuz")
+    assert result["flags"]["VLLM_ROCM_FP8_PADDING"] is True
+    block = next(row for row in device["operations"] if row["case"] == "fp8_w8a8_block, M=1")
+    assert (block["backend"], block["rejected"]["torch"]) == (
+        "triton",
+        ["torch has block scales on sm_90 alone"],
+    )
+
+
+def test_info_shows_flags_and_reasons(run):
+    printed = run("info")
+    assert all(
+        word in printed for word in ("LOWPREC_BACKEND", "nvfp4_w4a16", "does not implement quantize", DEVICE)
+    )
+
+
+def test_compare_prints_json_alone_with_the_true_perplexity_and_kl(run, folder, text):
+    import transformers
+
+    results = json.loads(run("compare", folder, "--text", text, "--json"))["results"]
+    assert [row["recipe"] for row in results] == ["original", "fp8_w8a8", "nvfp4_w4a16", "nvfp4_w4a4"]
+    original, fp8, nvfp4, _ = results
+    assert original["kl"] == 0 < fp8["kl"] < nvfp4["kl"]
+    assert original["weight_bytes"] > fp8["weight_bytes"] > nvfp4["weight_bytes"]
+    assert nvfp4["backends"] == {"scaled_mm": ["reference" if DEVICE == "cpu" else "triton"]}
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder).to(DEVICE)
+    tokens = transformers.AutoTokenizer.from_pretrained(folder)(TEXT, return_tensors="pt").input_ids.to(
+        DEVICE
+    )
+    before = model(tokens).logits[0, :-1].log_softmax(-1)
+    after = lowprec.quantize_model(model, "nvfp4_w4a16")(tokens, labels=tokens)
+    kl = torch.nn.functional.kl_div(
+        after.logits[0, :-1].log_softmax(-1), before, log_target=True, reduction="batchmean"
+    )
+    assert nvfp4["kl"] == pytest.approx(kl.item(), rel=1e-2)
+    assert nvfp4["perplexity"] == pytest.approx(math.exp(after.loss.item()), rel=1e-4)
+
+
+def test_compare_cuts_its_own_text_to_a_short_context(run, tmp_path):
+    printed = run(
+        "compare", save_with_tokenizer(tiny_gpt2(), tmp_path), "--recipe", "fp8_w8a16", "--max-tokens", "200"
+    )
+    assert all(word in printed for word in ("200 tokens", "perplexity", "fp8_w8a16: 'The town"))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_text_reads_the_same_however_it_was_saved(tmp_path, encoding, newline):
+    (tmp_path / "text").write_bytes((TEXT + "\n").replace("\n", newline).encode(encoding))
+    assert read_text(tmp_path / "text") == TEXT
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"), [(b"", "empty"), (b"caf\xe9", "not UTF-8"), (b"a\0b\0", "NUL"), (b"a", "1 tokens")]
+)
+def test_bad_text_is_one_line(fail, folder, tmp_path, content, cause):
+    (tmp_path / "text").write_bytes(content)
+    assert cause in fail("compare", folder, "--text", str(tmp_path / "text"))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["info", "--target", "mi300"], "mi300"),
+        (["info", "--jsn"], "--jsn"),
+        (["compare"], "(?i)model"),
+        (["compare", "./nowhere"], "./nowhere"),
+        (["compare", "./nowhere", "--recipe", "nvfp4"], "nvfp4_w4a4"),
+        (["compare", "./nowhere", "--text", "nothing.txt"], "nothing.txt"),
+        (["bench", "--shape", "4096"], "NxK"),
+        (["bench", "--rows", "0"], "--rows"),
+    ],
+)
+def test_bad_arguments_are_one_line(fail, arguments, cause):
+    assert re.search(cause, fail(*arguments))
+
+
+@pytest.mark.parametrize("name", ["config.json", "model.safetensors", "tokenizer.json"])
+def test_a_damaged_model_is_one_line(fail, folder, text, tmp_path, name):
+    damaged = shutil.copytree(folder, tmp_path / "damaged")
+    (damaged / name).write_bytes((damaged / name).read_bytes()[:100])
+    assert "damaged" in fail("compare", str(damaged), "--text", text)
+
+
+def test_bench_says_that_it_needs_a_gpu(fail, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    assert "needs a GPU" in fail("bench")
+
+
+def test_speedups_are_geometric_means_of_the_peers_time_over_ours(tmp_path):
+    times = [{"lowprec": 1.0, "bf16": 2.0}, {"lowprec": 2.0, "bf16": 16.0}]
+    results = [cases.ProductResult("fp8_w8a8", 1, 16, 16, "triton", each, 0.0, 8.0) for each in times]
+    (speedup,) = report.speedups(results)
+    assert (speedup.peer, speedup.geometric_mean, speedup.worst) == ("bf16", pytest.approx(4), 2)
+    report.plot(results, "title", tmp_path / "plot.png")
+    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.gpu
+def test_bench_writes_its_three_files(run, tmp_path, monkeypatch):
+    monkeypatch.setattr(cases, "QUANTIZERS", {"fp8_token": {"format": "fp8_token"}})
+    run("bench", "--recipe", "fp8_w8a8", "--shape", "4096x4096", "--rows", "16", "--out", str(tmp_path))
+    (product,) = json.loads((tmp_path / "bench.json").read_text())["products"]
+    assert {"lowprec", "bf16"} <= set(product["microseconds"])
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["bench.json", "bench.png", "bench.txt"]
+
+
+@pytest.mark.gpu
+def test_bench_refuses_to_time_a_wrong_result(register):
+    register("sevens", Sevens())
+    with pytest.raises(lowprec.LowprecError, match="not timed"):
+        next(cases.products("nvfp4_w4a16", 4096, 4096, [1]))

@@ -1,0 +1,158 @@
+"""torch.compile, the operators that it sees, and gradients."""
+
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounterWithBackend
+
+import lowprec
+from lowprec.ops.quantization import checked_request
+from lowprec.recipes import RECIPES
+from lowprec.tensor import flatten
+from tests.support import (
+    DEVICE,
+    FN,
+    FNUZ,
+    FP32,
+    Sevens,
+    assert_rows_close,
+    assert_same_bytes,
+    every_format,
+    every_recipe,
+    float64,
+    gaussian,
+    operands,
+    uneven,
+)
+
+ROWS = (200, 256, 300, 2, 17)
+
+
+@pytest.fixture(autouse=True)
+def _fresh_compiler():
+    torch.compiler.reset()
+    lowprec.reload()
+
+
+def compiled(function, backend="aot_eager"):
+    counter = CompileCounterWithBackend(backend)
+    return torch.compile(function, backend=counter, fullgraph=True, dynamic=True), counter
+
+
+@every_format
+def test_quantize_and_dequantize_are_one_graph_with_eager_bytes(format):
+    def round_trip(x):
+        q = lowprec.quantize(x, format)
+        return q, q.dequantize()
+
+    function, counter = compiled(round_trip)
+    for m in ROWS:
+        x = uneven(m, 384)
+        q, values = function(x)
+        assert_same_bytes(q, lowprec.quantize(x, format))
+        assert torch.equal(values, q.dequantize())
+    assert counter.frame_count == 1
+
+
+@every_recipe
+def test_products_are_one_graph_with_eager_bits(recipe):
+    weights, activations = RECIPES[recipe]
+    w, bias = lowprec.prepare(lowprec.quantize(uneven(48, 384), weights)), gaussian(48)
+
+    def both(x, w):
+        a = x if activations is None else lowprec.quantize(x, activations)
+        return lowprec.scaled_mm(a, w, bias, FP32), lowprec.linear(x, w, bias, activations)
+
+    function, counter = compiled(both)
+    for m in ROWS:
+        x = uneven(m, 384)
+        assert all(map(torch.equal, function(x, w), both(x, w)))
+    assert counter.frame_count == 1
+
+
+@pytest.mark.parametrize("recipe", ["nvfp4_w4a4", "fp8_w8a8_block"])
+def test_inductor_compiles_a_model(recipe):
+    model = torch.nn.Sequential(torch.nn.Linear(128, 64), torch.nn.ReLU(), torch.nn.Linear(64, 32))
+    lowprec.quantize_model(model.to(DEVICE), recipe)
+    function, counter = compiled(model, "inductor")
+    for m in ROWS:
+        x = uneven(3, m, 128, dtype=FP32)
+        assert torch.equal(function(x), model(x))
+    assert counter.frame_count == 1
+
+
+@pytest.mark.parametrize(
+    "kind", [float, lambda value: torch.tensor(value, device=DEVICE)], ids=["number", "tensor"]
+)
+def test_given_scales_are_traced_by_value(kind):
+    function, _ = compiled(lambda x, g: lowprec.quantize(x, "nvfp4", global_scale=g))
+    x = uneven(8, 64)
+    for value in (100.0, 3.0):
+        assert_same_bytes(function(x, kind(value)), lowprec.quantize(x, "nvfp4", global_scale=value))
+
+
+def test_a_compiled_call_checks_a_scale_on_the_cpu():
+    function, _ = compiled(lambda x, s: lowprec.quantize(x, "fp8_tensor", scale=s))
+    with pytest.raises(lowprec.LowprecError, match="positive"):
+        function(torch.ones(4, 8), torch.zeros(1))
+
+
+def test_a_compiled_call_follows_the_flags_without_compiling_again(register):
+    x, w = operands("nvfp4_w4a16", uneven(8, 64), uneven(16, 64))
+    function, counter = compiled(lambda x: lowprec.linear(x, w))
+    expected = function(x)
+    register("sevens", Sevens())
+    assert (function(x) == 7).all()
+    with lowprec.override(lowprec_disabled_backends="sevens"):
+        assert torch.equal(function(x), expected)
+    assert counter.frame_count == 1
+
+
+@pytest.mark.amd
+def test_a_compiled_call_follows_a_pretence():
+    function, _ = compiled(lambda x: lowprec.quantize(x, "fp8_token"))
+    for target, dtype in (("sm_90", FN), ("gfx942", FNUZ), ("gfx950", FN)):
+        with lowprec.testing.pretend(target):
+            assert function(gaussian(4, 8)).data.dtype == dtype
+
+
+@every_format
+def test_opcheck(format):
+    x, bias = uneven(6, 128, dtype=FP32), gaussian(6, dtype=FP32).requires_grad_()
+    q, ops = lowprec.quantize(x, format), torch.ops.lowprec
+    # The schema check compares inputs with allclose, which has no float8 kernel.
+    checks = ("test_autograd_registration", "test_faketensor", "test_aot_dispatch_dynamic")
+    torch.library.opcheck(
+        ops.quantize, (x, *checked_request(x, format)), test_utils=("test_schema", *checks[:2])
+    )
+    torch.library.opcheck(ops.dequantize, (*flatten(q), FP32), test_utils=checks)
+    torch.library.opcheck(ops.scaled_mm, (bias, FP32, *flatten(q), *flatten(q)), test_utils=checks)
+    torch.library.opcheck(
+        ops.linear, (bias, FP32, *flatten(q), x, *checked_request(x, format)), test_utils=checks
+    )
+    torch.library.opcheck(
+        ops.linear, (bias, FP32, *flatten(q), x.requires_grad_(), *[None] * 5), test_utils=checks
+    )
+
+
+eager_and_compiled = pytest.mark.parametrize(
+    "wrap", [lambda f: f, lambda f: compiled(f)[0]], ids=["eager", "compiled"]
+)
+
+
+@eager_and_compiled
+@pytest.mark.parametrize("recipe", ["nvfp4_w4a16", "fp8_w8a16"])
+def test_gradients_reach_a_16_bit_input_and_the_bias(recipe, wrap):
+    x, w = operands(recipe, uneven(2, 5, 128).requires_grad_(), uneven(48, 128))
+    bias, gradient = gaussian(48).requires_grad_(), gaussian(2, 5, 48)
+    wrap(lambda x: lowprec.linear(x, w, bias))(x).backward(gradient)
+    assert_rows_close(x.grad, float64(gradient) @ float64(w))
+    assert_rows_close(bias.grad, float64(gradient).sum((0, 1)))
+
+
+@eager_and_compiled
+def test_quantized_activations_run_forward_and_refuse_backward(wrap):
+    x, w = gaussian(4, 64).requires_grad_(), lowprec.quantize(gaussian(16, 64), "nvfp4")
+    out = wrap(lambda x: lowprec.linear(x, w, activations="nvfp4"))(x)
+    assert torch.equal(out, lowprec.linear(x.detach(), w, activations="nvfp4"))
+    with pytest.raises(lowprec.LowprecError, match=r"No gradient.*nvfp4_w4a16"):
+        out.sum().backward()
