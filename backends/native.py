@@ -7,7 +7,7 @@ import torch.nn.functional as F
 
 from lowprec.backends.memory import dense
 from lowprec.envconfig.settings import Settings
-from lowprec.formats import FP8_BLOCK, FP8_MAX, Format
+from lowprec.formats import FP8_BLOCK, FP8_DTYPES, Format
 from lowprec.interfaces import MMPlan, MMProblem, ScaledMM, unmet
 from lowprec.tensor import QuantizedTensor
 
@@ -92,7 +92,7 @@ class TorchMM(ScaledMM):
 
     def why_not(self, problem: MMProblem, settings: Settings) -> list[str]:
         target, unit = problem.target, problem.target.fp8_unit
-        if problem.a.dtype not in FP8_MAX or problem.w.dtype not in FP8_MAX:
+        if problem.a.dtype not in FP8_DTYPES or problem.w.dtype not in FP8_DTYPES:
             return ["torch multiplies only FP8 by FP8"]
         if unit is None:
             return [f"{target.arch} has no FP8 matrix unit"]

@@ -2,16 +2,14 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
 from lowprec.errors import ArgumentError
-from lowprec.formats import FLOAT_DTYPES, FP8_MAX
+from lowprec.formats import FLOAT_DTYPES, FP8_DTYPES
 
 Scale = torch.Tensor | float
-_FLOAT32 = torch.finfo(torch.float32)
-# Scales in this range have a float32 reciprocal.
-_SMALLEST_SCALE, _LARGEST_SCALE = _FLOAT32.tiny, _FLOAT32.max
 
 
 def check_float_dtype(name: str, dtype: torch.dtype) -> None:
@@ -20,7 +18,7 @@ def check_float_dtype(name: str, dtype: torch.dtype) -> None:
 
 
 def check_fp8_dtype(name: str, dtype: torch.dtype) -> None:
-    if dtype not in FP8_MAX:
+    if dtype not in FP8_DTYPES:
         raise ArgumentError(f"{name} must be torch.float8_e4m3fn or torch.float8_e4m3fnuz, not {dtype}.")
 
 
@@ -46,6 +44,12 @@ def check_device(name: str, device: torch.device, other: str, expected: torch.de
         )
 
 
+def _is_usable(scale: Any) -> Any:
+    """Whether a scale and its reciprocal are both positive, normal float32 numbers."""
+    # Literals, because torch.compile would take named floats for inputs.
+    return (scale >= 2.0**-126) & (scale <= 2.0**126)
+
+
 def _bad_scale(name: str, value: float) -> ArgumentError:
     return ArgumentError(f"{name} must be positive and finite in float32, but it has the value {value}.")
 
@@ -54,7 +58,7 @@ def check_scale_values(name: str, scale: torch.Tensor | None) -> None:
     """Refuse zero, negative, NaN and Inf. Scales on a GPU pass unread."""
     if scale is None or not scale.is_cpu or type(scale) is not torch.Tensor or torch.compiler.is_compiling():
         return
-    bad = ~((scale >= _SMALLEST_SCALE) & (scale <= _LARGEST_SCALE))
+    bad = ~_is_usable(scale)
     if bad.any():
         raise _bad_scale(name, scale[bad][0].item())
 
@@ -81,6 +85,6 @@ def as_scale(name: str, value: Scale, shape: Sequence[int], device: torch.device
         value = value.item()
     if isinstance(value, bool) or not isinstance(value, (int, float)):
         raise ArgumentError(f"{name} must be a number or a tensor, not {value!r}.")
-    if not _SMALLEST_SCALE <= value <= _LARGEST_SCALE:
+    if not _is_usable(value):
         raise _bad_scale(name, value)
     return torch.full(shape, value, dtype=torch.float32, device=device)

@@ -9,6 +9,7 @@ from lowprec.errors import ArgumentError, suggest
 
 FN = torch.float8_e4m3fn
 FNUZ = torch.float8_e4m3fnuz
+FP8_DTYPES = (FN, FNUZ)
 FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 E2M1_MAX = 6.0

@@ -10,7 +10,7 @@ from lowprec.backends.portable.numerics import decode_e4m3, narrow
 from lowprec.backends.portable.operands import Activations, row_stride
 from lowprec.backends.portable.split_k import launch_product
 from lowprec.backends.portable.tiles import Tile
-from lowprec.formats import FNUZ, FP8_BLOCK, FP8_MAX, Format
+from lowprec.formats import FNUZ, FP8_BLOCK, FP8_DTYPES, Format
 from lowprec.interfaces import MMProblem
 from lowprec.tensor import QuantizedTensor
 
@@ -123,7 +123,7 @@ def multiply(
 ) -> torch.Tensor:
     inputs, weights = as_rows(a.values), as_rows(w.data)
     if not tile.fp8_unit:
-        inputs = inputs.view(torch.uint8) if inputs.dtype in FP8_MAX else inputs
+        inputs = inputs.view(torch.uint8) if inputs.dtype in FP8_DTYPES else inputs
         weights = weights.view(torch.uint8)
     a_k_stride = a.scale.stride(-1) if a.scale is not None and a.group_size else 0
     return launch_product(

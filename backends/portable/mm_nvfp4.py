@@ -72,6 +72,9 @@ def _mm_nvfp4_kernel(
         inputs = mm_steps.load_rows(a + tokens * a_stride, tokens < m, step, SLICES * DEPTH, K, RAGGED)
         if SLICES > 1:
             weights = weights.reshape(SLICES, CHANNELS, DEPTH)
+        elif SM >= 100 and not IN_FOURS:
+            # Triton 3.6 to 3.8 crash if they can fold the tile's reshapes into the tcgen05 operand.
+            weights += 0.0
         if IN_FOURS:
             inputs = in_fours(inputs)
         sums = mm_steps.add_product(weights, mm_steps.as_right_operand(inputs, SLICES), sums)

@@ -1,8 +1,10 @@
 """quantize and dequantize."""
 
+from contextlib import suppress
 from typing import Any
 
 import torch
+from torch._subclasses.fake_tensor import DynamicOutputShapeException
 
 from lowprec import checks
 from lowprec.backends import reference
@@ -130,6 +132,11 @@ def _quantize_fake(x: torch.Tensor, *request: Any) -> list[torch.Tensor]:
     format, stored, _, group_size = quantize_problem(real_target(x.device), x, *request).result
     assert format is not None
     scales = scale_shape(format, x.shape, group_size)
+    if format is Format.FP8_BLOCK and not isinstance(scales[-2], int):
+        # torch would compile once for one block of rows and again for several. It asks nothing of an
+        # opaque size, which it allows under fullgraph.
+        with suppress(DynamicOutputShapeException):
+            scales = (*scales[:-2], torch.library.get_ctx().new_dynamic_size(), scales[-1])
     if format is not Format.NVFP4:
         return [x.new_empty(x.shape, dtype=stored), x.new_empty(scales, dtype=torch.float32)]
     data = x.new_empty((*x.shape[:-1], x.shape[-1] // 2), dtype=stored)
