@@ -13,6 +13,7 @@ from lowprec.tensor import QuantizedTensor
 
 _ROWWISE_NVIDIA = (89, 90, 100, 103, 120, 121)
 _CUDA = tuple(int(part) for part in (torch.version.cuda or "").split(".")[:2] if part)
+_HAS_HOPPER_SCALES = not _CUDA or _CUDA >= (12, 9)
 
 
 def _is_tensorwise(problem: MMProblem) -> bool:
@@ -30,7 +31,10 @@ def _rowwise_limits(problem: MMProblem) -> list[str]:
             target.vendor != "nvidia" or target.sm in _ROWWISE_NVIDIA,
             f"torch has no row scales on {target.arch}",
         ),
-        (problem.out_dtype == torch.bfloat16, "torch's row scales need bfloat16 output"),
+        (
+            problem.out_dtype == torch.bfloat16 or (target.sm == 90 and _HAS_HOPPER_SCALES),
+            f"torch's row scales need bfloat16 output on {target.arch}",
+        ),
     )
 
 
@@ -42,9 +46,8 @@ def _blockwise_limits(problem: MMProblem) -> list[str]:
             "torch's group scales are 1x128 by 128x128",
         ),
         (problem.target.sm == 90, "torch has block scales on sm_90 alone"),
-        (not _CUDA or _CUDA >= (12, 9), "torch's block scales need CUDA 12.9"),
+        (_HAS_HOPPER_SCALES, "torch's block scales need CUDA 12.9"),
         (problem.n % FP8_BLOCK == 0 and problem.k % FP8_BLOCK == 0, "N and K are not whole blocks"),
-        (problem.bias_dtype is None, "torch's block scales take no bias"),
     )
 
 
@@ -73,7 +76,9 @@ def _in_fours(matrix: torch.Tensor, dim: int) -> torch.Tensor:
     return dense(padded).view(-1).view(padded.shape)
 
 
-def _blockwise(a: QuantizedTensor, w: QuantizedTensor, bias: None, dtype: torch.dtype) -> torch.Tensor:
+def _blockwise(
+    a: QuantizedTensor, w: QuantizedTensor, bias: torch.Tensor | None, dtype: torch.dtype
+) -> torch.Tensor:
     # cuBLASLt reads a's scales column by column and w's row by row, each line a multiple of four long.
     out = F.scaled_mm(
         _in_fours(a.data.view(torch.uint8), dim=0).view(a.data.dtype),
@@ -82,6 +87,7 @@ def _blockwise(a: QuantizedTensor, w: QuantizedTensor, bias: None, dtype: torch.
         F.ScalingType.BlockWise1x128,
         _in_fours(w.scale, dim=1).t(),
         F.ScalingType.BlockWise128x128,
+        bias=None if bias is None else dense(bias),
         output_dtype=dtype,
     )
     return out[: len(a.data)]
@@ -99,6 +105,10 @@ class TorchMM(ScaledMM):
         bias_fits = problem.bias_dtype == problem.out_dtype != torch.float32
         reasons = unmet(
             (problem.a.dtype == problem.w.dtype == unit, f"{target.arch} multiplies only {unit}"),
+            (
+                problem.out_dtype != torch.float32 or not target.fp8_sums_are_coarse,
+                f"the FP8 unit of {target.arch} sums too coarsely for float32 output",
+            ),
             (not problem.batched, "torch has no batched FP8 product"),
             (problem.n % 16 == 0 and problem.k % 16 == 0, "N and K are not multiples of 16"),
             (

@@ -72,7 +72,9 @@ def main(name: str = "sentence-transformers/all-MiniLM-L6-v2") -> None:
     original = AutoModel.from_pretrained(name, dtype=torch.bfloat16).eval()
     expected, has_gpu = embed(original, batch), torch.cuda.is_available()
     if has_gpu:
-        print(f"unquantized: GPU from CPU {distance(embed(copy.deepcopy(original).cuda(), batch), expected):.4f}")
+        print(
+            f"unquantized: GPU from CPU {distance(embed(copy.deepcopy(original).cuda(), batch), expected):.4f}"
+        )
 
     for recipe in RECIPES:
         on_cpu = lowprec.quantize_model(copy.deepcopy(original), recipe)

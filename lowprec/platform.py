@@ -42,6 +42,11 @@ class Target(NamedTuple):
         return FN if self.sm >= 89 else _AMD_FP8_UNITS.get(self.arch)
 
     @property
+    def fp8_sums_are_coarse(self) -> bool:
+        """Ada's and Hopper's FP8 units cut a sum to about 14 bits, which a float32 result would show."""
+        return self.sm in (89, 90)
+
+    @property
     def fp8_dtype(self) -> torch.dtype:
         return FNUZ if self.arch == "gfx942" else FN
 

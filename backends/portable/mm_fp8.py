@@ -21,8 +21,13 @@ def _add_product(
 ) -> tl.tensor:
     """Operands with an FP8 type go to the FP8 unit. Those given as bytes are decoded for the 16-bit unit."""
     if w.dtype.is_fp8():
-        # Hopper's FP8 unit keeps about 14 bits of a sum, so move it to float32 often.
-        sums = tl.dot(w, a, sums, max_num_imprecise_acc=min(w.shape[-1], 128) if SM == 90 else 0)
+        # Ada's and Hopper's FP8 units keep about 14 bits of a sum, so each step's is added in float32.
+        if SM == 90:
+            sums = tl.dot(w, a, sums, max_num_imprecise_acc=w.shape[-1])
+        elif SM == 89:  # the option has no effect here, but stops Triton from merging the two
+            sums += tl.dot(w, a, max_num_imprecise_acc=w.shape[-1])
+        else:
+            sums = tl.dot(w, a, sums)
     else:
         w = decode_e4m3(w, W_FNUZ, SM)
         if a.dtype == tl.uint8:

@@ -91,9 +91,10 @@ def choose_tile(problem: MMProblem) -> Tile:
     nvfp4, target = problem.format is Format.NVFP4, problem.target
     # A step must not cross from one scale group into the next.
     depth = _DEPTH if nvfp4 else math.gcd(_DEPTH, problem.a.group_size or 0, problem.w.group_size or 0)
+    precise_enough = problem.out_dtype.itemsize == 2 or not target.fp8_sums_are_coarse
     if target.vendor != "amd" and problem.row_bucket <= (8 if nvfp4 else 16):
         tile = _sliced(problem, depth)
-    elif problem.a.dtype == problem.w.dtype == target.fp8_unit:
+    elif problem.a.dtype == problem.w.dtype == target.fp8_unit and precise_enough:
         tile = _for_fp8_unit(problem, depth)
     else:
         tile = _for_16_bit_unit(problem, depth)

@@ -98,7 +98,17 @@ def test_float_activations_by_a_weight_that_is_not_prepared(format, m, dtype):
 @every_recipe
 @few_and_many_rows
 def test_a_long_sum_stays_in_float32(recipe, m):
-    check(*operands(recipe, gaussian(m, 16384), gaussian(128, 16384)), out_dtype=FP32)
+    x, weight = gaussian(m, 16384), gaussian(32, 16384)
+    check(*operands(recipe, x, weight), out_dtype=FP32)
+    # With terms of one sign, the errors of a unit that truncates add up.
+    check(*operands(recipe, x.abs(), weight.abs()), out_dtype=FP32)
+
+
+@on_gpu
+@fp8_recipes
+@pytest.mark.parametrize("m", [40, 301])
+def test_a_long_sum_of_one_sign_is_right_to_16_bits(recipe, m):
+    check(*operands(recipe, gaussian(m, 16384).abs(), gaussian(128, 16384).abs()))
 
 
 @fp8_recipes
@@ -169,14 +179,14 @@ def test_no_tile_crosses_a_scale_group(m):
     scales = torch.tensor([[1.0, 8.0]], device=DEVICE)
     a = QuantizedTensor.from_parts(ones(m, 256).to(FN), scales.repeat(m, 1), "fp8_group")
     w = QuantizedTensor.from_parts(ones(128, 256).to(FN), ones(1, 2, dtype=FP32), "fp8_block")
-    assert (lowprec.scaled_mm(a, w, out_dtype=FP32) == 1152).all()
+    assert (lowprec.scaled_mm(a, w) == 1152).all()
 
 
 @pytest.mark.parametrize("m", [1, 40])
 @pytest.mark.parametrize("recipe", ["fp8_w8a8_tensor", "fp8_w8a8_block"])
 def test_a_long_sum_of_ones_is_exact(recipe, m):
     a, w = operands(recipe, ones(m, 12800), ones(128, 12800), scale=1.0)
-    assert (lowprec.scaled_mm(a, w, out_dtype=FP32) == 12800).all()
+    assert (lowprec.scaled_mm(a, w) == 12800).all()
 
 
 @pytest.mark.parametrize("recipe", ["nvfp4_w4a16", "nvfp4_w4a4"])
