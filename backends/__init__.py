@@ -4,6 +4,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from lowprec.backends import native, portable, reference
+from lowprec.backends.nvidia import flashinfer
+from lowprec.envconfig.settings import Settings
 from lowprec.interfaces import Implementation
 
 REFERENCE = "reference"
@@ -12,18 +14,21 @@ REFERENCE = "reference"
 class Backend(NamedTuple):
     implementations: tuple[Implementation[Any, Any], ...]
     # Reasons to prefer a later backend for a problem that this one can run.
-    drawbacks: Callable[[Any], list[str]] = lambda problem: []
+    drawbacks: Callable[[Any, Settings], list[str]] = lambda problem, settings: []
+    # Whether the kernel must give a known answer before it is trusted.
+    needs_check: Callable[[Any], bool] = lambda problem: False
 
     def find(self, operation: str) -> Implementation[Any, Any] | None:
         return next((item for item in self.implementations if item.operation == operation), None)
 
 
 BACKENDS = {
-    "torch": Backend((native.TorchMM(),), native.drawbacks),
-    "triton": Backend(
-        (portable.TritonQuantizer(), portable.TritonDequantizer(), portable.TritonMM()), portable.drawbacks
+    flashinfer.NAME: Backend(
+        (flashinfer.FlashInferQuantizer(), flashinfer.FlashInferMM()),
+        flashinfer.drawbacks,
+        lambda problem: True,
     ),
-    REFERENCE: Backend(
-        (reference.ReferenceQuantizer(), reference.ReferenceDequantizer(), reference.ReferenceMM())
-    ),
+    "torch": Backend((native.TorchMM(),), native.drawbacks, lambda problem: True),
+    "triton": Backend(portable.IMPLEMENTATIONS, portable.drawbacks, portable.needs_check),
+    REFERENCE: Backend(reference.IMPLEMENTATIONS),
 }

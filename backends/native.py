@@ -1,4 +1,4 @@
-"""The `torch` backend: torch's FP8 scaled_mm, which is cuBLASLt, CUTLASS or hipBLASLt."""
+"""The `torch` backend: torch's scaled_mm, which is cuBLASLt, CUTLASS or hipBLASLt."""
 
 from functools import partial
 
@@ -6,10 +6,12 @@ import torch
 import torch.nn.functional as F
 
 from lowprec.backends.memory import dense
+from lowprec.backends.nvidia import fp4_unit_limits
 from lowprec.envconfig.settings import Settings
 from lowprec.formats import FP8_BLOCK, FP8_DTYPES, Format
 from lowprec.interfaces import MMPlan, MMProblem, ScaledMM, unmet
-from lowprec.tensor import QuantizedTensor
+from lowprec.layouts import SWIZZLED
+from lowprec.tensor import QuantizedTensor, rearranged
 
 _ROWWISE_NVIDIA = (89, 90, 100, 103, 120, 121)
 _CUDA = tuple(int(part) for part in (torch.version.cuda or "").split(".")[:2] if part)
@@ -93,27 +95,51 @@ def _blockwise(
     return out[: len(a.data)]
 
 
+def _nvfp4(
+    a: QuantizedTensor, w: QuantizedTensor, bias: torch.Tensor | None, dtype: torch.dtype
+) -> torch.Tensor:
+    def operand(q: QuantizedTensor) -> tuple[torch.Tensor, list[torch.Tensor]]:
+        q = rearranged(q, SWIZZLED)
+        assert q.global_scale is not None
+        return dense(q.data).view(torch.float4_e2m1fn_x2), [dense(q.scale), q.global_scale.reciprocal()]
+
+    (a_data, a_scales), (w_data, w_scales) = operand(a), operand(w)
+    levels = [F.ScalingType.BlockWise1x16, F.ScalingType.TensorWise]
+    swizzles = [F.SwizzleType.SWIZZLE_32_4_4, F.SwizzleType.NO_SWIZZLE]
+    bias = None if bias is None else dense(bias)
+    return F.scaled_mm(
+        a_data, w_data.t(), a_scales, levels, w_scales, levels, swizzles, swizzles, bias, dtype
+    )
+
+
+def _shared_limits(problem: MMProblem, k_multiple: int) -> list[str]:
+    bias_fits = problem.bias_dtype == problem.out_dtype != torch.float32
+    return unmet(
+        (not problem.batched, "torch has no batched product"),
+        (
+            problem.n % 16 == 0 and problem.k % k_multiple == 0,
+            f"N must be a multiple of 16 and K of {k_multiple}",
+        ),
+        (problem.bias_dtype is None or bias_fits, "torch's bias must be 16-bit and of the output's dtype"),
+    )
+
+
 class TorchMM(ScaledMM):
-    """FP8 by FP8, in the chip's own FP8 type."""
+    """FP8 by FP8 in the chip's own FP8 type, and NVFP4 by NVFP4 on Blackwell."""
 
     def why_not(self, problem: MMProblem, settings: Settings) -> list[str]:
         target, unit = problem.target, problem.target.fp8_unit
+        if problem.is_w4a4:
+            return _shared_limits(problem, k_multiple=32) + fp4_unit_limits(problem)
         if problem.a.dtype not in FP8_DTYPES or problem.w.dtype not in FP8_DTYPES:
-            return ["torch multiplies only FP8 by FP8"]
+            return ["torch multiplies only FP8 by FP8 and NVFP4 by NVFP4"]
         if unit is None:
             return [f"{target.arch} has no FP8 matrix unit"]
-        bias_fits = problem.bias_dtype == problem.out_dtype != torch.float32
-        reasons = unmet(
+        reasons = _shared_limits(problem, k_multiple=16) + unmet(
             (problem.a.dtype == problem.w.dtype == unit, f"{target.arch} multiplies only {unit}"),
             (
                 problem.out_dtype != torch.float32 or not target.fp8_sums_are_coarse,
                 f"the FP8 unit of {target.arch} sums too coarsely for float32 output",
-            ),
-            (not problem.batched, "torch has no batched FP8 product"),
-            (problem.n % 16 == 0 and problem.k % 16 == 0, "N and K are not multiples of 16"),
-            (
-                problem.bias_dtype is None or bias_fits,
-                "torch's bias must be 16-bit and of the output's dtype",
             ),
         )
         if _is_tensorwise(problem):
@@ -121,11 +147,13 @@ class TorchMM(ScaledMM):
         return reasons + (_blockwise_limits if _is_blockwise(problem) else _rowwise_limits)(problem)
 
     def plan(self, problem: MMProblem) -> MMPlan:
+        if problem.is_w4a4:
+            return partial(_nvfp4, dtype=problem.out_dtype)  # type: ignore[arg-type]
         run = _tensorwise if _is_tensorwise(problem) else _blockwise if _is_blockwise(problem) else _rowwise
         return partial(run, dtype=problem.out_dtype)  # type: ignore[arg-type]
 
 
-def drawbacks(problem: MMProblem) -> list[str]:
+def drawbacks(problem: MMProblem, settings: Settings) -> list[str]:
     """Where ours was measured faster. On chips that we have not measured, the vendor's kernel goes first."""
     slower = problem.target.sm == 90 and problem.row_bucket <= (8 if _is_tensorwise(problem) else 64)
     return ["triton is faster at so few rows"] if slower else []

@@ -93,6 +93,13 @@ def forced_backends(settings: Settings) -> dict[str, str]:
     return _forced_backends(settings.lowprec_backend)
 
 
+def forced_backend(settings: Settings, operation: str, format: object) -> str | None:
+    """The backend that LOWPREC_BACKEND names for a call: by its operation, else its format, else for all."""
+    forced = forced_backends(settings)
+    name = forced.get(operation) or forced.get(str(format)) or forced.get("", AUTO)
+    return None if name == AUTO else name
+
+
 def _validated(values: dict[str, Any]) -> Settings:
     try:
         return Settings(**values)

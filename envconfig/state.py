@@ -18,6 +18,8 @@ from lowprec.envconfig.settings import Settings, from_environment, replaced
 @dataclass(frozen=True, slots=True)
 class Snapshot:
     settings: Settings
+    # What vendor kernels did in their checks. It does not depend on flags, so overrides share it.
+    findings: dict[Hashable, Any] = field(default_factory=dict)
     plans: dict[Hashable, Any] = field(default_factory=dict)
 
 
@@ -38,17 +40,17 @@ def listen(listener: Callable[[Settings], None]) -> None:
     _listeners.append(listener)
 
 
-def _accepted(settings: Settings) -> Snapshot:
+def _accepted(settings: Settings) -> Settings:
     for listener in _listeners:
         listener(settings)
-    return Snapshot(settings)
+    return settings
 
 
 def _loaded_base() -> Snapshot:
     global _base
     with _lock:
         if _base is None:
-            _base = _accepted(from_environment())
+            _base = Snapshot(_accepted(from_environment()))
         return _base
 
 
@@ -59,7 +61,7 @@ def current() -> Snapshot:
         return base
     built_on, result = layer.base_and_result
     if built_on is not base:
-        result = Snapshot(replaced(base.settings, layer.values))
+        result = Snapshot(replaced(base.settings, layer.values), base.findings)
         layer.base_and_result = base, result
     return result
 
@@ -87,7 +89,7 @@ def reload() -> dict[str, tuple[Any, Any]]:
     importlib.invalidate_caches()
     with _lock:
         old = _base.settings if _base else Settings.model_construct()
-        _base = _accepted(from_environment())
+        _base = Snapshot(_accepted(from_environment()))
         return {name: (getattr(old, name), new) for name, new in _base.settings if getattr(old, name) != new}
 
 
@@ -97,7 +99,7 @@ def override(**values: Any) -> Iterator[Settings]:
     outer = _override.get()
     values = (outer.values if outer else {}) | values
     base = _loaded_base()
-    result = _accepted(replaced(base.settings, values))
+    result = Snapshot(_accepted(replaced(base.settings, values)), base.findings)
     token = _override.set(_Override(values, (base, result)))
     try:
         yield result.settings

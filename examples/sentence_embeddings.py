@@ -72,9 +72,8 @@ def main(name: str = "sentence-transformers/all-MiniLM-L6-v2") -> None:
     original = AutoModel.from_pretrained(name, dtype=torch.bfloat16).eval()
     expected, has_gpu = embed(original, batch), torch.cuda.is_available()
     if has_gpu:
-        print(
-            f"unquantized: GPU from CPU {distance(embed(copy.deepcopy(original).cuda(), batch), expected):.4f}"
-        )
+        drift = distance(embed(copy.deepcopy(original).cuda(), batch), expected)
+        print(f"unquantized: GPU from CPU {drift:.4f}")
 
     for recipe in RECIPES:
         on_cpu = lowprec.quantize_model(copy.deepcopy(original), recipe)
@@ -84,8 +83,9 @@ def main(name: str = "sentence-transformers/all-MiniLM-L6-v2") -> None:
             on_gpu = lowprec.quantize_model(copy.deepcopy(original).cuda(), recipe)
             embeddings = embed(on_gpu, batch)
             layer_error, backends = compare_layers(on_gpu, on_cpu, batch)
+            drift = distance(embeddings, cpu_embeddings)
             against_cpu = (
-                f"; GPU from CPU {distance(embeddings, cpu_embeddings):.4f}, in one layer {layer_error:.4f}"
+                f"; GPU from CPU {drift:.4f}, in one layer {layer_error:.4f}"
                 f"; on {' and '.join(sorted(map(str, backends)))}"
             )
             if not layer_error < BF16_STEP or "reference" in backends:

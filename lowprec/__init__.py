@@ -1,13 +1,13 @@
 """NVFP4 and FP8 quantization and matrix products for PyTorch."""
 
-from lowprec import nn, testing
+from lowprec import compat, nn, testing
 from lowprec.dispatch import register_backend
 from lowprec.envconfig.state import override, reload, settings
 from lowprec.errors import LowprecError, LowprecWarning
 from lowprec.formats import Format
 from lowprec.interfaces import Quantizer, ScaledMM
 from lowprec.nn.conversion import quantize_model
-from lowprec.ops import explain, linear, prepare, quantize, scaled_mm
+from lowprec.ops import explain, linear, prepare, quantize, scaled_mm, silu_mul_quantize
 from lowprec.tensor import QuantizedTensor
 
 __version__ = "0.1.0"
@@ -19,6 +19,7 @@ __all__ = [
     "QuantizedTensor",
     "Quantizer",
     "ScaledMM",
+    "compat",
     "explain",
     "linear",
     "nn",
@@ -30,5 +31,6 @@ __all__ = [
     "reload",
     "scaled_mm",
     "settings",
+    "silu_mul_quantize",
     "testing",
 ]

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from numbers import Real
 from typing import Any
 
 import torch
@@ -83,8 +84,11 @@ def as_scale(name: str, value: Scale, shape: Sequence[int], device: torch.device
             return value.to(device, torch.float32).reshape(()).expand(shape)
         # As a number it needs no copy from the host, which a CUDA graph could not capture.
         value = value.item()
-    if isinstance(value, bool) or not isinstance(value, (int, float)):
+    if isinstance(value, bool) or not isinstance(value, (int, float, Real)):
         raise ArgumentError(f"{name} must be a number or a tensor, not {value!r}.")
     if not _is_usable(value):
         raise _bad_scale(name, value)
-    return torch.full(shape, value, dtype=torch.float32, device=device)
+    if torch.compiler.is_compiling():
+        # torch.full would make the value a constant, and compile again for each new one.
+        return torch.ones(shape, dtype=torch.float32, device=device) * value
+    return torch.full(shape, float(value), dtype=torch.float32, device=device)

@@ -1,19 +1,18 @@
 """Choosing a backend for a problem, and saying why."""
 
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from lowprec.backends import BACKENDS, REFERENCE, Backend
+from lowprec.backends import BACKENDS, REFERENCE, Backend, known_answers
 from lowprec.envconfig import state
-from lowprec.envconfig.settings import AUTO, BACKEND_NAME, Settings, forced_backends
-from lowprec.errors import ArgumentError, FlagError, LowprecWarning, UnsupportedError, suggest
+from lowprec.envconfig.settings import AUTO, BACKEND_NAME, Settings, forced_backend, forced_backends
+from lowprec.errors import ArgumentError, FlagError, UnsupportedError, suggest, warn_once
 from lowprec.formats import Format
 from lowprec.interfaces import OPERATIONS, Dequantizer, Implementation, Problem
+from lowprec.platform import is_capturing
 
 _table: dict[str, Backend] = dict(BACKENDS)
-_warned: set[str] = set()
 
 
 @dataclass(frozen=True)
@@ -26,10 +25,6 @@ class Explanation:
     def __str__(self) -> str:
         losers = (f"  {name}: {'; '.join(reasons)}" for name, reasons in self.rejected.items())
         return "\n".join([self.backend or "no backend", *losers])
-
-
-def backend_names() -> list[str]:
-    return list(_table)
 
 
 def register_backend(name: str, *implementations: Implementation[Any, Any]) -> Callable[[], None]:
@@ -55,47 +50,44 @@ def register_backend(name: str, *implementations: Implementation[Any, Any]) -> C
     return remove
 
 
-def _check_scopes(settings: Settings) -> None:
-    scopes = [*OPERATIONS.values(), *(format.value for format in Format)]
-    for scope in forced_backends(settings):
+def _unknown_backend(variable: str, name: str) -> str:
+    return f"{variable} names {name!r}, which is no backend: {suggest(name, _table)}"
+
+
+def _check_names(settings: Settings) -> None:
+    scopes, forced = [*OPERATIONS, *(format.value for format in Format)], forced_backends(settings)
+    for scope in forced:
         if scope and scope not in scopes:
             raise FlagError(
                 f"LOWPREC_BACKEND names {scope!r}, which is no operation or format: {suggest(scope, scopes)}"
             )
+    # No error yet, because a user's backend may be registered before the first call.
+    named = {
+        "LOWPREC_BACKEND": forced.values(),
+        "LOWPREC_DISABLED_BACKENDS": settings.lowprec_disabled_backends,
+    }
+    for variable, names in named.items():
+        for name in set(names) - {AUTO, *_table}:
+            warn_once(_unknown_backend(variable, name))
 
 
-state.listen(_check_scopes)
-
-
-def _warn_once(message: str) -> None:
-    if message not in _warned:
-        warnings.warn(message, LowprecWarning, stacklevel=2)
-        _warned.add(message)
+state.listen(_check_names)
 
 
 def _forced(problem: Problem, settings: Settings) -> str | None:
-    # Names are checked here and not at reload, because a user's backend may be registered in between.
     forced = forced_backends(settings)
-    for name in forced.values():
-        if name != AUTO and name not in _table:
-            raise FlagError(f"LOWPREC_BACKEND names {name!r}, which is no backend: {suggest(name, _table)}")
-    for name in settings.lowprec_disabled_backends:
-        if name not in _table:
-            _warn_once(
-                f"LOWPREC_DISABLED_BACKENDS names {name!r}, which is no backend: {suggest(name, _table)}"
-            )
-    operation = OPERATIONS[type(problem)]
-    name = forced.get(operation) or forced.get(str(problem.format)) or forced.get("", AUTO)
-    if name == AUTO:
-        return None
+    for name in set(forced.values()) - {AUTO, *_table}:
+        raise FlagError(_unknown_backend("LOWPREC_BACKEND", name))
+    operation = problem.operation
+    chosen = forced_backend(settings, operation, problem.format)
     # Dequantizing has one right answer and vendors offer no kernel for it, so forcing a vendor leaves it be.
-    if operation == Dequantizer.operation and operation not in forced and not _table[name].find(operation):
-        return None
-    return name
+    incidental = operation == Dequantizer.operation and operation not in forced
+    return None if chosen and incidental and not _table[chosen].find(operation) else chosen
 
 
-def choose(problem: Problem, settings: Settings) -> Explanation:
-    operation, table, forced = OPERATIONS[type(problem)], _table, _forced(problem, settings)
+def choose(problem: Problem, snapshot: state.Snapshot) -> Explanation:
+    operation, table, settings = problem.operation, _table, snapshot.settings
+    forced, kind = _forced(problem, settings), known_answers.small(problem)
     rejected: dict[str, list[str]] = {}
     drawbacks: dict[str, list[str]] = {}
     for name, backend in table.items():
@@ -108,8 +100,10 @@ def choose(problem: Problem, settings: Settings) -> Explanation:
             rejected[name] = [f"it does not implement {operation}"]
         elif reasons := implementation.why_not(problem, settings):
             rejected[name] = list(reasons)
+        elif failure := snapshot.findings.get((name, kind)):
+            rejected[name] = [failure]
         else:
-            drawbacks[name] = backend.drawbacks(problem)
+            drawbacks[name] = backend.drawbacks(problem, settings)
     # A drawback ranks a backend below those that have none. On a GPU, reference stays last even so.
     on_gpu = problem.target.vendor is not None
     winner = min(
@@ -119,9 +113,9 @@ def choose(problem: Problem, settings: Settings) -> Explanation:
     return Explanation(winner, {name: rejected[name] for name in table if name != winner})
 
 
-def _make_plan(problem: Problem, settings: Settings) -> Any:
-    operation, forced = OPERATIONS[type(problem)], _forced(problem, settings)
-    choice = choose(problem, settings)
+def _winner(problem: Problem, snapshot: state.Snapshot) -> str:
+    operation, forced = problem.operation, _forced(problem, snapshot.settings)
+    choice = choose(problem, snapshot)
     call = f"{operation} in {problem.format} on {problem.target.arch}"
     losers = "; ".join(f"{name}: {', '.join(reasons)}" for name, reasons in choice.rejected.items())
     if choice.backend is None and forced:
@@ -133,16 +127,26 @@ def _make_plan(problem: Problem, settings: Settings) -> Any:
     if choice.backend is None:
         raise UnsupportedError(f"No backend can run {call} ({losers}).")
     if choice.backend == REFERENCE and not forced and problem.device.type != "cpu":
-        _warn_once(f"{call} runs on the slow reference backend ({losers}).")
-    implementation = _table[choice.backend].find(operation)
+        warn_once(f"{call} runs on the slow reference backend ({losers}).")
+    return choice.backend
+
+
+def _make_plan(problem: Problem, snapshot: state.Snapshot) -> Any:
+    name = _winner(problem, snapshot)
+    implementation, kind = _table[name].find(problem.operation), known_answers.small(problem)
     assert implementation is not None
-    return implementation.plan(problem)
+    if _table[name].needs_check(problem) and (name, kind) not in snapshot.findings:
+        if is_capturing(problem.device):
+            # The check reads a result, so it waits for a later call, which must not find this plan.
+            return implementation.plan(problem)
+        failure = snapshot.findings[name, kind] = known_answers.failure(implementation, kind)
+        if failure and not _forced(problem, snapshot.settings):
+            warn_once(f"{name} is not used for {problem.operation} in {problem.format}: {failure}.")
+        return _make_plan(problem, snapshot)
+    return snapshot.plans.setdefault(problem, implementation.plan(problem))
 
 
 def plan_for(problem: Problem) -> Any:
     """The function that runs `problem` under the flags in force."""
     snapshot = state.current()
-    plan = snapshot.plans.get(problem)
-    if plan is None:
-        plan = snapshot.plans[problem] = _make_plan(problem, snapshot.settings)
-    return plan
+    return snapshot.plans.get(problem) or _make_plan(problem, snapshot)

@@ -1,6 +1,7 @@
 """The exceptions and the warning that lowprec raises."""
 
 import difflib
+import warnings
 from collections.abc import Iterable
 
 
@@ -30,3 +31,12 @@ def suggest(given: object, known: Iterable[str]) -> str:
     nearest = difflib.get_close_matches(str(given), names, n=1)
     guess = f"did you mean {nearest[0]!r}? " if nearest else ""
     return f"{guess}Choose from {', '.join(names)}."
+
+
+_warned: set[str] = set()
+
+
+def warn_once(message: str) -> None:
+    if message not in _warned:
+        warnings.warn(message, LowprecWarning, stacklevel=2)
+        _warned.add(message)

@@ -36,6 +36,11 @@ class QuantizeProblem(NamedTuple):
     result: Operand
     k: int
     static: bool  # the caller gives the scale
+    gated: bool = False  # quantize silu(x[..., :k]) * x[..., k:]; a Quantizer is never asked that
+
+    @property
+    def operation(self) -> str:
+        return SiluMulQuantizer.operation if self.gated else Quantizer.operation
 
     @property
     def format(self) -> Format | None:
@@ -47,6 +52,10 @@ class DequantizeProblem(NamedTuple):
     target: Target
     source: Operand
     out_dtype: torch.dtype
+
+    @property
+    def operation(self) -> str:
+        return Dequantizer.operation
 
     @property
     def format(self) -> Format | None:
@@ -63,7 +72,16 @@ class MMProblem(NamedTuple):
     bias_dtype: torch.dtype | None
     out_dtype: torch.dtype
     batched: bool
+    per_row_global_scale: bool  # of either NVFP4 operand
     row_bucket: int  # for the built-in backends alone
+
+    @property
+    def operation(self) -> str:
+        return ScaledMM.operation
+
+    @property
+    def is_w4a4(self) -> bool:
+        return self.a.format is Format.NVFP4 and self.w.format is Format.NVFP4
 
     @property
     def format(self) -> Format | None:
@@ -104,6 +122,12 @@ class Quantizer(Implementation[QuantizeProblem, QuantizePlan]):
     operation = "quantize"
 
 
+class SiluMulQuantizer(Implementation[QuantizeProblem, QuantizePlan]):
+    """Plans the same for an x of width 2K, gate first."""
+
+    operation = "silu_mul_quantize"
+
+
 class Dequantizer(Implementation[DequantizeProblem, DequantizePlan]):
     """Plans `run(q) -> Tensor`."""
 
@@ -116,11 +140,7 @@ class ScaledMM(Implementation[MMProblem, MMPlan]):
     operation = "scaled_mm"
 
 
-OPERATIONS: dict[type, str] = {
-    QuantizeProblem: Quantizer.operation,
-    DequantizeProblem: Dequantizer.operation,
-    MMProblem: ScaledMM.operation,
-}
+OPERATIONS = tuple(kind.operation for kind in (Quantizer, SiluMulQuantizer, Dequantizer, ScaledMM))
 
 
 def unmet(*conditions: tuple[object, str]) -> list[str]:

@@ -1,6 +1,5 @@
 """What kind of chip a device is, or pretends to be."""
 
-import functools
 import re
 from typing import NamedTuple
 
@@ -42,6 +41,10 @@ class Target(NamedTuple):
         return FN if self.sm >= 89 else _AMD_FP8_UNITS.get(self.arch)
 
     @property
+    def has_fp4_unit(self) -> bool:
+        return self.sm in (100, 103, 120, 121)
+
+    @property
     def fp8_sums_are_coarse(self) -> bool:
         """Ada's and Hopper's FP8 units cut a sum to about 14 bits, which a float32 result would show."""
         return self.sm in (89, 90)
@@ -77,9 +80,15 @@ def parse_device(device: torch.device | str | int) -> torch.device:
         raise ArgumentError(f"{device!r} is not a device: name one, as in 'cpu' or 'cuda:0'.") from None
 
 
-@functools.cache
+detected: dict[torch.device, Target] = {}
+
+
 def real_target(device: torch.device) -> Target:
     """The chip behind a tensor's device."""
+    return detected.get(device) or detected.setdefault(device, _detect(device))
+
+
+def _detect(device: torch.device) -> Target:
     if device.type != "cuda":
         return Target(device.type)
     chip = torch.cuda.get_device_properties(device)
@@ -106,3 +115,11 @@ def pretended_target(device: torch.device) -> Target | None:
 
 def target_of(device: torch.device) -> Target:
     return pretended_target(device) or real_target(device)
+
+
+def is_capturing(device: torch.device) -> bool:
+    """Whether the device's current stream is being recorded into a CUDA graph."""
+    if device.type != "cuda":
+        return False
+    with torch.cuda.device(device):
+        return torch.cuda.is_current_stream_capturing()

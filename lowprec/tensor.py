@@ -1,14 +1,15 @@
 """QuantizedTensor: codes, their scales, and what is needed to read them."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch.utils import _pytree as pytree
 
 from lowprec import checks
-from lowprec.errors import ArgumentError
+from lowprec.errors import ArgumentError, warn_once
 from lowprec.formats import (
     FN,
     NVFP4_BLOCK,
@@ -23,7 +24,8 @@ from lowprec.platform import parse_device
 
 # A QuantizedTensor as an operator's arguments. Its dtype plays no part there.
 SCHEMA = (
-    "Tensor {0}, Tensor {0}_scale, Tensor? {0}_global_scale, str {0}_format, str {0}_layout, int? {0}_group"
+    "Tensor {0}, Tensor {0}_scale, Tensor? {0}_global_scale, "
+    "str {0}_format, str {0}_layout, int? {0}_group, SymInt[]? {0}_shape"
 )
 PARTS = len(SCHEMA.split(","))
 
@@ -39,10 +41,13 @@ class QuantizedTensor:
     layout: str
     group_size: int | None
     dtype: torch.dtype  # of the source, and of a product by default
+    _shape: tuple[int, ...] | None = None  # only where padded data does not show it
 
     @property
     def shape(self) -> torch.Size:
         """The shape of the values, whatever their packing."""
+        if self._shape is not None:
+            return torch.Size(self._shape)
         stored = self.data.shape
         return torch.Size((*stored[:-1], 2 * stored[-1])) if self.format is Format.NVFP4 else stored
 
@@ -76,20 +81,12 @@ class QuantizedTensor:
         checks.check_device("scale", scale.device, "data", data.device)
         if data.ndim == 0:
             raise ArgumentError("data has shape (), and needs at least one dimension.")
-        typed = _nvfp4_parts if format is Format.NVFP4 else _fp8_parts
-        parts = typed(data.detach(), scale.detach(), global_scale)
-        result = cls(*parts, format, layout, resolve_group_size(format, group_size), dtype)
-        if shape is not None and tuple(shape) != result.shape:
-            raise ArgumentError(f"shape is {tuple(shape)}, but data holds {tuple(result.shape)} values.")
-        expected = scale_shape(format, result.shape, result.group_size)
-        if format is Format.FP8_TENSOR and scale.numel() == 1:
-            result.scale = result.scale.reshape(expected)
-        if result.scale.shape != expected:
-            raise ArgumentError(
-                f"scale has shape {tuple(scale.shape)}, but {format.value} values of shape "
-                f"{tuple(result.shape)} need {expected} in layout {layout!r}."
-            )
-        return result
+        group_size, data, scale = resolve_group_size(format, group_size), data.detach(), scale.detach()
+        if format is Format.NVFP4:
+            return _checked_nvfp4(data, scale, global_scale, layout, shape, dtype)
+        if global_scale is not None:
+            raise ArgumentError("global_scale is for nvfp4; FP8 formats have only scale.")
+        return _checked_fp8(data, scale, format, group_size, shape, dtype)
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> torch.Tensor:
         """The values that the codes stand for, computed in float32 and rounded once to `dtype`."""
@@ -109,14 +106,15 @@ class QuantizedTensor:
             if fp8_dtype != data.dtype:
                 data, scale = convert_fp8(data, scale)
         global_scale = None if self.global_scale is None else self.global_scale.to(device)
-        return QuantizedTensor(
-            data, scale, global_scale, self.format, self.layout, self.group_size, self.dtype
-        )
+        return unflatten((data, scale, global_scale, *flatten(self)[3:]), self.dtype)
 
     def with_layout(self, layout: str) -> "QuantizedTensor":
         """The same values with their bytes in another order."""
         if layout != self.layout:
             check_layout(layout, self.format)
+            if torch.compiler.is_compiling():
+                data, scale = torch.ops.lowprec.rearrange(*flatten(self), layout)
+                return nvfp4_tensor(data, scale, self.global_scale, layout, self.shape, self.dtype)
         return rearranged(self, layout)
 
     def __repr__(self) -> str:
@@ -129,55 +127,92 @@ class QuantizedTensor:
         # The prepared layout may change between releases, and plain pickle cannot load float8 tensors.
         q = self.with_layout(LINEAR) if self.layout == PREPARED else self
         scale = q.scale.view(torch.uint8) if q.format is Format.NVFP4 else q.scale
-        facts = (q.format.value, q.layout, q.group_size, q.dtype)
-        return _unpickle, (
-            q.data.view(torch.uint8),
-            q.data.dtype,
-            scale,
-            q.scale.dtype,
-            q.global_scale,
-            *facts,
-        )
+        arguments = (q.data.view(torch.uint8), scale, *flatten(q)[2:])
+        return _unpickle, (arguments, q.data.dtype, q.scale.dtype, q.dtype)
 
     @classmethod
-    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> NoReturn:
-        # Having this method also keeps nn.TransformerEncoderLayer off its fused path, which reads weights.
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """Keep a model running whose modules read a layer's weight themselves, as Mamba's do.
+
+        Having this method also keeps nn.TransformerEncoderLayer off its fused path, which does so too.
+        """
+        name = getattr(function, "__name__", str(function))
+        if (name.endswith("_") and not name.endswith("__")) or isinstance((kwargs or {}).get("out"), cls):
+            raise ArgumentError(
+                f"torch's {name} works in place, which a QuantizedTensor cannot; dequantize it."
+            )
+        warn_once(
+            f"torch's {name} was given a QuantizedTensor, and dequantizes it at each call. Use "
+            "lowprec.linear; or, if a module reads a layer's weight itself, skip that layer."
+        )
+        args, kwargs = pytree.tree_map_only(
+            cls,
+            lambda q: q.dequantize(q.dtype),
+            (args, kwargs or {}),
+            is_leaf=lambda value: isinstance(value, cls),
+        )
+        return function(*args, **kwargs)
+
+
+def _check_shape(
+    name: str, part: torch.Tensor, expected: Sequence[int], values: Sequence[int], kind: str
+) -> None:
+    if part.shape != tuple(expected):
         raise ArgumentError(
-            f"torch's {getattr(function, '__name__', function)} was given a QuantizedTensor. Use "
-            "lowprec.linear or .dequantize(). If a module reads a layer's weight itself, name that "
-            "layer in quantize_model's skip."
+            f"{name} has shape {tuple(part.shape)}, but values of shape {tuple(values)} need "
+            f"{tuple(expected)} in {kind}."
         )
 
 
-def _nvfp4_parts(
-    data: torch.Tensor, scale: torch.Tensor, global_scale: checks.Scale | None
-) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
+def _checked_nvfp4(
+    data: torch.Tensor,
+    scale: torch.Tensor,
+    global_scale: checks.Scale | None,
+    layout: str,
+    shape: Sequence[int] | None,
+    dtype: torch.dtype,
+) -> QuantizedTensor:
     if data.dtype not in (torch.uint8, torch.float4_e2m1fn_x2):
         raise ArgumentError(f"nvfp4 data must be uint8, two codes to a byte, not {data.dtype}.")
-    if scale.dtype not in (FN, torch.uint8):
+    # Other libraries hand tiled scales around flat, or four to an int32.
+    is_buffer = layout != LINEAR and scale.ndim > 0 and scale.is_contiguous()
+    if scale.dtype not in (FN, torch.uint8) and not (is_buffer and scale.dtype == torch.int32):
         raise ArgumentError(f"nvfp4 scale must be float8_e4m3fn or its bytes as uint8, not {scale.dtype}.")
-    check_nvfp4_width(2 * data.shape[-1])
     if global_scale is None:
         raise ArgumentError("nvfp4 needs a global_scale; pass 1.0 if the block scales are the whole scale.")
+    shape = (*data.shape[:-1], 2 * data.shape[-1]) if shape is None else tuple(shape)
+    check_nvfp4_width(shape[-1])
+    data_shape, scales_shape = LAYOUTS[layout].part_shapes(shape)
+    scale = scale.view(FN)
+    if is_buffer and scale.numel() == math.prod(scales_shape):
+        scale = scale.view(scales_shape)
+    _check_shape("data", data, data_shape, shape, f"layout {layout!r}")
+    _check_shape("scale", scale, scales_shape, shape, f"layout {layout!r}")
     per_row = isinstance(global_scale, torch.Tensor) and global_scale.numel() != 1
-    shape = (*data.shape[:-1], 1) if per_row else ()
-    return (
-        data.view(torch.uint8),
-        scale.view(FN),
-        checks.as_scale("global_scale", global_scale, shape, data.device),
+    global_scale = checks.as_scale(
+        "global_scale", global_scale, (*shape[:-1], 1) if per_row else (), data.device
     )
+    return nvfp4_tensor(data.view(torch.uint8), scale, global_scale, layout, shape, dtype)
 
 
-def _fp8_parts(
-    data: torch.Tensor, scale: torch.Tensor, global_scale: checks.Scale | None
-) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
+def _checked_fp8(
+    data: torch.Tensor,
+    scale: torch.Tensor,
+    format: Format,
+    group_size: int | None,
+    shape: Sequence[int] | None,
+    dtype: torch.dtype,
+) -> QuantizedTensor:
     checks.check_fp8_dtype("FP8 data", data.dtype)
     if scale.dtype != torch.float32:
         raise ArgumentError(f"An FP8 scale must be float32, not {scale.dtype}; convert it with .float().")
-    if global_scale is not None:
-        raise ArgumentError("global_scale is for nvfp4; FP8 formats have only scale.")
+    if format is Format.FP8_TENSOR and scale.numel() == 1:
+        scale = scale.reshape(1)
+    if shape is not None:
+        _check_shape("data", data, shape, shape, format.value)
+    _check_shape("scale", scale, scale_shape(format, data.shape, group_size), data.shape, format.value)
     checks.check_scale_values("scale", scale)
-    return data, scale, None
+    return QuantizedTensor(data, scale, None, format, LINEAR, group_size, dtype)
 
 
 def check_nvfp4_width(k: int) -> None:
@@ -188,28 +223,45 @@ def check_nvfp4_width(k: int) -> None:
         )
 
 
+def nvfp4_tensor(
+    data: torch.Tensor,
+    scale: torch.Tensor,
+    global_scale: torch.Tensor | None,
+    layout: str,
+    shape: Sequence[int],
+    dtype: torch.dtype,
+) -> QuantizedTensor:
+    hidden_shape = tuple(shape) if LAYOUTS[layout].pads_data else None
+    scale = scale if scale.dtype == FN else scale.view(FN)
+    return QuantizedTensor(data, scale, global_scale, Format.NVFP4, layout, NVFP4_BLOCK, dtype, hidden_shape)
+
+
 def rearranged(q: QuantizedTensor, layout: str) -> QuantizedTensor:
     if layout == q.layout:
         return q
-    data, scale = LAYOUTS[layout].from_linear(*LAYOUTS[q.layout].to_linear(q.data, q.scale.view(torch.uint8)))
-    return QuantizedTensor(data, scale.view(FN), q.global_scale, q.format, layout, q.group_size, q.dtype)
+    linear = LAYOUTS[q.layout].to_linear(q.data, q.scale.view(torch.uint8), q.shape)
+    return nvfp4_tensor(
+        *LAYOUTS[layout].from_linear(*linear, q.shape), q.global_scale, layout, q.shape, q.dtype
+    )
 
 
 def flatten(q: QuantizedTensor) -> tuple[Any, ...]:
     """`q` in the order of SCHEMA."""
-    return q.data, q.scale, q.global_scale, q.format.value, q.layout, q.group_size
+    return q.data, q.scale, q.global_scale, q.format.value, q.layout, q.group_size, q._shape
 
 
 def unflatten(arguments: Sequence[Any], dtype: torch.dtype) -> QuantizedTensor:
-    data, scale, global_scale, format, layout, group_size = arguments
-    return QuantizedTensor(data, scale, global_scale, parse_format(format), layout, group_size, dtype)
+    data, scale, global_scale, format, layout, group_size, shape = arguments
+    shape = None if shape is None else tuple(shape)
+    return QuantizedTensor(data, scale, global_scale, parse_format(format), layout, group_size, dtype, shape)
 
 
 def _unpickle(
-    data: torch.Tensor, data_dtype: torch.dtype, scale: torch.Tensor, scale_dtype: torch.dtype, *rest: Any
+    arguments: tuple[Any, ...], data_dtype: torch.dtype, scale_dtype: torch.dtype, dtype: torch.dtype
 ) -> QuantizedTensor:
     """Users' pickles name this function: keep its place and its arguments."""
-    return unflatten((data.view(data_dtype), scale.view(scale_dtype), *rest[:-1]), rest[-1])
+    data, scale, *rest = arguments
+    return unflatten((data.view(data_dtype), scale.view(scale_dtype), *rest), dtype)
 
 
 def _leaves(q: QuantizedTensor) -> tuple[list[tuple[Any, torch.Tensor]], Any]:

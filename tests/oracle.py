@@ -44,3 +44,16 @@ def fp8(values, by_reciprocal):
     s = max(abs(values).max(), float32(1e-10)) / float32(448)
     scaled = values * (float32(1) / s) if by_reciprocal else values / s
     return [_nearest(value, magnitudes) for value in scaled.flatten()], s
+
+
+def scale_offset(layout, row, column, columns):
+    """Where a scale lies in a tiled layout, as FlashInfer and vLLM define it."""
+    tiles, p = -(-columns // 4), row % 128
+    if layout == "8x4":
+        return (row // 8 * tiles + column // 4) * 32 + row % 8 * 4 + column % 4
+    within = p // 16 * 16 + p // 4 % 4 * 128 + p % 4 * 4 if layout == "sm103" else p % 32 * 16 + p // 32 * 4
+    return (row // 128 * tiles + column // 4) * 512 + within + column % 4
+
+
+def shuffled_row(row):
+    return row // 32 * 32 + 8 * (row % 4) + row % 32 // 4

@@ -22,6 +22,7 @@ NAN, INF = float("nan"), float("inf")
 needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="Triton is not installed")
 every_format = pytest.mark.parametrize("format", FORMATS)
 every_fp8_format = pytest.mark.parametrize("format", FP8_FORMATS)
+every_tiled_layout = pytest.mark.parametrize("layout", ["128x4", "8x4", "128x4_shuffled", "sm103"])
 every_recipe = pytest.mark.parametrize("recipe", list(RECIPES))
 
 
@@ -115,3 +116,7 @@ class Sevens(lowprec.ScaledMM):
     def plan(self, problem):
         self.plans += 1
         return lambda a, w, bias: w.data.new_full((a.shape[0], problem.n), 7, dtype=problem.out_dtype)
+
+
+def triton_version():
+    return tuple(int(part) for part in importlib.import_module("triton").__version__.split(".")[:2])

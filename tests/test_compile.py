@@ -18,6 +18,7 @@ from tests.support import (
     assert_same_bytes,
     every_format,
     every_recipe,
+    every_tiled_layout,
     float64,
     gaussian,
     operands,
@@ -50,6 +51,25 @@ def test_quantize_and_dequantize_are_one_graph_with_eager_bytes(format):
         q, values = function(x)
         assert_same_bytes(q, lowprec.quantize(x, format))
         assert torch.equal(values, q.dequantize())
+    assert counter.frame_count == 1
+
+
+@pytest.mark.nvidia
+@every_tiled_layout
+def test_tiled_layouts_and_the_fused_quantizer_are_one_graph(layout):
+    w = lowprec.quantize(uneven(48, 208), "nvfp4", layout=layout)
+
+    def fused(x):
+        q = lowprec.silu_mul_quantize(x, "nvfp4", layout=layout)
+        return q, q.with_layout("linear"), lowprec.scaled_mm(q, w)
+
+    function, counter = compiled(fused)
+    for m in ROWS:
+        x = uneven(m, 416)
+        (*tensors, out), (*expected, expected_out) = function(x), fused(x)
+        assert torch.equal(out, expected_out)
+        for ours, theirs in zip(tensors, expected, strict=True):
+            assert_same_bytes(ours, theirs)
     assert counter.frame_count == 1
 
 
@@ -86,7 +106,8 @@ def test_inductor_compiles_a_model(recipe):
 def test_given_scales_are_traced_by_value(kind):
     function, _ = compiled(lambda x, g: lowprec.quantize(x, "nvfp4", global_scale=g))
     x = uneven(8, 64)
-    for value in (100.0, 3.0):
+    for value in range(100, 1200, 100):  # more than torch would compile one by one
+        value += 0.1
         assert_same_bytes(function(x, kind(value)), lowprec.quantize(x, "nvfp4", global_scale=value))
 
 
@@ -124,13 +145,19 @@ def test_opcheck(format):
     torch.library.opcheck(
         ops.quantize, (x, *checked_request(x, format)), test_utils=("test_schema", *checks[:2])
     )
+    torch.library.opcheck(ops.quantize, (x, *checked_request(x, format, gated=True)), test_utils=checks[:2])
+    if format == "nvfp4":
+        torch.library.opcheck(ops.rearrange, (*flatten(q), "128x4_shuffled"), test_utils=checks[:2])
+        torch.library.opcheck(
+            ops.quantize_fenced, (x, *checked_request(x, format, layout="8x4")), test_utils=checks[:2]
+        )
     torch.library.opcheck(ops.dequantize, (*flatten(q), FP32), test_utils=checks)
     torch.library.opcheck(ops.scaled_mm, (bias, FP32, *flatten(q), *flatten(q)), test_utils=checks)
     torch.library.opcheck(
         ops.linear, (bias, FP32, *flatten(q), x, *checked_request(x, format)), test_utils=checks
     )
     torch.library.opcheck(
-        ops.linear, (bias, FP32, *flatten(q), x.requires_grad_(), *[None] * 5), test_utils=checks
+        ops.linear, (bias, FP32, *flatten(q), x.requires_grad_(), *[None] * 6), test_utils=checks
     )
 
 

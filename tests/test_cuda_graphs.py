@@ -57,3 +57,26 @@ def test_no_call_waits_for_the_gpu(recipe):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert torch.equal(out, expected)
+
+
+@pytest.mark.nvidia
+@pytest.mark.parametrize("recipe", ["nvfp4_w4a4", "fp8_w8a8"])
+def test_a_thousand_calls_back_to_back_on_a_side_stream_equal_synchronised_ones(recipe):
+    model, inputs, side = layer(recipe), [uneven(16, 1024), 50 * uneven(16, 1024)], torch.cuda.Stream()
+    expected = [model(x).cpu() for x in inputs]
+    with torch.cuda.stream(side):
+        # The host queues far ahead while this runs.
+        torch.cuda._sleep(500_000_000)
+        results = [model(inputs[index % 2]) for index in range(1000)]
+    side.synchronize()
+    assert torch.equal(torch.stack(results).cpu(), torch.stack(expected * 500))
+
+
+@pytest.mark.nvidia
+@pytest.mark.parametrize("format", ["nvfp4", "fp8_tensor", "fp8_group"])
+def test_the_fused_quantizer_makes_no_tensor_in_between(format):
+    x = uneven(2048, 2048)
+    lowprec.silu_mul_quantize(x, format)
+    torch.cuda.reset_peak_memory_stats()
+    before, q = torch.cuda.memory_allocated(), lowprec.silu_mul_quantize(x, format)
+    assert torch.cuda.max_memory_allocated() - before < 1.05 * q.nbytes

@@ -79,15 +79,19 @@ def test_a_forced_backend_that_cannot_run_raises_with_its_reason():
         assert W.dequantize().shape == X.shape
 
 
-def test_an_unknown_backend_is_named():
-    with (
-        lowprec.override(lowprec_backend="tritn"),
-        pytest.raises(ValueError, match=r"'tritn'.*did you mean 'triton'"),
-    ):
+def test_explain_says_when_the_quantize_inside_linear_cannot_run():
+    with lowprec.override(lowprec_backend="quantize=torch"):
+        choice = lowprec.explain(lowprec.linear, X, W, activations="nvfp4")
+    assert (choice.backend, choice.rejected["torch"]) == (None, ["it does not implement quantize"])
+
+
+def test_an_unknown_backend_warns_at_once_and_raises_if_it_is_still_forced_at_a_call():
+    warning = pytest.warns(lowprec.LowprecWarning, match=r"'tritn'.*did you mean 'triton'")
+    with warning, lowprec.override(lowprec_backend="tritn"), pytest.raises(ValueError, match="'tritn'"):
         lowprec.scaled_mm(X, W)
     with (
-        lowprec.override(lowprec_disabled_backends="troch"),
         pytest.warns(lowprec.LowprecWarning, match="troch"),
+        lowprec.override(lowprec_disabled_backends="troch"),
     ):
         lowprec.scaled_mm(X, W)
 
@@ -161,7 +165,8 @@ def test_rocm_is_not_judged_by_the_capability_that_it_reports(monkeypatch):
 
     monkeypatch.setattr(torch.version, "hip", "7.0")
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: Mi350)
-    target = lowprec.platform.real_target.__wrapped__(torch.device("cuda", 1))
+    monkeypatch.setattr(lowprec.platform, "detected", {})
+    target = lowprec.platform.real_target(torch.device("cuda", 1))
     assert (target.arch, target.vendor, target.sm) == ("gfx950", "amd", 0)
 
 

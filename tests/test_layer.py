@@ -136,7 +136,7 @@ def test_the_other_fp8_type_is_converted_on_load(saved, held):
     ("cause", "damage"),
     [
         ("scale has shape", lambda state: make("fp8_w8a8_tensor").state_dict()),
-        ("shape is", lambda state: make("fp8_w8a8", n=32).state_dict() | {"bias": state["bias"]}),
+        ("data has shape", lambda state: make("fp8_w8a8", n=32).state_dict() | {"bias": state["bias"]}),
         ("bfloat16", lambda state: state | {"qweight.data": state["qweight.data"].to(BF16)}),
         ("lacks qweight.scale", lambda state: {"qweight.data": state["qweight.data"]}),
         (
@@ -151,6 +151,35 @@ def test_a_state_dict_that_does_not_fit_is_refused_and_the_weight_kept(cause, da
     with pytest.raises(lowprec.LowprecError, match=cause):
         layer.load_state_dict(damage(make("fp8_w8a8").state_dict()), strict=False)
     assert_same_bytes(layer.weight, before)
+
+
+@pytest.mark.parametrize("target", ["sm_90", "sm_100"])
+def test_a_state_dict_may_stand_in_for_the_buffers(target):
+    with pretend(target):
+        layer, other, x = make("nvfp4_w4a16"), make("nvfp4_w4a16"), uneven(3, 128)
+    assert_rows_close(
+        torch.func.functional_call(layer, other.state_dict(), (x,)),
+        exact_product(x, other.weight, other.bias),
+    )
+    with pytest.raises(lowprec.LowprecError, match="replace both"):
+        torch.func.functional_call(layer, {"qweight.data": other.state_dict()["qweight.data"]}, (x,))
+
+
+@pytest.mark.parametrize("format", ["nvfp4", "fp8_token"])
+def test_loading_leaves_the_callers_tensor_alone(format):
+    w = lowprec.quantize(gaussian(16, 64), format)
+    before = copy.deepcopy(w)
+    Linear(w).load_state_dict(Linear(lowprec.quantize(gaussian(16, 64), format)).state_dict())
+    assert_same_bytes(w, before)
+
+
+def test_a_layer_made_in_inference_mode_works_outside_it():
+    source, x = torch.nn.Linear(128, 48, device=DEVICE), gaussian(3, 128).requires_grad_()
+    with torch.inference_mode():
+        layer = Linear.from_linear(source, "nvfp4_w4a16").to(DEVICE)
+    layer.load_state_dict(make("nvfp4_w4a16").state_dict())
+    layer(x).sum().backward()
+    assert x.grad.count_nonzero() > 0
 
 
 def test_autocast_sets_the_type_of_the_input():

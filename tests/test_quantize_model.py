@@ -132,6 +132,29 @@ def test_torchs_own_transformer_layer_runs():
     assert quantized_names(model) == ["linear1", "linear2"]
 
 
+def test_a_module_that_reads_a_weight_itself_still_runs_and_warns():
+    model, x = lowprec.quantize_model(stack(), "fp8_w8a16"), gaussian(32, 3, dtype=FP32)
+    with pytest.warns(lowprec.LowprecWarning, match="matmul.*dequantizes it"):
+        assert torch.equal(model[0].weight @ x, model[0].weight.dequantize() @ x)
+
+
+def test_weights_outside_linear_layers_are_reported(caplog):
+    model = stack()
+    model.experts = nn.Parameter(torch.ones(4, 32, 32))
+    lowprec.quantize_model(model, "fp8_w8a8")
+    assert "skipped experts: it is not in a linear layer" in caplog.text
+
+
+def test_layers_that_a_float16_model_keeps_in_float32_are_left(caplog):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"d_model": 32, "d_kv": 16, "d_ff": 64, "num_layers": 1, "num_heads": 2, "vocab_size": 64}
+    model = lowprec.quantize_model(
+        transformers.T5EncoderModel(transformers.T5Config(**sizes)).half(), "fp8_w8a16"
+    )
+    assert "DenseReluDense.wo: the model keeps it in float32" in caplog.text
+    assert len(quantized_names(model)) == 5
+
+
 def test_a_nan_weight_is_named_before_anything_changes():
     model = stack()
     model[2].weight.data[0, 0] = NAN

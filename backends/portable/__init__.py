@@ -3,9 +3,7 @@
 Kernel modules import Triton, so they are imported when a plan is made and no sooner.
 """
 
-import importlib
-import os
-
+from lowprec.backends.portable.support import cannot_launch, multiplies_fp4_natively
 from lowprec.backends.portable.tiles import SHALLOWEST_TILE
 from lowprec.envconfig.settings import Settings
 from lowprec.formats import Format
@@ -20,41 +18,35 @@ from lowprec.interfaces import (
     QuantizeProblem,
     Quantizer,
     ScaledMM,
+    SiluMulQuantizer,
     unmet,
 )
 
-_OLDEST_SM = 80
-_OLDEST_TRITON = (3, 6)
 
-
-def _cannot_launch(problem: Problem) -> list[str]:
+def drawbacks(problem: Problem, settings: Settings) -> list[str]:
     target = problem.target
-    if target.vendor is None and not (target.arch == "cpu" and _interpreting()):
-        return [f"Triton needs an NVIDIA or AMD GPU, not {target.arch}"]
-    try:
-        version = importlib.import_module("triton").__version__
-    except Exception as error:
-        return [f"Triton cannot be imported ({error})"]
+    wastes_unit = isinstance(problem, MMProblem) and problem.is_w4a4 and target.has_fp4_unit
     return unmet(
+        (target.vendor, "Triton's interpreter is for tests"),
         (
-            tuple(int(part) for part in version.split(".")[:2]) >= _OLDEST_TRITON,
-            f"Triton {version} is too old",
+            not wastes_unit or multiplies_fp4_natively(target),
+            f"this Triton only emulates FP4 on {target.arch}",
         ),
-        (target.vendor != "nvidia" or target.sm >= _OLDEST_SM, f"{target.arch} is older than Ampere"),
     )
 
 
-def _interpreting() -> bool:
-    return os.environ.get("TRITON_INTERPRET") == "1"
-
-
-def drawbacks(problem: Problem) -> list[str]:
-    return unmet((problem.target.vendor, "Triton's interpreter is for tests"))
+def needs_check(problem: Problem) -> bool:
+    """Our use of Blackwell's FP4 instructions has not run on the chip, so it is checked like a vendor's."""
+    return problem.target.has_fp4_unit and (
+        problem.is_w4a4
+        if isinstance(problem, MMProblem)
+        else isinstance(problem, QuantizeProblem) and problem.format is Format.NVFP4
+    )
 
 
 class TritonQuantizer(Quantizer):
     def why_not(self, problem: QuantizeProblem, settings: Settings) -> list[str]:
-        return _cannot_launch(problem)
+        return cannot_launch(problem.target)
 
     def plan(self, problem: QuantizeProblem) -> QuantizePlan:
         from lowprec.backends.portable import quantize_fp8, quantize_nvfp4
@@ -62,9 +54,13 @@ class TritonQuantizer(Quantizer):
         return (quantize_nvfp4 if problem.format is Format.NVFP4 else quantize_fp8).plan(problem)
 
 
+class TritonSiluMulQuantizer(SiluMulQuantizer, TritonQuantizer):
+    pass
+
+
 class TritonDequantizer(Dequantizer):
     def why_not(self, problem: DequantizeProblem, settings: Settings) -> list[str]:
-        return _cannot_launch(problem)
+        return cannot_launch(problem.target)
 
     def plan(self, problem: DequantizeProblem) -> DequantizePlan:
         from lowprec.backends.portable import products
@@ -75,7 +71,7 @@ class TritonDequantizer(Dequantizer):
 class TritonMM(ScaledMM):
     def why_not(self, problem: MMProblem, settings: Settings) -> list[str]:
         group = problem.w.group_size if problem.format is not Format.NVFP4 else None
-        return _cannot_launch(problem) + unmet(
+        return cannot_launch(problem.target) + unmet(
             (not problem.batched, "it has no batched product"),
             # A step along K must lie inside one group.
             (
@@ -88,3 +84,6 @@ class TritonMM(ScaledMM):
         from lowprec.backends.portable import products
 
         return products.plan(problem)
+
+
+IMPLEMENTATIONS = (TritonQuantizer(), TritonSiluMulQuantizer(), TritonDequantizer(), TritonMM())

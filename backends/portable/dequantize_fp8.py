@@ -8,7 +8,7 @@ import triton.language as tl
 
 from lowprec.backends.memory import as_rows
 from lowprec.backends.portable.launch import launch, tile_columns
-from lowprec.backends.portable.numerics import decode_e4m3, narrow
+from lowprec.backends.portable.numerics import decode_e4m3, narrow, sm_of
 from lowprec.formats import FNUZ, FP8_BLOCK, Format, ceil_div
 from lowprec.platform import Target
 from lowprec.tensor import QuantizedTensor
@@ -65,6 +65,6 @@ def widen_codes(q: QuantizedTensor, dtype: torch.dtype, target: Target, scaled: 
         _dequantize_fp8_kernel,
         (ceil_div(m, _TILE // columns) * ceil_div(k, columns),),
         *(data, q.scale.contiguous() if scaled else None, out, m, matrix_rows, data.stride(0)),
-        *(k, q.group_size, _TILE // columns, columns, q.format.value, q.data.dtype == FNUZ, target.sm),
+        *(k, q.group_size, _TILE // columns, columns, q.format.value, q.data.dtype == FNUZ, sm_of(target)),
     )
     return out

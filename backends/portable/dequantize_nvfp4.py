@@ -7,9 +7,10 @@ import triton.language as tl
 from lowprec.backends.memory import dense
 from lowprec.backends.portable.e2m1 import TILE_FACTOR, load_nvfp4
 from lowprec.backends.portable.launch import launch, tile_columns
-from lowprec.backends.portable.numerics import narrow, widen
+from lowprec.backends.portable.numerics import narrow, sm_of, widen
+from lowprec.backends.portable.operands import readable
 from lowprec.formats import ceil_div
-from lowprec.layouts import FRAGMENT_COLUMNS, PREPARED
+from lowprec.layouts import FRAGMENT_COLUMNS
 from lowprec.platform import Target
 from lowprec.tensor import QuantizedTensor
 
@@ -23,22 +24,21 @@ def _dequantize_nvfp4_kernel(
     data: tl.tensor,
     scale: tl.tensor,
     divisor: tl.tensor,
-    second_divisor: tl.tensor,
     out: tl.tensor,
     n: tl.tensor,
     DIVISOR_STRIDE: tl.constexpr,
     K: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
-    PREPARED: tl.constexpr,
+    LAYOUT: tl.constexpr,
     EXACT: tl.constexpr,
     SM: tl.constexpr,
 ) -> None:
-    """One program writes ROWS by COLUMNS values of code * scale, over the divisors that are not None."""
+    """One program writes ROWS by COLUMNS values of code * scale, over `divisor` unless that is None."""
     ACROSS: tl.constexpr = (K + COLUMNS - 1) // COLUMNS
     down, across = tl.program_id(0) // ACROSS, tl.program_id(0) % ACROSS
     tile = load_nvfp4(
-        data, scale, down, across, n, K, ROWS, COLUMNS, 1, K % COLUMNS != 0, PREPARED, False, tl.bfloat16, SM
+        data, scale, down, across, n, K, ROWS, COLUMNS, 1, K % COLUMNS != 0, LAYOUT, False, tl.bfloat16, SM
     )
     rows = (down.to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
     columns = (across * COLUMNS + tl.arange(0, COLUMNS))[None, :]
@@ -50,10 +50,8 @@ def _dequantize_nvfp4_kernel(
             g = tl.load(divisor + rows * DIVISOR_STRIDE, mask=rows < n, other=1.0)
         if EXACT:
             values = tl.div_rn(values, g)
-        elif second_divisor is None:
-            values *= tl.div_rn(1.0, g)
         else:
-            values *= tl.div_rn(1.0, g) * tl.div_rn(1.0, tl.load(second_divisor))
+            values *= tl.div_rn(1.0, g)
     tl.store(out + rows * K + columns, narrow(values, out.dtype.element_ty), mask=(rows < n) & (columns < K))
 
 
@@ -62,10 +60,10 @@ def unpack(
     dtype: torch.dtype,
     target: Target,
     divisor: torch.Tensor | None = None,
-    second_divisor: torch.Tensor | None = None,
     exact: bool = False,
 ) -> torch.Tensor:
-    """code * scale / divisor / second_divisor. `divisor` may be one for each row. Only `exact` divides."""
+    """code * scale / divisor. `divisor` may be one for each row. Only `exact` divides."""
+    q = readable(q)
     out = q.data.new_empty(q.shape, dtype=dtype)
     k = out.shape[-1]
     n, columns = out.numel() // k, max(tile_columns(k, _WIDEST_TILE), FRAGMENT_COLUMNS)
@@ -74,8 +72,8 @@ def unpack(
         _dequantize_nvfp4_kernel,
         (ceil_div(n, _ROWS) * ceil_div(k, columns),),
         *(dense(q.data), dense(q.scale).view(torch.uint8)),
-        *(None if divisor is None else divisor.contiguous(), second_divisor, out, n),
-        *(divisor_stride, k, _ROWS, columns, q.layout == PREPARED, exact, target.sm),
+        *(None if divisor is None else divisor.contiguous(), out, n),
+        *(divisor_stride, k, _ROWS, columns, q.layout, exact, sm_of(target)),
         num_warps=_WARPS,
     )
     return out

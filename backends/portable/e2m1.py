@@ -10,8 +10,27 @@ TILE_FACTOR = tl.constexpr(2.0**7)
 
 
 @triton.jit
-def encode_words(x: tl.tensor, multiplier: tl.tensor) -> tl.tensor:
-    """Round x * multiplier, of shape [words, 8], and pack each row into 32 bits.
+def encode_words(x: tl.tensor, multiplier: tl.tensor, CONVERTS: tl.constexpr) -> tl.tensor:
+    """Round x * multiplier, of shape [words, 8], and pack each row into 32 bits."""
+    if CONVERTS:
+        even, odd = (x * multiplier).reshape(x.shape[0], 4, 2).split()
+        pairs = tl.inline_asm_elementwise(
+            "{ .reg .b8 pair; cvt.rn.satfinite.e2m1x2.f32 pair, $2, $1; cvt.u32.u8 $0, pair; }",
+            "=r,r,r",
+            [even, odd],
+            tl.uint32,
+            is_pure=True,
+            pack=1,
+        )
+        words = tl.sum(pairs << (8 * tl.arange(0, 4))[None, :], 1)
+    else:
+        words = _round_and_pack(x, multiplier)
+    return words
+
+
+@triton.jit
+def _round_and_pack(x: tl.tensor, multiplier: tl.tensor) -> tl.tensor:
+    """The same, for chips with no FP4 conversion.
 
     As a function of the magnitude m, the code is the least of three lines, rounded: 2m up to 2, m + 2 up
     to 4, then m/2 + 4. Adding 2^23 rounds each to the nearest even integer, in the low bits.
@@ -132,6 +151,28 @@ def _load_runs(rows: tl.tensor, start: tl.tensor, LENGTH: tl.constexpr, end: tl.
 
 
 @triton.jit
+def load_block_scales(
+    scale: tl.tensor,
+    rows: tl.tensor,
+    start: tl.tensor,
+    LENGTH: tl.constexpr,
+    BLOCKS: tl.constexpr,
+    RAGGED: tl.constexpr,
+    LAYOUT: tl.constexpr,
+) -> tl.tensor:
+    """LENGTH scale bytes from `start` in each row, in the linear or 128x4 layout. Padding is never read."""
+    if LAYOUT == "linear":
+        codes = _load_runs(scale + rows * BLOCKS, start, LENGTH, BLOCKS if RAGGED else None)
+    else:
+        columns = (start + tl.arange(0, LENGTH))[None, :]
+        lines = rows // 128 * ((BLOCKS + 3) // 4 * 512) + rows % 32 * 16 + rows % 128 // 32 * 4
+        codes = tl.load(
+            scale + lines[:, None] + (columns // 4 * 512 + columns % 4), mask=columns < BLOCKS, other=0
+        )
+    return codes
+
+
+@triton.jit
 def load_nvfp4(
     data: tl.tensor,
     scale: tl.tensor,
@@ -143,7 +184,7 @@ def load_nvfp4(
     DEPTH: tl.constexpr,
     SLICES: tl.constexpr,
     RAGGED: tl.constexpr,
-    PREPARED: tl.constexpr,
+    LAYOUT: tl.constexpr,
     IN_FOURS: tl.constexpr,
     DTYPE: tl.constexpr,
     SM: tl.constexpr,
@@ -156,7 +197,7 @@ def load_nvfp4(
     """
     SPAN: tl.constexpr = SLICES * DEPTH
     words_base = data.to(tl.pointer_type(tl.uint32))
-    if PREPARED:
+    if LAYOUT == "prepared":
         bands = tl.minimum(row_tile * (ROWS // 16) + tl.arange(0, ROWS // 16), n // 16 - 1).to(tl.int64)
         pairs_base = scale.to(tl.pointer_type(tl.uint16))
         words = _load_runs(
@@ -178,9 +219,7 @@ def load_nvfp4(
         words = _load_runs(
             words_base + rows * (K // 8), step * (SPAN // 8), SPAN // 8, K // 8 if RAGGED else None
         )
-        codes = _load_runs(
-            scale + rows * (K // 16), step * (SPAN // 16), SPAN // 16, K // 16 if RAGGED else None
-        )
+        codes = load_block_scales(scale, rows, step * (SPAN // 16), SPAN // 16, K // 16, RAGGED, LAYOUT)
         words = (
             words.reshape(ROWS, SLICES, DEPTH // 8).permute(1, 0, 2).reshape(SLICES * ROWS, DEPTH // 16, 2)
         )

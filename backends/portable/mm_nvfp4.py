@@ -7,11 +7,10 @@ import triton.language as tl
 from lowprec.backends.memory import as_rows, dense
 from lowprec.backends.portable import mm_steps
 from lowprec.backends.portable.e2m1 import TILE_FACTOR, in_fours, load_nvfp4
-from lowprec.backends.portable.operands import Activations, row_stride
+from lowprec.backends.portable.operands import Activations, readable, row_stride
 from lowprec.backends.portable.split_k import launch_product
 from lowprec.backends.portable.tiles import Tile
 from lowprec.interfaces import MMProblem
-from lowprec.layouts import PREPARED
 from lowprec.tensor import QuantizedTensor
 
 
@@ -38,12 +37,12 @@ def _mm_nvfp4_kernel(
     SLICES: tl.constexpr,
     SM: tl.constexpr,
     A_DIVIDES: tl.constexpr,
-    PREPARED: tl.constexpr,
+    LAYOUT: tl.constexpr,
 ) -> None:
     """One program computes TOKENS by CHANNELS results over STEPS steps of K, decoding w in registers."""
     DTYPE: tl.constexpr = tl.float16 if a.dtype.element_ty == tl.float16 else tl.bfloat16
     # Hopper and data-centre Blackwell have a better instruction than mma.sync, but not for batched dots.
-    IN_FOURS: tl.constexpr = PREPARED and (SLICES > 1 or SM < 90 or SM >= 120)
+    IN_FOURS: tl.constexpr = LAYOUT == "prepared" and (SLICES > 1 or SM < 90 or SM >= 120)
     token_tile, channel_tile = mm_steps.tile_of_program(m, n, TOKENS, CHANNELS)
     tokens = token_tile.to(tl.int64) * TOKENS + tl.arange(0, TOKENS)
     channels = channel_tile.to(tl.int64) * CHANNELS + tl.arange(0, CHANNELS)
@@ -64,7 +63,7 @@ def _mm_nvfp4_kernel(
             DEPTH,
             SLICES,
             RAGGED,
-            PREPARED,
+            LAYOUT,
             IN_FOURS,
             DTYPE,
             SM,
@@ -84,7 +83,7 @@ def _mm_nvfp4_kernel(
 def multiply(
     problem: MMProblem, tile: Tile, a: Activations, w: QuantizedTensor, bias: torch.Tensor | None
 ) -> torch.Tensor:
-    values = as_rows(a.values)
+    values, w = as_rows(a.values), readable(w)
     return launch_product(
         _mm_nvfp4_kernel,
         problem,
@@ -93,5 +92,5 @@ def multiply(
         *(values, values.stride(0), a.scale, row_stride(a.scale)),
         *(dense(w.data), dense(w.scale).view(torch.uint8), w.global_scale, row_stride(w.global_scale)),
         A_DIVIDES=a.divides,
-        PREPARED=w.layout == PREPARED,
+        LAYOUT=w.layout,
     )

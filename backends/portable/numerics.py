@@ -10,12 +10,18 @@ import triton
 import triton.language as tl
 
 from lowprec import formats
+from lowprec.platform import Target
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 INFINITY_BITS = tl.constexpr(0x7F800000)
 FN_NAN = tl.constexpr(formats.FP8_NAN[formats.FN])
 FNUZ_NAN = tl.constexpr(formats.FP8_NAN[formats.FNUZ])
 E4M3_MAX = tl.constexpr(formats.E4M3_MAX)
+
+
+def sm_of(target: Target) -> int:
+    """The `SM` to compile for. The interpreter runs no PTX."""
+    return 0 if INTERPRETED.value else target.sm
 
 
 @triton.jit
@@ -37,6 +43,16 @@ def narrow(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     else:
         result = x.to(DTYPE)
     return result
+
+
+@triton.jit
+def load_input(x: tl.tensor, inside: tl.tensor, up_offset: tl.tensor) -> tl.tensor:
+    """A quantizer's input in float32: x or, given an offset, silu(x) * up rounded to x's type."""
+    values = widen(tl.load(x, mask=inside, other=0.0))
+    if up_offset is not None:
+        up = widen(tl.load(x + up_offset, mask=inside, other=0.0))
+        values = widen(narrow(values / (1.0 + tl.exp(values * -1.0)) * up, x.dtype.element_ty))
+    return values
 
 
 @triton.jit

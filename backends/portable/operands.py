@@ -1,8 +1,11 @@
-"""Activations in the form that the product kernels read."""
+"""Operands in the form that the product kernels read."""
 
 from typing import NamedTuple
 
 import torch
+
+from lowprec.layouts import LINEAR, PREPARED, SWIZZLED
+from lowprec.tensor import QuantizedTensor, rearranged
 
 
 class Activations(NamedTuple):
@@ -15,3 +18,8 @@ class Activations(NamedTuple):
 def row_stride(scale: torch.Tensor | None) -> int:
     """0 where all rows have the same scale."""
     return scale.stride(0) if scale is not None and scale.ndim == 2 else 0
+
+
+def readable(q: QuantizedTensor, layouts: tuple[str, ...] = (LINEAR, SWIZZLED, PREPARED)) -> QuantizedTensor:
+    """`q` in one of the layouts that a kernel reads. Any other costs a copy at each call."""
+    return q if q.layout in layouts else rearranged(q, LINEAR)

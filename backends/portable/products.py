@@ -1,14 +1,16 @@
 """Which kernels make up a product, for each pair of operands."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 
-from lowprec.backends.portable import mm_fp8, mm_nvfp4
+from lowprec.backends.portable import mm_fp4, mm_fp8, mm_nvfp4
 from lowprec.backends.portable.dequantize_fp8 import widen_codes
 from lowprec.backends.portable.dequantize_nvfp4 import unpack
 from lowprec.backends.portable.operands import Activations
+from lowprec.backends.portable.support import multiplies_fp4_natively
 from lowprec.backends.portable.tiles import SHALLOWEST_TILE, choose_tile
 from lowprec.formats import Format
 from lowprec.interfaces import MMPlan, MMProblem, Operand
@@ -52,39 +54,31 @@ def _may_fold(problem: MMProblem) -> bool:
 
     Only to bfloat16: a scaled weight can lie outside float16's range.
     """
-    both_nvfp4 = problem.a.format is Format.NVFP4 and problem.format is Format.NVFP4
     decodes_fast = problem.target.sm == 90 and problem.w.layout == PREPARED
     return (
         problem.row_bucket > (_MOST_ROWS_UNFOLDED_PREPARED if decodes_fast else _MOST_ROWS_UNFOLDED)
         and problem.n >= _FEWEST_CHANNELS_FOLDED
-        and (problem.a.dtype == torch.bfloat16 or both_nvfp4)
-        and problem.out_dtype == torch.bfloat16
+        and problem.a.dtype == problem.out_dtype == torch.bfloat16
         and problem.bias_dtype in (None, torch.bfloat16)
     )
 
 
-def _folded(a: Activations, w: QuantizedTensor, bias: torch.Tensor | None, target: Target) -> torch.Tensor:
+def _folded(a: Any, w: QuantizedTensor, bias: torch.Tensor | None, target: Target) -> torch.Tensor:
     if w.format is Format.NVFP4:
-        weights = unpack(w, torch.bfloat16, target, w.global_scale, a.scale)
+        weights = unpack(w, torch.bfloat16, target, w.global_scale)
     else:
         weights = widen_codes(w, torch.bfloat16, target)
     # With out=, autocast leaves the product alone.
-    out = weights.new_empty(len(a.values), len(weights))
-    if bias is None:
-        return torch.mm(a.values, weights.t(), out=out)
-    return torch.addmm(bias, a.values, weights.t(), out=out)
+    out = weights.new_empty(len(a), len(weights))
+    return torch.mm(a, weights.t(), out=out) if bias is None else torch.addmm(bias, a, weights.t(), out=out)
 
 
 def plan(problem: MMProblem) -> MMPlan:
+    if problem.is_w4a4 and multiplies_fp4_natively(problem.target):
+        return mm_fp4.plan(problem)
+    if _may_fold(problem):
+        return partial(_folded, target=problem.target)
     operand, read = _activation_reader(problem)
     tile = choose_tile(problem._replace(a=operand))
     multiply = (mm_nvfp4 if problem.format is Format.NVFP4 else mm_fp8).multiply
-    may_fold = _may_fold(problem)
-
-    def run(a: torch.Tensor | QuantizedTensor, w: QuantizedTensor, bias: torch.Tensor | None) -> torch.Tensor:
-        activations = read(a)
-        if may_fold and (activations.scale is None or activations.scale.ndim == 0):
-            return _folded(activations, w, bias, problem.target)
-        return multiply(problem, tile, activations, w, bias)
-
-    return run
+    return lambda a, w, bias: multiply(problem, tile, read(a), w, bias)

@@ -14,10 +14,11 @@ from lowprec.backends.portable.numerics import (
     encode_e4m3,
     finite_magnitude,
     infinity_to_nan,
-    widen,
+    load_input,
+    sm_of,
 )
 from lowprec.backends.portable.tensor_scale import tensor_scale
-from lowprec.formats import FNUZ, FP8_AMAX_FLOOR, FP8_BLOCK, FP8_MAX, Format, ceil_div, scale_shape
+from lowprec.formats import FNUZ, FP8_AMAX_FLOOR, FP8_BLOCK, Format, ceil_div, scale_shape
 from lowprec.interfaces import QuantizePlan, QuantizeProblem
 from lowprec.layouts import LINEAR
 from lowprec.tensor import QuantizedTensor
@@ -29,11 +30,6 @@ _MOST_THREADS = 512
 _VALUES_PER_THREAD = 16
 
 
-@triton.jit
-def _load(x: tl.tensor, inside: tl.tensor) -> tl.tensor:
-    return widen(tl.load(x, mask=inside, other=0.0))
-
-
 @triton.jit(do_not_specialize=["m"])
 def _quantize_fp8_kernel(
     x: tl.tensor,
@@ -43,6 +39,7 @@ def _quantize_fp8_kernel(
     m: tl.tensor,
     row_stride: tl.tensor,
     K: tl.constexpr,
+    UP: tl.constexpr,
     GROUP: tl.constexpr,
     RUNS: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -74,12 +71,12 @@ def _quantize_fp8_kernel(
     columns = group * GROUP + within
     source, destination = x + row * row_stride + columns, data + row * K + columns
     inside = real & (within < GROUP) & (columns < K)
-    values = _load(source, inside)
+    values = load_input(source, inside, UP)
 
     if given is None:
         magnitudes = finite_magnitude(values)
         for start in range(WIDTH, GROUP, WIDTH):
-            more = _load(source + start, real & (within + start < GROUP) & (columns + start < K))
+            more = load_input(source + start, real & (within + start < GROUP) & (columns + start < K), UP)
             magnitudes = tl.maximum(magnitudes, finite_magnitude(more))
         amax = tl.max(magnitudes, 1, keep_dims=True)
         if EXTENT == "block":
@@ -95,9 +92,8 @@ def _quantize_fp8_kernel(
     tl.store(destination, _encode(values, s, given is None, FNUZ, SM), mask=inside)
     for start in range(WIDTH, GROUP, WIDTH):
         rest = real & (within + start < GROUP) & (columns + start < K)
-        tl.store(
-            destination + start, _encode(_load(source + start, rest), s, given is None, FNUZ, SM), mask=rest
-        )
+        more = load_input(source + start, rest, UP)
+        tl.store(destination + start, _encode(more, s, given is None, FNUZ, SM), mask=rest)
 
 
 @triton.jit
@@ -115,19 +111,19 @@ def plan(problem: QuantizeProblem) -> QuantizePlan:
     k, target, (format, dtype, _, group_size) = problem.k, problem.target, problem.result
     assert format is not None
     extent = {Format.FP8_TENSOR: "tensor", Format.FP8_BLOCK: "block"}.get(format, "run")
-    group = tile_columns(k, _TILE) if extent == "tensor" else group_size or k
+    group = tile_columns(k, _TILE) if extent == "tensor" else min(group_size or k, k)
     width = min(next_power_of_2(group), _WIDEST_TILE)
     runs = FP8_BLOCK if extent == "block" else max(_TILE // width, 1)
-    warps = min(runs * width // _VALUES_PER_THREAD, _MOST_THREADS) // target.warp_size
+    warps = max(min(runs * width // _VALUES_PER_THREAD, _MOST_THREADS) // target.warp_size, 1)
 
     def run(x: torch.Tensor, given: torch.Tensor | None) -> QuantizedTensor:
-        rows = as_rows(x)
-        data = x.new_empty(x.shape, dtype=torch.uint8)
+        rows, shape = as_rows(x), (*x.shape[:-1], k)
+        data = x.new_empty(shape, dtype=torch.uint8)
         if given is None and extent == "tensor":
-            scale = given = tensor_scale(rows, target, FP8_AMAX_FLOOR, FP8_MAX[dtype], invert=False)
+            scale = given = tensor_scale(rows, problem)
             written = None
         else:
-            scale = written = x.new_empty(scale_shape(format, x.shape, group_size), dtype=torch.float32)
+            scale = written = x.new_empty(scale_shape(format, shape, group_size), dtype=torch.float32)
         if extent == "block":
             m, programs = math.prod(x.shape[-2:-1]), scale.numel()
         else:
@@ -136,7 +132,7 @@ def plan(problem: QuantizeProblem) -> QuantizePlan:
             _quantize_fp8_kernel,
             (programs,),
             *(rows, data, written, None if given is None else given.contiguous(), m, rows.stride(0)),
-            *(k, group, runs, width, extent, dtype == FNUZ, target.sm),
+            *(k, k if problem.gated else None, group, runs, width, extent, dtype == FNUZ, sm_of(target)),
             num_warps=warps,
             enable_fp_fusion=False,
         )

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from lowprec.backends.portable.launch import launch
-from lowprec.backends.portable.numerics import narrow, widen
+from lowprec.backends.portable.numerics import narrow, sm_of, widen
 from lowprec.backends.portable.tiles import Tile
 from lowprec.formats import ceil_div
 from lowprec.interfaces import MMProblem
@@ -64,7 +64,7 @@ def launch_product(
         CHANNELS=tile.channels,
         DEPTH=tile.depth,
         SLICES=tile.slices,
-        SM=problem.target.sm,
+        SM=sm_of(problem.target),
         num_warps=tile.warps,
         num_stages=tile.stages,
         **constants,

@@ -5,9 +5,9 @@ import triton
 import triton.language as tl
 
 from lowprec.backends.portable.launch import launch, tile_columns
-from lowprec.backends.portable.numerics import finite_magnitude, widen
-from lowprec.formats import ceil_div
-from lowprec.platform import Target
+from lowprec.backends.portable.numerics import finite_magnitude, load_input
+from lowprec.formats import FP8_AMAX_FLOOR, FP8_MAX, NVFP4_AMAX_FLOOR, NVFP4_MAX, Format, ceil_div
+from lowprec.interfaces import QuantizeProblem
 
 _TILE = 8192
 _PROGRAMS_PER_PROCESSOR = 8
@@ -22,6 +22,7 @@ def _amax_kernel(
     m: tl.tensor,
     k: tl.tensor,
     row_stride: tl.tensor,
+    up_offset: tl.tensor,
     tiles: tl.tensor,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -37,8 +38,8 @@ def _amax_kernel(
     while tile < tiles:
         rows = ((tile // across).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
         columns = (tile % across * COLUMNS + tl.arange(0, COLUMNS))[None, :]
-        values = tl.load(x + rows * row_stride + columns, mask=(rows < m) & (columns < k), other=0.0)
-        largest = tl.maximum(largest, finite_magnitude(widen(values)))
+        values = load_input(x + rows * row_stride + columns, (rows < m) & (columns < k), up_offset)
+        largest = tl.maximum(largest, finite_magnitude(values))
         tile += tl.num_programs(0)
     result = tl.max(largest)
     if FINAL:
@@ -50,18 +51,20 @@ def _amax_kernel(
     tl.store(out + tl.program_id(0), result)
 
 
-def tensor_scale(x: torch.Tensor, target: Target, floor: float, limit: float, invert: bool) -> torch.Tensor:
-    """max(amax, floor) / limit, or its inverse, of a matrix; of shape [1]."""
-    m, k = x.shape
-    columns = tile_columns(k, _TILE)
+def tensor_scale(x: torch.Tensor, problem: QuantizeProblem) -> torch.Tensor:
+    """NVFP4's global scale, or FP8's one scale, of the matrix x; of shape [1]."""
+    nvfp4 = problem.format is Format.NVFP4
+    floor, limit = (NVFP4_AMAX_FLOOR, NVFP4_MAX) if nvfp4 else (FP8_AMAX_FLOOR, FP8_MAX[problem.result.dtype])
+    m, k, columns = len(x), problem.k, tile_columns(problem.k, _TILE)
     tiles = ceil_div(m, _TILE // columns) * ceil_div(k, columns)
     final = tiles <= _TILES_FOR_ONE_PROGRAM
-    programs = 1 if final else min(tiles, _PROGRAMS_PER_PROCESSOR * target.processors)
-    out = torch.empty(programs, dtype=torch.float32, device=x.device)
+    programs = 1 if final else min(tiles, _PROGRAMS_PER_PROCESSOR * problem.target.processors)
+    out = x.new_empty(programs, dtype=torch.float32)
     launch(
         _amax_kernel,
         (programs,),
-        *(x, out, m, k, x.stride(0), tiles, _TILE // columns, columns, final, floor, limit, invert),
+        *(x, out, m, k, x.stride(0), k if problem.gated else None, tiles),
+        *(_TILE // columns, columns, final, floor, limit, nvfp4),
         num_warps=8,
     )
-    return out if final else tensor_scale(out[None], target, floor, limit, invert)
+    return out if final else tensor_scale(out[None], problem._replace(k=programs, gated=False))

@@ -47,6 +47,11 @@ def _split(problem: MMProblem, tile: Tile, resident: int) -> Tile:
     return tile._replace(splits=1 << (limit.bit_length() - 1))
 
 
+def fp4_unit_tile(problem: MMProblem) -> Tile:
+    """With fewer than 128 rows on either side, Triton may fail to compile or emulate in 16 bits."""
+    return _split(problem, Tile(128, 128, _DEPTH, 1, 1, 4 if problem.target.sm < 120 else 8, 3), resident=1)
+
+
 def _for_fp8_unit(problem: MMProblem, depth: int) -> Tile:
     tokens, grouped = min(max(problem.row_bucket, 16), 64), problem.a.group_size or problem.w.group_size
     if problem.row_bucket > 256 and not grouped:

@@ -17,6 +17,7 @@ from lowprec.interfaces import (
     QuantizeProblem,
     Quantizer,
     ScaledMM,
+    SiluMulQuantizer,
 )
 from lowprec.tensor import QuantizedTensor
 
@@ -51,12 +52,26 @@ def scaled_mm(
     return total.to(dtype)
 
 
+def _silu_mul(x: torch.Tensor) -> torch.Tensor:
+    gate, up = x.float().unflatten(-1, (2, x.shape[-1] // 2)).unbind(-2)
+    return (torch.nn.functional.silu(gate) * up).to(x.dtype)
+
+
+def quantize_plan(problem: QuantizeProblem) -> QuantizePlan:
+    quantize = (nvfp4 if problem.format is Format.NVFP4 else fp8).quantize
+    return lambda x, scale: quantize(_silu_mul(x) if problem.gated else x, scale, problem.result)
+
+
 class ReferenceQuantizer(Quantizer):
     def why_not(self, problem: QuantizeProblem, settings: Settings) -> list[str]:
         return []
 
     def plan(self, problem: QuantizeProblem) -> QuantizePlan:
-        return partial((nvfp4 if problem.format is Format.NVFP4 else fp8).quantize, result=problem.result)
+        return quantize_plan(problem)
+
+
+class ReferenceSiluMulQuantizer(SiluMulQuantizer, ReferenceQuantizer):
+    pass
 
 
 class ReferenceDequantizer(Dequantizer):
@@ -73,3 +88,6 @@ class ReferenceMM(ScaledMM):
 
     def plan(self, problem: MMProblem) -> MMPlan:
         return partial(scaled_mm, dtype=problem.out_dtype)
+
+
+IMPLEMENTATIONS = (ReferenceQuantizer(), ReferenceSiluMulQuantizer(), ReferenceDequantizer(), ReferenceMM())

@@ -26,7 +26,7 @@ def _amax(x: torch.Tensor, format: Format, group_size: int | None) -> torch.Tens
     magnitudes = finite_magnitudes(x)
     if format is Format.FP8_TENSOR or x.numel() == 0:
         return largest(magnitudes).expand(scale_shape(format, x.shape, group_size))
-    maxima = _group_maxima(magnitudes, group_size or x.shape[-1])
+    maxima = _group_maxima(magnitudes, min(group_size or x.shape[-1], x.shape[-1]))
     if format is Format.FP8_BLOCK:
         return _group_maxima(torch.atleast_2d(maxima).mT, FP8_BLOCK).mT
     return maxima
@@ -36,7 +36,11 @@ def _spread(scale: torch.Tensor, format: Format, group_size: int | None, shape: 
     """The scales in a shape that broadcasts over the values."""
     if format is Format.FP8_BLOCK:
         scale = scale.repeat_interleave(FP8_BLOCK, -2)[..., : shape[-2], :] if len(shape) > 1 else scale[0]
-    return scale if group_size is None else scale.repeat_interleave(group_size, -1)[..., : shape[-1]]
+    return (
+        scale
+        if group_size is None
+        else scale.repeat_interleave(min(group_size, shape[-1]), -1)[..., : shape[-1]]
+    )
 
 
 def quantize(x: torch.Tensor, scale: torch.Tensor | None, result: Operand) -> QuantizedTensor:

@@ -12,11 +12,10 @@ from lowprec.formats import (
     NVFP4_AMAX_FLOOR,
     NVFP4_BLOCK,
     NVFP4_MAX,
-    Format,
 )
 from lowprec.interfaces import Operand
 from lowprec.layouts import LINEAR, pack_nibbles, unpack_nibbles
-from lowprec.tensor import QuantizedTensor, rearranged
+from lowprec.tensor import QuantizedTensor, nvfp4_tensor, rearranged
 
 # Halfway between the E2M1 magnitudes 0, 0.5, 1, 1.5, 2, 3, 4 and 6.
 _MIDPOINTS = (0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5.0)
@@ -37,13 +36,14 @@ def _decode_e2m1(codes: torch.Tensor) -> torch.Tensor:
     return halves * torch.where(codes >= 8, -0.5, 0.5).float()
 
 
+def global_scale_of(x: torch.Tensor) -> torch.Tensor:
+    return divide(NVFP4_MAX, largest(finite_magnitudes(x)).float().clamp(min=NVFP4_AMAX_FLOOR))
+
+
 def quantize(x: torch.Tensor, global_scale: torch.Tensor | None, result: Operand) -> QuantizedTensor:
     blocks = x.float().contiguous().unflatten(-1, (x.shape[-1] // NVFP4_BLOCK, NVFP4_BLOCK))
     magnitudes = finite_magnitudes(blocks)
-    if global_scale is None:
-        global_scale = divide(NVFP4_MAX, largest(magnitudes).clamp(min=NVFP4_AMAX_FLOOR))
-    else:
-        global_scale = global_scale.clone()
+    global_scale = global_scale_of(x) if global_scale is None else global_scale.clone()
     scale = (global_scale * (magnitudes.amax(-1) * (1 / E2M1_MAX))).clamp(max=E4M3_MAX).to(FN)
     rounded = decode_e4m3(scale)
     multiplier = torch.where(rounded == 0, 0.0, divide(1.0, rounded * divide(1.0, global_scale)))
@@ -51,9 +51,10 @@ def quantize(x: torch.Tensor, global_scale: torch.Tensor | None, result: Operand
 
     poisoned = ~blocks.isfinite().all(-1)
     data = pack_nibbles(codes.masked_fill_(poisoned[..., None], 0).flatten(-2))
-    scale = scale.view(torch.uint8).masked_fill(poisoned, FP8_NAN[FN]).view(FN)
-    linear = QuantizedTensor(data, scale, global_scale, Format.NVFP4, LINEAR, NVFP4_BLOCK, x.dtype)
-    return rearranged(linear, result.layout or LINEAR)
+    scale = scale.view(torch.uint8).masked_fill(poisoned, FP8_NAN[FN])
+    return rearranged(
+        nvfp4_tensor(data, scale, global_scale, LINEAR, x.shape, x.dtype), result.layout or LINEAR
+    )
 
 
 def _block_scaled(q: QuantizedTensor) -> torch.Tensor:

@@ -15,11 +15,12 @@ from lowprec.bench.timing import copies_past_cache, median_microseconds
 from lowprec.envconfig.state import override
 from lowprec.errors import LowprecError
 from lowprec.formats import FNUZ, Format
+from lowprec.layouts import PUBLIC_LAYOUTS
 from lowprec.platform import real_target
 from lowprec.recipes import RECIPES
 from lowprec.tensor import QuantizedTensor
 
-OURS, COPY, BF16, TORCH, HUMMING = "lowprec", "copy", "bf16", "torch", "humming"
+OURS, COPY, BF16, TORCH, HUMMING, W4A16 = "lowprec", "copy", "bf16", "torch", "humming", "our w4a16"
 # Llama-3-8B's fused QKV, output, fused gate and up, and down projections, as (N, K).
 SHAPES = ((6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336))
 ROWS = (1, 16, 64, 256, 4096)
@@ -27,6 +28,11 @@ QUANTIZE_SIDE = 8192
 _ROW_ERROR = 5e-3
 # Peers may round twice. This only has to show that they compute the same product.
 _PEER_ROW_ERROR = 2e-2
+
+_FUSED = "silu_mul, "
+# The GPU's exp may differ from torch's in the last place, and so move a rare code.
+_FUSED_BYTES_OFF = 1e-3
+STATIC_W4A4 = "nvfp4_w4a4, from x"
 
 QUANTIZERS: dict[str, dict[str, Any]] = {
     "fp8_token": {"format": "fp8_token"},
@@ -36,7 +42,16 @@ QUANTIZERS: dict[str, dict[str, Any]] = {
     "fp8_tensor, scale given": {"format": "fp8_tensor", "scale": 2.0**-6},
     "fp8_tensor": {"format": "fp8_tensor"},
     "nvfp4, scale given": {"format": "nvfp4", "global_scale": 400.0},
+    **{
+        f"nvfp4, scale given, {layout}": {"format": "nvfp4", "global_scale": 400.0, "layout": layout}
+        for layout in PUBLIC_LAYOUTS[1:]
+    },
     "nvfp4": {"format": "nvfp4"},
+    f"{_FUSED}nvfp4, scale given": {"format": "nvfp4", "global_scale": 100.0},
+    f"{_FUSED}nvfp4, scale given, 128x4": {"format": "nvfp4", "global_scale": 100.0, "layout": "128x4"},
+    f"{_FUSED}fp8_tensor, scale given": {"format": "fp8_tensor", "scale": 2.0**-4},
+    f"{_FUSED}fp8_token": {"format": "fp8_token"},
+    f"{_FUSED}fp8_group": {"format": "fp8_group"},
 }
 
 
@@ -70,30 +85,35 @@ def _check_bytes(case: str, call: Callable[[], QuantizedTensor]) -> QuantizedTen
         expected = call()
     q = call()
     for ours, theirs in ((q.data, expected.data), (q.scale, expected.scale)):
-        if not torch.equal(ours.view(torch.uint8), theirs.view(torch.uint8)):
+        share_off = (ours.view(torch.uint8) != theirs.view(torch.uint8)).count_nonzero() / ours.nbytes
+        if share_off > (_FUSED_BYTES_OFF if case.startswith(_FUSED) else 0):
             raise LowprecError(
                 f"Quantizing {case} gave other bytes than the reference backend; nothing was timed."
             )
     return q
 
 
-def quantizers() -> Iterator[QuantizeResult]:
-    inputs = [_random(QUANTIZE_SIDE, QUANTIZE_SIDE) for _ in range(copies_past_cache(2 * QUANTIZE_SIDE**2))]
+def _quantizer(case: str, given: dict[str, Any]) -> QuantizeResult:
+    operation, halves = (ops.silu_mul_quantize, 2) if case.startswith(_FUSED) else (ops.quantize, 1)
+    shape = (QUANTIZE_SIDE, halves * QUANTIZE_SIDE)
+    inputs = [_random(*shape) for _ in range(copies_past_cache(2 * shape[0] * shape[1]))]
     destination, size = torch.empty_like(inputs[0]), inputs[0].nbytes
-    for case, given in QUANTIZERS.items():
-        options: dict[str, Any] = {
-            key: torch.tensor(v, device="cuda") if isinstance(v, float) else v for key, v in given.items()
-        }
-        calls = [partial(ops.quantize, x, **options) for x in inputs]
-        q = _check_bytes(case, calls[0])
-        times = median_microseconds({OURS: calls, COPY: [partial(destination.copy_, x) for x in inputs]})
-        # A scale for the whole tensor, unless given, takes a second read.
-        two_reads = q.format in (Format.NVFP4, Format.FP8_TENSOR) and not {"scale", "global_scale"} & set(
-            given
-        )
-        rate = ((2 if two_reads else 1) * size + q.nbytes) / times[OURS]
-        backend = ops.explain(ops.quantize, inputs[0], **options).backend
-        yield QuantizeResult(case, backend, times[OURS], rate / 1e6, rate / (2 * size / times[COPY]))
+    options: dict[str, Any] = {
+        key: torch.tensor(value, device="cuda") if isinstance(value, float) else value
+        for key, value in given.items()
+    }
+    calls = [partial(operation, x, **options) for x in inputs]
+    q = _check_bytes(case, calls[0])
+    times = median_microseconds({OURS: calls, COPY: [partial(destination.copy_, x) for x in inputs]})
+    # A scale for the whole tensor, unless given, takes a second read.
+    two_reads = q.format in (Format.NVFP4, Format.FP8_TENSOR) and not {"scale", "global_scale"} & set(given)
+    rate = ((2 if two_reads else 1) * size + q.nbytes) / times[OURS]
+    backend = ops.explain(operation, inputs[0], **options).backend
+    return QuantizeResult(case, backend, times[OURS], rate / 1e6, rate / (2 * size / times[COPY]))
+
+
+def quantizers() -> Iterator[QuantizeResult]:
+    return (_quantizer(case, given) for case, given in QUANTIZERS.items())
 
 
 def _checked_error(name: str, case: str, result: Any, expected: torch.Tensor) -> float:
@@ -110,7 +130,7 @@ def _torch_can_run(a: QuantizedTensor, w: QuantizedTensor) -> bool:
 
 
 def products(recipe: str, n: int, k: int, rows: Sequence[int]) -> Iterator[ProductResult]:
-    """Activations are quantized beforehand, for us as for torch."""
+    """Activations are quantized beforehand, for us as for torch; only STATIC_W4A4 times that step too."""
     weight_format, activation_format = RECIPES[recipe]
     floats = [_random(n, k) for _ in range(copies_past_cache(2 * n * k))]
     w = ops.quantize(floats[0], weight_format)
@@ -131,6 +151,11 @@ def products(recipe: str, n: int, k: int, rows: Sequence[int]) -> Iterator[Produ
         errors = {name: _checked_error(name, case, calls[-1](), expected) for name, calls in rivals.items()}
         rivals[BF16] = [partial(F.linear, x, each) for each in floats]
         _checked_error(BF16, case, rivals[BF16][0](), x.double() @ floats[0].double().T)
-        backend = ops.explain(ops.scaled_mm, a, weights[0]).backend
-        times = median_microseconds(rivals)
-        yield ProductResult(recipe, m, n, k, backend, times, errors[OURS], 8 * weights[0].nbytes / (n * k))
+        backend, bits = ops.explain(ops.scaled_mm, a, weights[0]).backend, 8 * weights[0].nbytes / (n * k)
+        yield ProductResult(recipe, m, n, k, backend, median_microseconds(rivals), errors[OURS], bits)
+        if isinstance(a, QuantizedTensor) and a.global_scale is not None:
+            options: dict[str, Any] = {"activations": a.format, "input_global_scale": a.global_scale}
+            rivals[OURS] = [partial(ops.linear, x, each, **options) for each in weights]
+            rivals[W4A16] = [partial(ops.linear, x, each) for each in weights]
+            error = _checked_error(OURS, case, rivals[OURS][0](), expected)
+            yield ProductResult(STATIC_W4A4, m, n, k, backend, median_microseconds(rivals), error, bits)

@@ -10,10 +10,10 @@ from typing import Any
 from rich import box
 from rich.table import Table
 
-from lowprec.bench.cases import BF16, HUMMING, OURS, TORCH, ProductResult, QuantizeResult
+from lowprec.bench.cases import BF16, HUMMING, OURS, TORCH, W4A16, ProductResult, QuantizeResult
 
-_PEERS = (BF16, TORCH, HUMMING)
-_COLOURS = {BF16: "tab:blue", TORCH: "tab:orange", HUMMING: "tab:green"}
+_PEERS = (BF16, TORCH, HUMMING, W4A16)
+_COLOURS = {BF16: "tab:blue", TORCH: "tab:orange", HUMMING: "tab:green", W4A16: "tab:red"}
 
 
 @dataclass(frozen=True)
@@ -82,7 +82,7 @@ def plot(products: Sequence[ProductResult], title: str, path: Path) -> None:
 
     results = speedups(products)
     recipes = list(dict.fromkeys(s.recipe for s in results))
-    columns = min(len(recipes), 3)
+    columns = min(len(recipes), 4)
     rows = -(-len(recipes) // columns)
     figure = Figure(figsize=(3.6 * columns, 2.8 * rows + 0.4), layout="constrained")
     figure.suptitle(title)

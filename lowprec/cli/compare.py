@@ -20,7 +20,6 @@ from lowprec.recipes import parse_recipe
 
 _DEFAULT_RECIPES = ("fp8_w8a8", "nvfp4_w4a16", "nvfp4_w4a4")
 _ORIGINAL = "original"
-_WINDOW = 512
 _MIB = 2**20
 _MARKED_ENCODINGS = {
     "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
@@ -83,7 +82,9 @@ def _windows(text: str, tokenizer: Any, config: Any, max_tokens: int, device: st
         )
     if len(tokens) > max_tokens:
         print(f"Scoring the first {max_tokens} of {len(tokens)} tokens; see --max-tokens.", file=sys.stderr)
-    size = min(_WINDOW, getattr(config, "max_position_embeddings", None) or _WINDOW)
+    if tokens.max() >= (vocabulary := config.get_text_config().vocab_size):
+        raise ArgumentError(f"The tokenizer gives token {int(tokens.max())}, but the model has {vocabulary}.")
+    size = evaluation.context_length(config)
     return [window for window in tokens[:max_tokens].split(size) if len(window) > 1]
 
 
@@ -121,6 +122,8 @@ def compare(
         config = _load("AutoConfig", model)
         if getattr(config, "quantization_config", None):
             raise ArgumentError(f"{model} is already quantized; compare needs the original model.")
+        if any(name.endswith("ForMaskedLM") for name in config.architectures or ()):
+            raise ArgumentError(f"{model} is a masked language model; compare needs a causal one.")
         tokenizer = _load("AutoTokenizer", model)
         windows = _windows(content, tokenizer, config, max_tokens, device)
         network = _load_model(model, device)

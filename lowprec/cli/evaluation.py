@@ -1,6 +1,7 @@
 """Measuring a causal language model against its unquantized self."""
 
 import math
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,6 +16,8 @@ from lowprec.errors import UnsupportedError
 
 PROMPT_TOKENS = 12
 SAMPLE_TOKENS = 16
+_WINDOW = 512
+_LARGEST_LOSS = math.log(sys.float_info.max)
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,10 @@ class Result:
     decode_tokens_per_second: float
     backends: dict[str, list[str]]
     sample: str
+
+
+def context_length(config: Any) -> int:
+    return min(_WINDOW, getattr(config, "max_position_embeddings", None) or _WINDOW)
 
 
 def _weight_bytes(model: torch.nn.Module) -> int:
@@ -81,23 +88,26 @@ def measure(
     name: str, model: Any, tokenizer: Any, windows: list[torch.Tensor], original: list[torch.Tensor]
 ) -> Result:
     device, totals = windows[0].device, {"loss": 0.0, "kl": 0.0}
-    prompt = windows[0][:PROMPT_TOKENS]
+    room = context_length(model.config) // 2
+    prompt, sample_tokens = windows[0][: min(PROMPT_TOKENS, room)], min(SAMPLE_TOKENS, room)
     # The first calls compile kernels, so they are the ones that are watched and not timed.
     with _watching_backends(model) as backends:
-        _continue(model, prompt, 2)
+        _continue(model, prompt, min(2, sample_tokens))
         for window, expected in zip(windows, original, strict=True):
             ours = _logits(model, window).float().log_softmax(-1)
             theirs = expected.to(device).float().log_softmax(-1)
             totals["loss"] += F.nll_loss(ours, window[1:], reduction="sum").item()
             totals["kl"] += (theirs.exp() * (theirs - ours)).masked_fill(theirs.isneginf(), 0).sum().item()
     predicted = sum(len(window) - 1 for window in windows)
-    if not all(math.isfinite(total) for total in totals.values()):
-        raise UnsupportedError(f"The model's output as {name} holds NaN or Inf, so it cannot be scored.")
+    if not (math.isfinite(totals["kl"]) and totals["loss"] / predicted < _LARGEST_LOSS):
+        raise UnsupportedError(
+            f"The model's output as {name} holds NaN, Inf or huge values, so it cannot be scored."
+        )
 
     start = _now(device)
     _logits(model, windows[0])
     middle = _now(device)
-    sample = _continue(model, prompt, SAMPLE_TOKENS)
+    sample = _continue(model, prompt, sample_tokens)
     end = _now(device)
     return Result(
         recipe=name,
@@ -105,7 +115,7 @@ def measure(
         perplexity=math.exp(totals["loss"] / predicted),
         kl=totals["kl"] / predicted,
         prefill_tokens_per_second=len(windows[0]) / (middle - start),
-        decode_tokens_per_second=SAMPLE_TOKENS / (end - middle),
+        decode_tokens_per_second=sample_tokens / (end - middle),
         backends={operation: sorted(names) for operation, names in backends.items()},
         sample=tokenizer.decode(sample, skip_special_tokens=True),
     )

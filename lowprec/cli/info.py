@@ -22,9 +22,10 @@ _ROWS = (1, 4096)
 def _choices() -> Iterator[dict[str, Any]]:
     """Meta tensors have the sizes of a real layer, and take no memory."""
     x = torch.empty(_WIDTH, _WIDTH, dtype=torch.bfloat16, device="meta")
-    for format in Format:
-        choice = lowprec.explain(lowprec.quantize, x, format)
-        yield {"operation": "quantize", "case": format.value} | asdict(choice)
+    for operation in (lowprec.quantize, lowprec.silu_mul_quantize):
+        for format in Format:
+            choice = lowprec.explain(operation, x, format)
+            yield {"operation": operation.__name__, "case": format.value} | asdict(choice)
     for format in Format:
         choice = lowprec.explain(lowprec.quantize(x, format).dequantize)
         yield {"operation": "dequantize", "case": format.value} | asdict(choice)

@@ -11,6 +11,13 @@ from lowprec.recipes import parse_recipe
 from lowprec.tensor import QuantizedTensor
 
 
+def autocast_dtype(x: torch.Tensor) -> torch.dtype | None:
+    """The type that autocast would give torch.nn.Linear, if it is on."""
+    device = x.device.type
+    is_on = device != "meta" and torch.is_autocast_enabled(device)
+    return torch.get_autocast_dtype(device) if is_on else None
+
+
 class Linear(ExactBuffers):
     """`lowprec.linear` as a layer. It takes the same arguments, less the input."""
 
@@ -27,9 +34,9 @@ class Linear(ExactBuffers):
         input_global_scale: checks.Scale | None = None,
     ) -> None:
         super().__init__()
+        if not isinstance(weight, QuantizedTensor) or len(weight.shape) != 2:
+            raise ArgumentError(f"weight must be a QuantizedTensor of shape [out, in], not {weight!r:.100}.")
         self.qweight = QuantizedWeight(weight)
-        if len(weight.shape) != 2:
-            raise ArgumentError(f"weight must have shape [out, in], not {tuple(weight.shape)}.")
         self.out_features, self.in_features = weight.shape
         no_rows = torch.empty(0, self.in_features, device=weight.device, dtype=weight.dtype)
         activation_request(no_rows, weight, bias, activations, input_scale, input_global_scale)
@@ -54,12 +61,11 @@ class Linear(ExactBuffers):
         return self.qweight.tensor()
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        device = x.device.type
-        if device != "meta" and torch.is_autocast_enabled(device):
-            x = x.to(torch.get_autocast_dtype(device))
-        return ops.linear(
-            x, self.weight, self.bias, self.activations, self.input_scale, self.input_global_scale
-        )
+        checks.check_float_tensor("x", x)
+        bias: torch.Tensor | None = self.bias
+        if (dtype := autocast_dtype(x)) is not None:
+            x, bias = x.to(dtype), None if bias is None else bias.to(dtype)
+        return ops.linear(x, self.weight, bias, self.activations, self.input_scale, self.input_global_scale)
 
     def extra_repr(self) -> str:
         return (

@@ -11,8 +11,6 @@ from lowprec.layouts import LINEAR
 from lowprec.ops import prepare
 from lowprec.tensor import QuantizedTensor, rearranged
 
-_PARTS = ("data", "scale", "global_scale")
-
 
 class ExactBuffers(torch.nn.Module):
     """A module whose own buffers follow it to a device, but never take another dtype."""
@@ -32,32 +30,52 @@ class ExactBuffers(torch.nn.Module):
 def _apply_to_bits(fn: Callable[[torch.Tensor], torch.Tensor], buffer: torch.Tensor) -> torch.Tensor:
     bits = buffer.view(torch.uint8 if buffer.element_size() == 1 else torch.int32)
     result = fn(bits)
+    if result is bits:
+        return buffer
     # Module.type() casts even integers.
     return (result if result.dtype == bits.dtype else bits.to(result.device)).view(buffer.dtype)
 
 
+def _stored_parts(weight: QuantizedTensor) -> dict[str, torch.Tensor]:
+    parts = {"data": weight.data.contiguous(), "scale": weight.scale.contiguous()}
+    if weight.layout != LINEAR:
+        parts = {name: part.view(-1) for name, part in parts.items()}
+    return (
+        parts if weight.global_scale is None else parts | {"global_scale": weight.global_scale.contiguous()}
+    )
+
+
 class QuantizedWeight(ExactBuffers):
-    """A weight, prepared for whichever device it is on. Its state dict is in the linear layout."""
+    """A weight, prepared for whichever device it is on. Its state dict is in the linear layout.
+
+    Prepared buffers are kept flat. So when a tool such as `functional_call` puts a state dict's tensors
+    in their place, the shapes tell which layout those are in.
+    """
 
     data: torch.Tensor
     scale: torch.Tensor
-    global_scale: torch.Tensor | None
 
     def __init__(self, weight: QuantizedTensor) -> None:
         super().__init__()
-        self._hold(prepare(weight))
+        self._hold(weight, copy=True)
 
-    def _hold(self, weight: QuantizedTensor) -> None:
-        for name in _PARTS:
-            part = getattr(weight, name)
-            self.register_buffer(name, part if part is None else part.contiguous())
+    @torch.inference_mode(False)
+    def _hold(self, weight: QuantizedTensor, copy: bool = False) -> None:
+        """A copy belongs to this module alone, and a state dict can be loaded into it in any mode."""
+        weight = prepare(weight)
+        for name, part in _stored_parts(weight).items():
+            self.register_buffer(name, part.clone() if copy else part)
         self.format, self.layout, self.group_size = weight.format, weight.layout, weight.group_size
-        self.dtype = weight.dtype
+        self.dtype, self.shapes = weight.dtype, (tuple(weight.data.shape), tuple(weight.scale.shape))
 
     def tensor(self) -> QuantizedTensor:
-        return QuantizedTensor(
-            self.data, self.scale, self.global_scale, self.format, self.layout, self.group_size, self.dtype
-        )
+        data, scale, layout = self.data, self.scale, LINEAR
+        if self.layout != LINEAR and data.ndim != scale.ndim:
+            raise ArgumentError("Only one of a weight's data and scale was replaced; replace both.")
+        if data.ndim == 1:
+            data, scale, layout = data.view(self.shapes[0]), scale.view(self.shapes[1]), self.layout
+        global_scale = self._buffers.get("global_scale")
+        return QuantizedTensor(data, scale, global_scale, self.format, layout, self.group_size, self.dtype)
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
         device = self.data.device
@@ -66,7 +84,7 @@ class QuantizedWeight(ExactBuffers):
         super()._apply(fn, recurse)
         self.dtype = dtype if dtype in FLOAT_DTYPES else self.dtype
         if self.data.device != device:
-            self._hold(prepare(self.tensor().with_layout(LINEAR)))
+            self._hold(self.tensor())
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -110,14 +128,14 @@ class QuantizedWeight(ExactBuffers):
         fp8_dtype = None if held.global_scale is not None else held.data.dtype
         new = new.to(None if assign else held.device, fp8_dtype=fp8_dtype)
         if assign:
-            self._hold(prepare(new))
+            self._hold(new)
             return
         # In place, so that captured CUDA graphs see the new weight.
-        new = rearranged(new, held.layout)
+        stored = _stored_parts(rearranged(new, held.layout))
         for name, buffer in self.named_buffers():
-            if getattr(new, name).shape != buffer.shape:
+            if stored[name].shape != buffer.shape:
                 raise ArgumentError(
                     f"{name} has shape {tuple(parts[name].shape)}, not {tuple(buffer.shape)}."
                 )
         for name, buffer in self.named_buffers():
-            buffer.copy_(getattr(new, name))
+            buffer.copy_(stored[name])

@@ -3,6 +3,6 @@
 from lowprec.ops.explanation import explain
 from lowprec.ops.preparation import prepare
 from lowprec.ops.products import linear, scaled_mm
-from lowprec.ops.quantization import quantize
+from lowprec.ops.quantization import quantize, silu_mul_quantize
 
-__all__ = ["explain", "linear", "prepare", "quantize", "scaled_mm"]
+__all__ = ["explain", "linear", "prepare", "quantize", "scaled_mm", "silu_mul_quantize"]

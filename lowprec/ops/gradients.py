@@ -15,7 +15,8 @@ _WEIGHT_TENSORS = 3
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
     bias, w, x = inputs[0], inputs[2:_INPUT], inputs[_INPUT]
-    ctx.save_for_backward(*w[:_WEIGHT_TENSORS])
+    if x.requires_grad:
+        ctx.save_for_backward(*w[:_WEIGHT_TENSORS])
     ctx.weight_facts, ctx.input_dtype, ctx.input_format = w[_WEIGHT_TENSORS:], x.dtype, inputs[_INPUT + 2]
     ctx.bias = None if bias is None else (bias.shape, bias.dtype)
 

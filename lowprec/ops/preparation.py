@@ -2,19 +2,21 @@
 
 from lowprec.errors import ArgumentError
 from lowprec.formats import Format
-from lowprec.layouts import FRAGMENT_COLUMNS, FRAGMENT_ROWS, PREPARED
+from lowprec.layouts import FRAGMENT_COLUMNS, FRAGMENT_ROWS, LINEAR, PREPARED, SWIZZLED
 from lowprec.platform import target_of
 from lowprec.tensor import QuantizedTensor, rearranged
 
 
 def prepare(w: QuantizedTensor) -> QuantizedTensor:
-    """`w` with its bytes in the order that its device multiplies fastest. Lossless, and no larger."""
+    """`w` with its bytes in the order that its device multiplies fastest. Lossless."""
     if not isinstance(w, QuantizedTensor):
         raise ArgumentError(
             f"w must be a QuantizedTensor, not {type(w).__name__}; call lowprec.quantize first."
         )
-    shape = w.shape
+    shape, target = w.shape, target_of(w.device)
+    if w.format is not Format.NVFP4:
+        return w
+    if target.has_fp4_unit:
+        return rearranged(w, SWIZZLED)
     in_whole_tiles = len(shape) == 2 and shape[0] % FRAGMENT_ROWS == 0 and shape[1] % FRAGMENT_COLUMNS == 0
-    if w.format is Format.NVFP4 and in_whole_tiles and target_of(w.device).vendor == "nvidia":
-        return rearranged(w, PREPARED)
-    return w
+    return rearranged(w, PREPARED if in_whole_tiles and target.vendor == "nvidia" else LINEAR)

@@ -1,6 +1,7 @@
 """scaled_mm and linear."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,14 +11,14 @@ from lowprec.dispatch import plan_for
 from lowprec.errors import ArgumentError
 from lowprec.formats import FP8_BLOCK, Format, parse_format
 from lowprec.interfaces import MMProblem, Operand, row_bucket
-from lowprec.layouts import LINEAR
+from lowprec.layouts import LINEAR, SWIZZLED
 from lowprec.ops import gradients
 from lowprec.ops.library import define, is_traced
-from lowprec.ops.quantization import checked_request, run_quantize
+from lowprec.ops.quantization import REQUEST_SCHEMA, Request, checked_request, run_quantize
 from lowprec.platform import Target, real_target
 from lowprec.tensor import PARTS, SCHEMA, QuantizedTensor, flatten, unflatten
 
-_UNQUANTIZED = (None, None, None, None, None)
+_UNQUANTIZED = (None,) * len(Request._fields)
 
 
 def check_operands(
@@ -47,34 +48,53 @@ def check_operands(
 
 def as_matrix(a: torch.Tensor | QuantizedTensor, w: QuantizedTensor) -> torch.Tensor | QuantizedTensor:
     """`a` with w's rank, and with scales that never span rows unless they span all."""
-    flat = w.data.ndim == 2
+    if isinstance(a, QuantizedTensor) and a.format is Format.FP8_BLOCK:
+        scale = a.scale.repeat_interleave(FP8_BLOCK, -2)[..., : math.prod(a.shape[-2:-1]), :]
+        a = replace(a, scale=scale, format=Format.FP8_GROUP)
+    if len(a.shape) == len(w.shape):
+        return a
     if isinstance(a, torch.Tensor):
-        return a.reshape(math.prod(a.shape[:-1]), a.shape[-1]) if flat and a.ndim != 2 else a
-    data, scale, global_scale, format = a.data, a.scale, a.global_scale, a.format
-    if format is Format.FP8_BLOCK:
-        rows = math.prod(data.shape[-2:-1])
-        scale, format = scale.repeat_interleave(FP8_BLOCK, -2)[..., :rows, :], Format.FP8_GROUP
-    if flat and data.ndim != 2:
-        rows = math.prod(data.shape[:-1])
-        data = data.reshape(rows, data.shape[-1])
-        if format is not Format.FP8_TENSOR and a.layout == LINEAR:
-            scale = scale.reshape(rows, scale.shape[-1])
-        if global_scale is not None and global_scale.ndim:
-            global_scale = global_scale.reshape(rows, 1)
-    return QuantizedTensor(data, scale, global_scale, format, a.layout, a.group_size, a.dtype)
+        return a.reshape(-1, a.shape[-1])
+
+    def rows(part: Any) -> Any:
+        return part if part is None or part.ndim == 0 else part.reshape(-1, part.shape[-1])
+
+    scale = a.scale if a.format is Format.FP8_TENSOR else rows(a.scale)
+    shape = a._shape and (math.prod(a.shape[:-1]), a.shape[-1])
+    return replace(a, data=rows(a.data), scale=scale, global_scale=rows(a.global_scale), _shape=shape)
+
+
+def as_operand(a: Operand) -> Operand:
+    """`a` as `as_matrix` will present it."""
+    return a._replace(format=Format.FP8_GROUP) if a.format is Format.FP8_BLOCK else a
+
+
+def _per_row(q: object) -> bool:
+    return isinstance(q, QuantizedTensor) and q.global_scale is not None and q.global_scale.ndim > 0
 
 
 def mm_problem(
     target: Target,
-    a: Operand,
-    rows: int,
+    a: torch.Tensor | QuantizedTensor,
     w: QuantizedTensor,
     bias: torch.Tensor | None,
     out_dtype: torch.dtype,
 ) -> MMProblem:
     shape = w.shape
-    sizes = (shape[-2], shape[-1], None if bias is None else bias.dtype, out_dtype, len(shape) == 3)
-    return MMProblem(w.device, target, a, Operand.of(w), *sizes, row_bucket(rows))
+    batched = len(shape) == 3
+    return MMProblem(
+        device=w.device,
+        target=target,
+        a=as_operand(Operand.of(a)),
+        w=Operand.of(w),
+        n=shape[-2],
+        k=shape[-1],
+        bias_dtype=None if bias is None else bias.dtype,
+        out_dtype=out_dtype,
+        batched=batched,
+        per_row_global_scale=_per_row(a) or _per_row(w),
+        row_bucket=row_bucket(math.prod(a.shape[batched:-1])),
+    )
 
 
 def _run_product(
@@ -84,10 +104,7 @@ def _run_product(
     if 0 in shape or w.data.shape[-1] == 0:
         out = w.data.new_zeros(shape, dtype=out_dtype)
         return out if bias is None else out.copy_(bias)
-    a = as_matrix(a, w)
-    out = plan_for(mm_problem(real_target(w.device), Operand.of(a), a.shape[-2], w, bias, out_dtype))(
-        a, w, bias
-    )
+    out = plan_for(mm_problem(real_target(w.device), a, w, bias, out_dtype))(as_matrix(a, w), w, bias)
     return out if out.ndim == len(shape) else out.view(shape)
 
 
@@ -126,8 +143,8 @@ def activation_request(
     activations: Format | str | None,
     input_scale: checks.Scale | None,
     input_global_scale: checks.Scale | None,
-) -> tuple[Any, ...] | None:
-    """Check the arguments of `linear`, and say how it quantizes x: in w's FP8 type and groups."""
+) -> Request | None:
+    """Check the arguments of `linear`, and say how it quantizes x: in w's FP8 type, groups and layout."""
     checks.check_float_tensor("x", x)
     check_operands("x", x, w, bias)
     if activations is None:
@@ -145,6 +162,7 @@ def activation_request(
         scale=input_scale,
         fp8_dtype=w.data.dtype if both_fp8 else None,
         group_size=w.group_size if both_fp8 and format is Format.FP8_GROUP else None,
+        layout=SWIZZLED if format is Format.NVFP4 and w.layout == SWIZZLED else LINEAR,
         prefix="input_",
     )
 
@@ -161,7 +179,7 @@ def linear(
     request = activation_request(x, w, bias, activations, input_scale, input_global_scale)
     if _needs_operator(x, bias):
         return torch.ops.lowprec.linear(bias, x.dtype, *flatten(w), x, *(request or _UNQUANTIZED))
-    return _run_product(x if request is None else run_quantize(x, *request), w, bias, x.dtype)
+    return _run_product(x if request is None else run_quantize(x, request), w, bias, x.dtype)
 
 
 def _scaled_mm_body(bias: torch.Tensor | None, out_dtype: torch.dtype, *rest: Any) -> torch.Tensor:
@@ -171,20 +189,23 @@ def _scaled_mm_body(bias: torch.Tensor | None, out_dtype: torch.dtype, *rest: An
 
 
 def _linear_body(bias: torch.Tensor | None, out_dtype: torch.dtype, *rest: Any) -> torch.Tensor:
-    x, given, format, *options = rest[PARTS:]
-    checks.check_scale_values("The input's scale", given)
-    a = x if format is None else run_quantize(x, given, format, *options)
+    x, request = rest[PARTS], Request(*rest[PARTS + 1 :])
+    checks.check_scale_values("The input's scale", request.given)
+    a = run_quantize(x, request) if request.format else x
     return _run_product(a, unflatten(rest[:PARTS], out_dtype), bias, out_dtype)
 
 
-def _product_fake(bias: torch.Tensor | None, out_dtype: torch.dtype, *rest: Any) -> torch.Tensor:
+def _linear_fake(bias: torch.Tensor | None, out_dtype: torch.dtype, *rest: Any) -> torch.Tensor:
     w, a = unflatten(rest[:PARTS], out_dtype), rest[PARTS]
-    return a.new_empty((*a.shape[:-1], w.shape[-2]), dtype=out_dtype)
+    return w.data.new_empty((*a.shape[:-1], w.shape[-2]), dtype=out_dtype)
+
+
+def _scaled_mm_fake(bias: torch.Tensor | None, out_dtype: torch.dtype, *rest: Any) -> torch.Tensor:
+    return _linear_fake(bias, out_dtype, *rest[:PARTS], unflatten(rest[PARTS:], out_dtype))
 
 
 _SHARED = f"Tensor? bias, ScalarType out_dtype, {SCHEMA.format('w')}"
-_REQUEST = "Tensor? scale, str? format, str? layout, ScalarType? fp8_dtype, int? group"
-define("scaled_mm", f"({_SHARED}, {SCHEMA.format('a')}) -> Tensor", _scaled_mm_body, _product_fake)
-define("linear", f"({_SHARED}, Tensor x, {_REQUEST}) -> Tensor", _linear_body, _product_fake)
+define("scaled_mm", f"({_SHARED}, {SCHEMA.format('a')}) -> Tensor", _scaled_mm_body, _scaled_mm_fake)
+define("linear", f"({_SHARED}, Tensor x, {REQUEST_SCHEMA}) -> Tensor", _linear_body, _linear_fake)
 gradients.register("lowprec::scaled_mm")
 gradients.register("lowprec::linear")

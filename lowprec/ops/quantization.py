@@ -1,7 +1,7 @@
-"""quantize and dequantize."""
+"""quantize and silu_mul_quantize."""
 
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch._subclasses.fake_tensor import DynamicOutputShapeException
@@ -11,13 +11,34 @@ from lowprec.backends import reference
 from lowprec.dispatch import plan_for
 from lowprec.errors import ArgumentError, suggest
 from lowprec.formats import FN, Format, parse_format, resolve_group_size, scale_shape
-from lowprec.interfaces import DequantizeProblem, Operand, QuantizeProblem
-from lowprec.layouts import LINEAR, check_layout
+from lowprec.interfaces import Operand, QuantizeProblem
+from lowprec.layouts import LAYOUTS, LINEAR, check_layout
 from lowprec.ops.library import define, is_traced
 from lowprec.platform import Target, pretended_target, real_target
-from lowprec.tensor import SCHEMA, QuantizedTensor, check_nvfp4_width, unflatten
+from lowprec.tensor import QuantizedTensor, check_nvfp4_width, nvfp4_tensor
 
 METHODS = ("nearest",)
+
+
+class Request(NamedTuple):
+    """How to quantize, checked, in the order of REQUEST_SCHEMA."""
+
+    given: torch.Tensor | None
+    format: str
+    layout: str
+    fp8_dtype: torch.dtype | None  # None: the real device's
+    group_size: int | None
+    gated: bool
+
+    def shape(self, x: torch.Tensor) -> tuple[int, ...]:
+        return _values_shape(x, self.gated)
+
+
+REQUEST_SCHEMA = "Tensor? scale, str? format, str? layout, ScalarType? fp8_dtype, int? group, bool? gated"
+
+
+def _values_shape(x: torch.Tensor, gated: bool) -> tuple[int, ...]:
+    return (*x.shape[:-1], x.shape[-1] // 2 if gated else x.shape[-1])
 
 
 def check_method(method: str) -> None:
@@ -35,17 +56,22 @@ def checked_request(
     fp8_dtype: torch.dtype | None = None,
     group_size: int | None = None,
     method: str = "nearest",
+    gated: bool = False,
     prefix: str = "",
-) -> tuple[Any, ...]:
-    """The arguments of `run_quantize` after x. `prefix` goes before a scale's name in messages."""
+) -> Request:
+    """`prefix` goes before a scale's name in messages."""
     format = parse_format(format)
     checks.check_float_tensor("x", x)
     check_layout(layout, format)
     check_method(method)
     group_size = resolve_group_size(format, group_size)
-    given = None
+    if gated and x.shape[-1] % 2:
+        raise ArgumentError(
+            f"x holds gate and up side by side, so its width must be even, not {x.shape[-1]}."
+        )
+    shape, given = _values_shape(x, gated), None
     if format is Format.NVFP4:
-        check_nvfp4_width(x.shape[-1])
+        check_nvfp4_width(shape[-1])
         if scale is not None:
             raise ArgumentError(f"{prefix}scale is for the FP8 formats; nvfp4 takes {prefix}global_scale.")
         if fp8_dtype is not None:
@@ -56,35 +82,38 @@ def checked_request(
         if global_scale is not None:
             raise ArgumentError(f"{prefix}global_scale is for nvfp4; {format.value} takes {prefix}scale.")
         if scale is not None:
-            given = checks.as_scale(
-                f"{prefix}scale", scale, scale_shape(format, x.shape, group_size), x.device
-            )
+            given = checks.as_scale(f"{prefix}scale", scale, scale_shape(format, shape, group_size), x.device)
         # A pretence is read here, where torch.compile can guard on it. A real device never changes.
         if fp8_dtype is not None:
             checks.check_fp8_dtype("fp8_dtype", fp8_dtype)
         elif (pretended := pretended_target(x.device)) is not None:
             fp8_dtype = pretended.fp8_dtype
-    return given, format.value, layout, fp8_dtype, group_size
+    return Request(given, format.value, layout, fp8_dtype, group_size, gated)
 
 
-def quantize_problem(
-    target: Target,
-    x: torch.Tensor,
-    given: torch.Tensor | None,
-    format: str,
-    layout: str,
-    fp8_dtype: torch.dtype | None,
-    group_size: int | None,
-) -> QuantizeProblem:
+def quantize_problem(target: Target, x: torch.Tensor, request: Request) -> QuantizeProblem:
+    given, format, layout, fp8_dtype, group_size, gated = request
     stored = torch.uint8 if format == Format.NVFP4 else fp8_dtype or target.fp8_dtype
     result = Operand(parse_format(format), stored, layout, group_size)
-    return QuantizeProblem(x.device, target, x.dtype, result, x.shape[-1], given is not None)
+    return QuantizeProblem(x.device, target, x.dtype, result, request.shape(x)[-1], given is not None, gated)
 
 
-def run_quantize(x: torch.Tensor, given: torch.Tensor | None, *request: Any) -> QuantizedTensor:
-    problem = quantize_problem(real_target(x.device), x, given, *request)
-    plan = plan_for(problem) if x.numel() else reference.ReferenceQuantizer().plan(problem)
-    return plan(x, given)
+def run_quantize(x: torch.Tensor, request: Request) -> QuantizedTensor:
+    problem = quantize_problem(real_target(x.device), x, request)
+    plan = plan_for(problem) if x.numel() else reference.quantize_plan(problem)
+    return plan(x, request.given)
+
+
+def _call(x: torch.Tensor, request: Request) -> QuantizedTensor:
+    x = x.detach()
+    if not is_traced(x):
+        return run_quantize(x, request)
+    data, scale, *rest = torch.ops.lowprec.quantize(x, *request)
+    if request.format == "nvfp4":
+        return nvfp4_tensor(data, scale, rest[0], request.layout, request.shape(x), x.dtype)
+    return QuantizedTensor(
+        data, scale, None, parse_format(request.format), LINEAR, request.group_size, x.dtype
+    )
 
 
 def quantize(
@@ -102,69 +131,47 @@ def quantize(
 
     Scales are computed from `x` unless given: `global_scale` for NVFP4, `scale` for FP8.
     """
-    request = checked_request(
-        x,
-        format,
-        global_scale=global_scale,
-        scale=scale,
-        layout=layout,
-        fp8_dtype=fp8_dtype,
-        group_size=group_size,
-        method=method,
-    )
-    x = x.detach()
-    if not is_traced(x):
-        return run_quantize(x, *request)
-    parts = torch.ops.lowprec.quantize(x, *request)
-    _, format, layout, _, group_size = request
-    return unflatten(
-        (parts[0], parts[1], parts[2] if len(parts) > 2 else None, format, layout, group_size), x.dtype
-    )
+    options: dict[str, Any] = {
+        "layout": layout,
+        "fp8_dtype": fp8_dtype,
+        "group_size": group_size,
+        "method": method,
+    }
+    return _call(x, checked_request(x, format, global_scale=global_scale, scale=scale, **options))
 
 
-def _quantize_body(x: torch.Tensor, given: torch.Tensor | None, *request: Any) -> list[torch.Tensor]:
-    checks.check_scale_values("The given scale", given)
-    q = run_quantize(x, given, *request)
+def silu_mul_quantize(x: torch.Tensor, format: Format | str, **options: Any) -> QuantizedTensor:
+    """`quantize(silu(x[..., :K]) * x[..., K:], format, **options)`, with no tensor in between.
+
+    The product is computed in float32 and rounded once to x's dtype.
+    """
+    return _call(x, checked_request(x, format, gated=True, prefix="", **options))
+
+
+def quantize_body(x: torch.Tensor, *arguments: Any) -> list[torch.Tensor]:
+    request = Request(*arguments)
+    checks.check_scale_values("The given scale", request.given)
+    q = run_quantize(x, request)
     return [part.contiguous() for part in (q.data, q.scale, q.global_scale) if part is not None]
 
 
-def _quantize_fake(x: torch.Tensor, *request: Any) -> list[torch.Tensor]:
-    format, stored, _, group_size = quantize_problem(real_target(x.device), x, *request).result
-    assert format is not None
-    scales = scale_shape(format, x.shape, group_size)
+def quantize_fake(x: torch.Tensor, *arguments: Any) -> list[torch.Tensor]:
+    request = Request(*arguments)
+    format, shape = parse_format(request.format), request.shape(x)
+    if format is Format.NVFP4:
+        shapes = (*LAYOUTS[request.layout].part_shapes(shape), ())
+        return [
+            x.new_empty(size, dtype=dtype)
+            for size, dtype in zip(shapes, (torch.uint8, FN, torch.float32), strict=True)
+        ]
+    scales = scale_shape(format, shape, request.group_size)
     if format is Format.FP8_BLOCK and not isinstance(scales[-2], int):
         # torch would compile once for one block of rows and again for several. It asks nothing of an
         # opaque size, which it allows under fullgraph.
         with suppress(DynamicOutputShapeException):
             scales = (*scales[:-2], torch.library.get_ctx().new_dynamic_size(), scales[-1])
-    if format is not Format.NVFP4:
-        return [x.new_empty(x.shape, dtype=stored), x.new_empty(scales, dtype=torch.float32)]
-    data = x.new_empty((*x.shape[:-1], x.shape[-1] // 2), dtype=stored)
-    return [data, x.new_empty(scales, dtype=FN), x.new_empty((), dtype=torch.float32)]
+    stored = request.fp8_dtype or real_target(x.device).fp8_dtype
+    return [x.new_empty(shape, dtype=stored), x.new_empty(scales, dtype=torch.float32)]
 
 
-def dequantize_problem(target: Target, q: QuantizedTensor, dtype: torch.dtype) -> DequantizeProblem:
-    return DequantizeProblem(q.device, target, Operand.of(q), dtype)
-
-
-def _dequantize_body(*arguments: Any) -> torch.Tensor:
-    q = unflatten(arguments[:-1], dtype=arguments[-1])
-    if q.data.numel() == 0:
-        return _dequantize_fake(*arguments)
-    return plan_for(dequantize_problem(real_target(q.device), q, q.dtype))(q).contiguous()
-
-
-def _dequantize_fake(*arguments: Any) -> torch.Tensor:
-    q = unflatten(arguments[:-1], dtype=arguments[-1])
-    return q.data.new_empty(q.shape, dtype=q.dtype)
-
-
-define(
-    "quantize",
-    "(Tensor x, Tensor? scale, str format, str layout, ScalarType? fp8_dtype, int? group) -> Tensor[]",
-    _quantize_body,
-    _quantize_fake,
-)
-define(
-    "dequantize", f"({SCHEMA.format('q')}, ScalarType dtype) -> Tensor", _dequantize_body, _dequantize_fake
-)
+define("quantize", f"(Tensor x, {REQUEST_SCHEMA}) -> Tensor[]", quantize_body, quantize_fake)

@@ -33,11 +33,12 @@ def _backends(operation):
         with lowprec.override(lowprec_backend="reference"):
             x = gaussian(16, 128)
             q = lowprec.quantize(x, "fp8_tensor")
-        call = {"quantize": (lowprec.quantize, x, q.format), "dequantize": (q.dequantize,)}
+        call = {"dequantize": (q.dequantize,), "scaled_mm": (lowprec.scaled_mm, q, q)}.get(operation)
         with lowprec.override(lowprec_backend=f"{operation}={name}"):
-            return lowprec.explain(*call.get(operation, (lowprec.scaled_mm, q, q))).backend == name
+            return lowprec.explain(*call or (getattr(lowprec, operation), x, q.format)).backend == name
 
-    names = [name for name in BACKENDS if runs(name)]
+    # FlashInfer builds for minutes, and rounds in its own way: tests/nvidia holds it to a budget.
+    names = [name for name in BACKENDS if name != "flashinfer" and runs(name)]
     if "triton" in names:
         names.append(pytest.param("triton-as-gfx90a", marks=pytest.mark.amd))
         if real_target(torch.device(DEVICE)).sm > 80:
@@ -60,6 +61,7 @@ def _fixture(operation):
 
 
 quantizer, dequantizer, multiplier = _fixture("quantize"), _fixture("dequantize"), _fixture("scaled_mm")
+fused_quantizer = _fixture("silu_mul_quantize")
 
 
 @pytest.hookimpl(wrapper=True)

@@ -21,6 +21,7 @@ from tests.support import (
     every_format,
     every_fp8_format,
     every_recipe,
+    every_tiled_layout,
     exact_product,
     float64,
     gaussian,
@@ -203,6 +204,19 @@ def test_tiny_and_zero_operands_stay_finite(recipe, m):
     assert (lowprec.scaled_mm(*operands(recipe, 0 * ones(m, 128), 0 * ones(256, 128))) == 0).all()
 
 
+@pytest.mark.parametrize("recipe", ["nvfp4_w4a16", "nvfp4_w4a4", "fp8_w8a16"])
+@pytest.mark.parametrize("m", [256, 2050])
+def test_with_an_outlier_channel_only_a_folded_weight_adds_its_own_rounding(recipe, m):
+    weight = gaussian(256, 128)
+    weight[3] *= 100
+    a, w = operands(recipe, gaussian(m, 128), weight)
+    if m <= 256 or recipe == "nvfp4_w4a4":
+        check(a, w)
+    exact = exact_product(a, w)
+    allowed = 2**-8 * (exact.abs() + float64(a).abs() @ float64(w).abs().T)
+    assert ((float64(lowprec.scaled_mm(a, w)) - exact).abs() <= allowed).all()
+
+
 def test_a_weight_outside_float16_is_not_folded_into_it():
     check(*operands("nvfp4_w4a16", 1000 * gaussian(300, 128, dtype=FP16), 1e-7 * gaussian(256, 128)))
 
@@ -289,3 +303,13 @@ def test_a_real_layer_is_right_and_repeats_bit_for_bit(recipe, m, n, k):
     exact = (a if a is x else a.dequantize()).double() @ w.dequantize().double().T
     assert ((out - exact).norm(dim=1) / exact.norm(dim=1)).max() < 5e-3
     assert all(torch.equal(lowprec.scaled_mm(a, w), out) for _ in range(3))
+
+
+@pytest.mark.nvidia
+@every_tiled_layout
+@few_and_many_rows
+def test_nvfp4_operands_in_any_layout(layout, m):
+    x, w = uneven(2, m, 208), lowprec.quantize(uneven(150, 208), "nvfp4", layout=layout)
+    check(x, w)
+    a = lowprec.quantize(x, "nvfp4", layout=layout)
+    assert torch.equal(check(a, w), lowprec.linear(x, w, activations="nvfp4"))

@@ -82,7 +82,7 @@ def test_a_given_global_scale_is_used(global_scale):
     assert check(uneven(130, 464), "nvfp4", global_scale=global_scale).global_scale == global_scale
 
 
-@pytest.mark.parametrize("group_size", [1, 24, 64, 1000])
+@pytest.mark.parametrize("group_size", [1, 24, 64, 1000, 2**40])
 def test_any_group_size(group_size):
     check(uneven(7, 464), "fp8_group", group_size=group_size)
 

@@ -14,9 +14,9 @@ from triton.backends.compiler import GPUTarget
 
 import lowprec
 from lowprec.backends import portable
-from lowprec.interfaces import Operand
-from lowprec.ops import products, quantization
+from lowprec.ops import decoding, products, quantization
 from lowprec.recipes import RECIPES
+from tests.support import prepared
 
 INSTRUCTIONS = re.compile(
     r"\b(?:wgmma\.mma_async|mma\.sync|tcgen05\.mma|v_mfma|v_wmma|cvt\.rn\.satfinite)[\w.:]*"
@@ -30,7 +30,7 @@ PRODUCTS = [
     ),
     *((recipe, 4096, torch.float16) for recipe in ("nvfp4_w4a16", "fp8_w8a16", "fp8_w8a8", "fp8_w8a8_block")),
     *((recipe, m, torch.float32) for recipe in ("nvfp4_w4a16", "fp8_w8a16") for m in (8, 256)),
-    ("nvfp4_w4a4", 256, torch.bfloat16),
+    *(("nvfp4_w4a4", m, torch.bfloat16) for m in (1, 4096)),
     ("fp8_w8a16", 16, torch.bfloat16),
 ]
 
@@ -47,24 +47,36 @@ def empty(rows, dtype=torch.bfloat16):
     return torch.empty(rows, SIDE, dtype=dtype, device="meta")
 
 
+def quantizer(target, x, format, **options):
+    request = quantization.checked_request(x, format, **options)
+    return portable.TritonQuantizer().plan(quantization.quantize_problem(target, x, request))
+
+
 def cases(target):
+    x = empty(SIDE)
+    yield (
+        "silu_mul_quantize nvfp4",
+        quantizer(target, x, "nvfp4", gated=True, layout="128x4_shuffled"),
+        (x, None),
+    )
+    yield "silu_mul_quantize fp8_group", quantizer(target, x, "fp8_group", gated=True), (x, None)
     for format in lowprec.Format:
-        x = empty(SIDE)
-        request = quantization.checked_request(x, format)
-        plan = portable.TritonQuantizer().plan(quantization.quantize_problem(target, x, *request))
-        yield f"quantize {format}", plan, (x, None)
+        yield f"quantize {format}", quantizer(target, x, format), (x, None)
         q = lowprec.quantize(x, format)
         yield (
             f"dequantize {format}",
-            portable.TritonDequantizer().plan(quantization.dequantize_problem(target, q, x.dtype)),
+            portable.TritonDequantizer().plan(decoding.dequantize_problem(target, q, x.dtype)),
             (q,),
         )
     for recipe, m, dtype in PRODUCTS:
         weights, activations = RECIPES[recipe]
         a = empty(m, dtype) if activations is None else lowprec.quantize(empty(m, dtype), activations)
         w = lowprec.quantize(empty(SIDE), weights)
-        for each in {each.layout: each for each in (w, lowprec.prepare(w))}.values():
-            plan = portable.TritonMM().plan(products.mm_problem(target, Operand.of(a), m, each, None, dtype))
+        # A weight that was prepared for Hopper may be moved to any chip.
+        for each in {
+            each.layout: each for each in (w, lowprec.prepare(w), prepared(w) if m == 64 else w)
+        }.values():
+            plan = portable.TritonMM().plan(products.mm_problem(target, a, each, None, dtype))
             yield f"{recipe} {m} {dtype} {each.layout}", plan, (a, each, None)
 
 

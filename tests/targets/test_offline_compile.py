@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from tests.support import needs_triton
+from tests.support import needs_triton, triton_version
 from tests.test_package import python
 
 KIB = 1024
@@ -29,6 +29,12 @@ TARGETS = {
 }
 
 
+FP4 = {
+    **dict.fromkeys(("sm_100", "sm_103"), r"tcgen05\.mma.*kind::mxf4nvf4"),
+    **dict.fromkeys(("sm_120", "sm_121"), r"mma\.sync.*kind::mxf4nvf4"),
+}
+
+
 @needs_triton
 @pytest.mark.parametrize(
     "arch",
@@ -41,7 +47,12 @@ def test_kernels_compile_to_the_right_instructions_and_fit(arch):
     assert {name: case["shared"] for name, case in report.items() if case["shared"] > shared_memory} == {}
     for name, case in report.items():
         kind, rows, *_ = name.split()
-        if "quantize" not in kind:
+        if "quantize" in kind:
+            converts = any("e2m1x2" in found for found in case["instructions"])
+            assert converts == (arch in FP4 and rows == "nvfp4" and kind != "dequantize"), (name, case)
+        elif kind == "nvfp4_w4a4" and arch in FP4 and (arch != "sm_121" or triton_version() >= (3, 8)):
+            assert any(re.match(FP4[arch], found) for found in case["instructions"]), (name, case)
+        else:
             expected = narrow if "w8a8" in kind else wide
             if arch.startswith("sm") and int(rows) <= 16:
                 expected += f"|{MMA_16}"  # the sliced tiles

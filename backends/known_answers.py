@@ -1,0 +1,83 @@
+"""A tiny problem that a kernel must get right before its first use on a device.
+
+Vendor kernels can fail in silence: FlashInfer's FP4 quantizer returns uninitialised memory on Hopper.
+"""
+
+from typing import Any
+
+import torch
+
+from lowprec.backends import reference
+from lowprec.interfaces import Implementation, MMProblem, Operand, Problem, QuantizeProblem
+from lowprec.layouts import LINEAR
+from lowprec.platform import Target
+from lowprec.tensor import QuantizedTensor
+
+_ROWS, _SIDE, _BATCHES = 16, 256, 2
+# Vendors may round twice, and their approximate reciprocals may move a rare code by one step.
+_PRODUCT_ERROR, _QUANTIZE_ERROR = 2e-2, 5e-2
+
+
+def small(problem: Problem) -> Problem:
+    """The same kind of problem at the size of the check. Sizes aside, its verdict holds for them all."""
+    if isinstance(problem, MMProblem):
+        return problem._replace(n=_SIDE, k=_SIDE, row_bucket=_ROWS)
+    return problem._replace(k=_SIDE) if isinstance(problem, QuantizeProblem) else problem
+
+
+def _values(generator: torch.Generator, *shape: int) -> torch.Tensor:
+    """Magnitudes differ by row and by column, so that a misread scale shows."""
+    rows, columns = (torch.linspace(1, 4, size, device="cpu", dtype=torch.float32) for size in shape[-2:])
+    return (
+        torch.randn(shape, generator=generator, device="cpu", dtype=torch.float32) * rows[:, None] * columns
+    )
+
+
+def _operand(values: torch.Tensor, operand: Operand) -> torch.Tensor | QuantizedTensor:
+    if operand.format is None:
+        return values.to(operand.dtype)
+    problem = QuantizeProblem(values.device, Target("cpu"), values.dtype, operand, values.shape[-1], False)
+    return reference.quantize_plan(problem)(values, None)
+
+
+def _product(plan: Any, problem: MMProblem, generator: torch.Generator) -> tuple[torch.Tensor, torch.Tensor]:
+    batch = (_BATCHES,) if problem.batched else ()
+    a = _operand(_values(generator, *batch, _ROWS, _SIDE), problem.a)
+    w = _operand(_values(generator, *batch, _SIDE, _SIDE), problem.w)
+    assert isinstance(w, QuantizedTensor)
+    bias = (
+        None if problem.bias_dtype is None else (100 * _values(generator, 1, _SIDE)[0]).to(problem.bias_dtype)
+    )
+    result = plan(*(part if part is None else part.to(problem.device) for part in (a, w, bias)))
+    return result.cpu().float(), reference.scaled_mm(a, w, bias, torch.float32)
+
+
+def _round_trip(
+    plan: Any, problem: QuantizeProblem, generator: torch.Generator
+) -> tuple[torch.Tensor, torch.Tensor]:
+    x = _values(generator, _ROWS, 2 * _SIDE if problem.gated else _SIDE).to(problem.dtype)
+    expected = reference.quantize_plan(problem._replace(result=problem.result._replace(layout=LINEAR)))(
+        x, None
+    )
+    scale = expected.scale if expected.global_scale is None else expected.global_scale
+    result = plan(x.to(problem.device), scale.to(problem.device) if problem.static else None)
+    return reference.dequantize(result.to("cpu"), torch.float32), reference.dequantize(
+        expected, torch.float32
+    )
+
+
+def failure(implementation: Implementation[Any, Any], problem: Any) -> str | None:
+    """Why the kernel cannot be trusted with `small(problem)`, or None."""
+    run, bound = (
+        (_product, _PRODUCT_ERROR) if isinstance(problem, MMProblem) else (_round_trip, _QUANTIZE_ERROR)
+    )
+    try:
+        # A generator of its own leaves the program's random numbers as they were.
+        actual, expected = run(implementation.plan(problem), problem, torch.Generator().manual_seed(0))
+        error = ((actual - expected).norm() / expected.norm()).item()
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as raised:
+        cause = str(raised).strip().partition("\n")[0]
+        return f"it raised {type(raised).__name__} in its known-answer check ({cause})"
+    return None if error < bound else f"it failed its known-answer check (relative error {error:.2g})"

@@ -1,0 +1,181 @@
+"""The `flashinfer` backend. FlashInfer compiles each kernel with nvcc at its first use."""
+
+import importlib
+import inspect
+import re
+import warnings
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from lowprec.backends.memory import dense
+from lowprec.backends.nvidia import fp4_unit_limits, spark
+from lowprec.backends.reference.nvfp4 import global_scale_of
+from lowprec.envconfig import state
+from lowprec.envconfig.settings import Settings, forced_backend
+from lowprec.errors import LowprecWarning
+from lowprec.formats import FN, NVFP4_BLOCK, Format
+from lowprec.interfaces import (
+    MMPlan,
+    MMProblem,
+    Problem,
+    QuantizePlan,
+    QuantizeProblem,
+    Quantizer,
+    ScaledMM,
+    unmet,
+)
+from lowprec.layouts import LAYOUTS, LINEAR, SCALE_TILE_COLUMNS, SWIZZLED
+from lowprec.platform import target_of
+from lowprec.tensor import QuantizedTensor, nvfp4_tensor, rearranged
+
+NAME = "flashinfer"
+_ITS_LAYOUTS = {LINEAR: "layout_linear", SWIZZLED: "layout_128x4", "8x4": "layout_8x4"}
+_BMM_CHIPS = (89, 90, 100, 103, 120, 121)
+# Older ones fold padded scales into rows of the unpadded width, and raise where that does not divide.
+_PADS_COLUMNS_SINCE = (0, 6, 18)
+_FORGETS_ROW_PADDING = (NAME, "forgets row padding")
+
+
+def _library() -> Any:
+    return importlib.import_module(NAME)
+
+
+def _unavailable(function: str) -> list[str]:
+    """Asked last, because the import takes seconds."""
+    try:
+        library = _library()
+    except Exception as error:
+        if isinstance(error, ModuleNotFoundError) and error.name == NAME:
+            return ["the flashinfer package is not installed; lowprec's flashinfer extra brings it"]
+        return [f"the flashinfer package is broken ({type(error).__name__}: {error})"]
+    return unmet((hasattr(library, function), f"the installed flashinfer has no {function}"))
+
+
+def _is_asked_for(problem: Problem, settings: Settings) -> bool:
+    return forced_backend(settings, problem.operation, problem.format) == NAME
+
+
+def _made_current(device: torch.device) -> AbstractContextManager[Any]:
+    """FlashInfer moves tensors to the current device."""
+    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+
+
+class _Quantize:
+    def __init__(self, problem: QuantizeProblem) -> None:
+        library, snapshot = _library(), state.current()
+        self.function, self.findings, self.device = library.nvfp4_quantize, snapshot.findings, problem.device
+        self.wanted = problem.result.layout or LINEAR
+        # Its own shuffle refuses ragged shapes, and it has no sm103.
+        self.layout = self.wanted if self.wanted in _ITS_LAYOUTS else LINEAR
+        self.fenced = spark.is_fenced(target_of(problem.device), snapshot.settings)
+        self.options = {
+            "sfLayout": getattr(library.SfLayout, _ITS_LAYOUTS[self.layout]),
+            "enable_pdl": False if self.fenced else None,
+        }
+        if "nvfp4_4over6" in inspect.signature(self.function).parameters:
+            # Left out, an environment variable could change the arithmetic.
+            self.options["nvfp4_4over6"] = None
+        version = tuple(map(int, re.findall(r"\d+", getattr(library, "__version__", ""))[:3]))
+        needs_columns = self.layout != LINEAR and (0, 0, 0) < version < _PADS_COLUMNS_SINCE
+        self.extra_columns = -problem.k % (SCALE_TILE_COLUMNS * NVFP4_BLOCK) if needs_columns else 0
+
+    def _once(
+        self, rows: torch.Tensor, g: torch.Tensor, extra_rows: int
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        padded = (
+            F.pad(rows, (0, self.extra_columns, 0, extra_rows)) if extra_rows or self.extra_columns else rows
+        )
+        with _made_current(self.device), spark.fence(self.device) if self.fenced else nullcontext():
+            data, scale = self.function(padded, g.view(1), **self.options)
+        return data[: len(rows), : rows.shape[1] // 2].contiguous(), scale
+
+    def __call__(self, x: torch.Tensor, given: torch.Tensor | None) -> QuantizedTensor:
+        rows, g = dense(x).view(-1, x.shape[-1]), global_scale_of(x) if given is None else given.clone()
+        layout = LAYOUTS[self.layout]
+        data_shape, scale_shape = layout.part_shapes(x.shape)
+        missing_rows, pads = -len(rows) % layout.tile_rows, _FORGETS_ROW_PADDING in self.findings
+        data, scale = self._once(rows, g, missing_rows if pads else 0)
+        # Against the padded width: with 255 rows of 129 scales, 255 x 132 bytes exceed 256 x 129.
+        if missing_rows and not pads and scale.numel() < scale_shape[0] * scale_shape[1]:
+            self.findings[_FORGETS_ROW_PADDING] = True
+            message = (
+                "This FlashInfer does not pad the rows of its scales, so its inputs are padded; upgrade it."
+            )
+            warnings.warn(message, LowprecWarning, stacklevel=2)
+            data, scale = self._once(rows, g, missing_rows)
+        q = nvfp4_tensor(data.view(data_shape), scale.view(scale_shape), g, self.layout, x.shape, x.dtype)
+        return rearranged(q, self.wanted)
+
+
+class FlashInferQuantizer(Quantizer):
+    """`nvfp4_quantize`. Its approximate reciprocals may move a rare code, and it does not mark NaN."""
+
+    def why_not(self, problem: QuantizeProblem, settings: Settings) -> list[str]:
+        arch = problem.target.arch
+        return unmet(
+            (problem.format is Format.NVFP4, "it quantizes only to nvfp4"),
+            # Below Blackwell it runs without an error, and writes nothing.
+            (problem.target.has_fp4_unit, f"its quantizer needs Blackwell, not {arch}"),
+            (problem.dtype.itemsize == 2, "its quantizer takes only 16-bit input"),
+            (_is_asked_for(problem, settings), "a vendor's quantizer runs only if LOWPREC_BACKEND names it"),
+        ) or _unavailable("nvfp4_quantize")
+
+    def plan(self, problem: QuantizeProblem) -> QuantizePlan:
+        return _Quantize(problem)
+
+
+def _mm_fp4(function: Any, a: QuantizedTensor, w: QuantizedTensor, dtype: torch.dtype) -> torch.Tensor:
+    a, w = rearranged(a, SWIZZLED), rearranged(w, SWIZZLED)
+    assert a.global_scale is not None and w.global_scale is not None
+    alpha = (a.global_scale * w.global_scale).reciprocal_().view(1)
+    a_scale, w_scale = (dense(q.scale).view(torch.uint8) for q in (a, w))
+    return function(
+        dense(a.data), dense(w.data).T, a_scale, w_scale.T, alpha=alpha, out_dtype=dtype, backend="cutlass"
+    )
+
+
+def _bmm_fp8(function: Any, a: QuantizedTensor, w: QuantizedTensor, dtype: torch.dtype) -> torch.Tensor:
+    left, right = (dense(q.data).view(-1, *q.shape[-2:]) for q in (a, w))
+    out = function(left, right.mT, dense(a.scale), dense(w.scale), dtype=dtype, backend="cublas")
+    return out.view(*a.shape[:-1], -1)
+
+
+class FlashInferMM(ScaledMM):
+    """`mm_fp4` and `bmm_fp8`. Neither takes a bias, so that is added after their rounding."""
+
+    def why_not(self, problem: MMProblem, settings: Settings) -> list[str]:
+        if problem.is_w4a4:
+            reasons = fp4_unit_limits(problem) + unmet(
+                (not problem.batched, "it has no batched NVFP4 product"),
+                (problem.n % 32 == 0 and problem.k % 32 == 0, "N and K are not multiples of 32"),
+            )
+            return reasons or _unavailable("mm_fp4")
+        if not problem.a.format == problem.w.format == Format.FP8_TENSOR:
+            return ["it multiplies only nvfp4 by nvfp4 and fp8_tensor by fp8_tensor"]
+        return unmet(
+            (problem.target.sm in _BMM_CHIPS, f"it has no FP8 product on {problem.target.arch}"),
+            (problem.a.dtype == problem.w.dtype == FN, f"it multiplies only {FN}"),
+            (problem.out_dtype.itemsize == 2, "its FP8 product has 16-bit output only"),
+            (problem.n % 16 == 0 and problem.k % 16 == 0, "N and K are not multiples of 16"),
+            (problem.batched or _is_asked_for(problem, settings), "torch has the same kernel with no build"),
+        ) or _unavailable("bmm_fp8")
+
+    def plan(self, problem: MMProblem) -> MMPlan:
+        library = _library()
+        product = partial(_mm_fp4, library.mm_fp4) if problem.is_w4a4 else partial(_bmm_fp8, library.bmm_fp8)
+
+        def run(a: Any, w: QuantizedTensor, bias: torch.Tensor | None) -> torch.Tensor:
+            with _made_current(problem.device):
+                out = product(a, w, problem.out_dtype)
+            return out if bias is None else out.add_(bias)
+
+        return run
+
+
+def drawbacks(problem: Problem, settings: Settings) -> list[str]:
+    fenced = problem.format is Format.NVFP4 and spark.is_fenced(problem.target, settings)
+    return ["on DGX Spark its NVFP4 path needs a completion fence, which CUDA graphs cannot capture"] * fenced

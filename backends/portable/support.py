@@ -1,0 +1,33 @@
+"""What the installed Triton can do on a chip."""
+
+import importlib
+import os
+
+from lowprec.interfaces import unmet
+from lowprec.platform import Target
+
+_OLDEST_SM = 80
+_OLDEST_TRITON = (3, 6)
+# The first version whose dot_scaled compiles NVFP4 to the chip's FP4 instruction.
+_NATIVE_FP4_SINCE = {100: (3, 6), 103: (3, 6), 120: (3, 6), 121: (3, 8)}
+
+
+def _version() -> tuple[int, ...]:
+    return tuple(int(part) for part in importlib.import_module("triton").__version__.split(".")[:2])
+
+
+def cannot_launch(target: Target) -> list[str]:
+    if target.vendor is None and not (target.arch == "cpu" and os.environ.get("TRITON_INTERPRET") == "1"):
+        return [f"Triton needs an NVIDIA or AMD GPU, not {target.arch}"]
+    try:
+        version = _version()
+    except Exception as error:
+        return [f"Triton cannot be imported ({error})"]
+    return unmet(
+        (version >= _OLDEST_TRITON, "Triton is older than {}.{}".format(*_OLDEST_TRITON)),
+        (target.vendor != "nvidia" or target.sm >= _OLDEST_SM, f"{target.arch} is older than Ampere"),
+    )
+
+
+def multiplies_fp4_natively(target: Target) -> bool:
+    return target.sm in _NATIVE_FP4_SINCE and _version() >= _NATIVE_FP4_SINCE[target.sm]

@@ -1,0 +1,215 @@
+"""The NVFP4 functions."""
+
+import math
+from contextlib import nullcontext
+from enum import IntEnum
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from lowprec import checks, ops
+from lowprec.backends.nvidia import spark
+from lowprec.backends.reference.numerics import divide, largest
+from lowprec.envconfig.state import settings
+from lowprec.errors import ArgumentError
+from lowprec.formats import FN, NVFP4_AMAX_FLOOR, NVFP4_MAX
+from lowprec.layouts import LAYOUTS, LINEAR, SCALE_TILE_COLUMNS, SWIZZLED, TiledScales
+from lowprec.ops import quantization
+from lowprec.ops.library import define
+from lowprec.platform import target_of
+from lowprec.tensor import QuantizedTensor, check_nvfp4_width
+
+Pair = tuple[torch.Tensor, torch.Tensor]
+_SCALE_DTYPES = (torch.int32, torch.uint8, FN)
+_MOST_ROWS_FOR_8X4 = 32
+
+
+class SfLayout(IntEnum):
+    layout_128x4 = 0
+    layout_8x4 = 1
+    layout_linear = 2
+
+
+_SF_LAYOUTS = (SWIZZLED, "8x4", LINEAR)
+
+
+def _rows(name: str, x: torch.Tensor) -> torch.Tensor:
+    checks.check_float_tensor(name, x)
+    return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+
+
+def _check_buffer(
+    name: str, buffer: torch.Tensor, content: torch.Tensor, dtypes: tuple[torch.dtype, ...]
+) -> None:
+    checks.check_tensor(name, buffer)
+    checks.check_device(name, buffer.device, "the input", content.device)
+    if buffer.dtype not in dtypes:
+        raise ArgumentError(f"{name} must be one of {dtypes}, not {buffer.dtype}.")
+    size = buffer.numel() * buffer.element_size()
+    if size != content.numel():
+        raise ArgumentError(
+            f"{name} has {size} bytes, but the result has {content.numel()}, as {tuple(content.shape)}; "
+            "create_fp4_output_tensors makes buffers of the right size."
+        )
+
+
+def _fill(buffer: torch.Tensor, content: torch.Tensor) -> None:
+    buffer.copy_(content.reshape(-1).view(buffer.dtype).view(buffer.shape))
+
+
+def _store(q: QuantizedTensor, names: tuple[str, str], data: Any, scale: Any) -> None:
+    """Both buffers are checked before either is written."""
+    _check_buffer(names[0], data, q.data, (torch.uint8,))
+    _check_buffer(names[1], scale, q.scale, _SCALE_DTYPES)
+    _fill(data, q.data)
+    _fill(scale, q.scale)
+
+
+def create_fp4_output_tensors(
+    m: int, n: int, device: torch.device, is_sf_swizzled_layout: bool, padded_n: int | None = None
+) -> Pair:
+    """Uninitialised buffers for the codes and the scales of an m by n input."""
+    width = _padded_width(n, padded_n)
+    data, scale = LAYOUTS[SWIZZLED if is_sf_swizzled_layout else LINEAR].part_shapes((m, width))
+    if is_sf_swizzled_layout:
+        scales = torch.empty((scale[0], scale[1] // SCALE_TILE_COLUMNS), dtype=torch.int32, device=device)
+    else:
+        scales = torch.empty(scale, dtype=torch.uint8, device=device)
+    return torch.empty(data, dtype=torch.uint8, device=device), scales
+
+
+def _padded_width(n: int, padded_n: int | None) -> int:
+    width = n if padded_n is None else padded_n
+    if width < n:
+        raise ArgumentError(f"padded_n is {padded_n}, less than the input's width of {n}.")
+    check_nvfp4_width(n)
+    check_nvfp4_width(width)
+    return width
+
+
+def scaled_fp4_quant(
+    input: torch.Tensor,
+    input_global_scale: torch.Tensor,
+    is_sf_swizzled_layout: bool = True,
+    backend: str = "none",
+    padded_n: int | None = None,
+    *,
+    output: torch.Tensor | None = None,
+    output_scale: torch.Tensor | None = None,
+) -> Pair:
+    """Codes [M, K/2] and float8 scales, in `output` and `output_scale` if those are given."""
+    rows = _rows("input", input)
+    width = _padded_width(rows.shape[1], padded_n)
+    if padded_n is not None:
+        rows = F.pad(rows, (0, width - rows.shape[1]))
+    layout = SWIZZLED if is_sf_swizzled_layout else LINEAR
+    if "trtllm" in backend and len(rows) <= _MOST_ROWS_FOR_8X4:
+        layout = "8x4"
+    q = ops.quantize(rows, "nvfp4", global_scale=input_global_scale, layout=layout)
+    if output is None and output_scale is None:
+        return q.data, q.scale
+    _store(q, ("output", "output_scale"), output, output_scale)
+    assert output is not None and output_scale is not None
+    return output, output_scale.view(FN)
+
+
+def scaled_fp4_quant_sm103(input: torch.Tensor, input_global_scale: torch.Tensor) -> Pair:
+    """Codes, and int32 scales in the sm103 layout, which no vendor product reads."""
+    q = ops.quantize(_rows("input", input), "nvfp4", global_scale=input_global_scale, layout="sm103")
+    return q.data, q.scale.view(torch.int32)
+
+
+def silu_and_mul_nvfp4_quant(
+    result: torch.Tensor,
+    result_block_scale: torch.Tensor,
+    input: torch.Tensor,
+    input_global_scale: torch.Tensor,
+) -> None:
+    """Fill the two buffers, padding included, with the codes and 128x4 scales of silu(gate) * up."""
+    q = ops.silu_mul_quantize(
+        _rows("input", input), "nvfp4", global_scale=input_global_scale, layout=SWIZZLED
+    )
+    _store(q, ("result", "result_block_scale"), result, result_block_scale)
+
+
+def _convert(dst: torch.Tensor, src: torch.Tensor, old: str, new: str) -> None:
+    checks.check_tensor("src", src)
+    source, target = LAYOUTS[old], LAYOUTS[new]
+    assert isinstance(source, TiledScales) and isinstance(target, TiledScales)
+    tile_bytes = source.tile_rows * SCALE_TILE_COLUMNS
+    if src.dtype not in _SCALE_DTYPES or src.numel() * src.element_size() % tile_bytes:
+        raise ArgumentError(
+            f"src must be whole tiles of {tile_bytes} scales, not {tuple(src.shape)} {src.dtype}."
+        )
+    # Bytes move only within their tile, so any buffer can be read as one column of tiles.
+    tiles = src.reshape(-1).view(torch.uint8).view(-1, SCALE_TILE_COLUMNS)
+    converted = target.reorder(source.reorder(tiles, back=True), back=False)
+    _check_buffer("dst", dst, converted, _SCALE_DTYPES)
+    _fill(dst, converted)
+
+
+def convert_sf_layout_sm100_to_sm103(dst: torch.Tensor, src: torch.Tensor) -> None:
+    _convert(dst, src, SWIZZLED, "sm103")
+
+
+def convert_sf_layout_sm103_to_sm100(dst: torch.Tensor, src: torch.Tensor) -> None:
+    _convert(dst, src, "sm103", SWIZZLED)
+
+
+def cutlass_scaled_fp4_mm(
+    a: torch.Tensor,
+    b: torch.Tensor,
+    block_scale_a: torch.Tensor,
+    block_scale_b: torch.Tensor,
+    alpha: torch.Tensor,
+    out_dtype: torch.dtype,
+    bias: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """alpha * a @ b.T + bias, for codes [M, K/2] and [N, K/2] with 128x4 scales."""
+    checks.check_tensor("a", a)
+    global_scale = checks.as_scale("alpha", alpha, (), a.device).reciprocal()
+    left = QuantizedTensor.from_parts(a, block_scale_a, "nvfp4", global_scale=global_scale, layout=SWIZZLED)
+    right = QuantizedTensor.from_parts(b, block_scale_b, "nvfp4", global_scale=1, layout=SWIZZLED)
+    return ops.scaled_mm(left, right, bias, out_dtype)
+
+
+def nvfp4_global_scale(x: torch.Tensor) -> torch.Tensor:
+    """2688 / amax, of shape []. NaN counts as 0 and Inf as float32's largest, unlike in `quantize`."""
+    checks.check_float_tensor("x", x)
+    return torch.ops.lowprec.global_scale(x.detach())
+
+
+def _global_scale_body(x: torch.Tensor) -> torch.Tensor:
+    return divide(NVFP4_MAX, largest(x.float().abs().nan_to_num_()).clamp(min=NVFP4_AMAX_FLOOR))
+
+
+def nvfp4_quantize_fenced(
+    x: torch.Tensor, global_sf: torch.Tensor, sf_layout: int, do_shuffle: bool = False
+) -> Pair:
+    """Codes and uint8 scales. On DGX Spark it returns only when they are complete, on any backend."""
+    if sf_layout not in (0, 1, 2) or (do_shuffle and sf_layout != SfLayout.layout_128x4):
+        raise ArgumentError(
+            f"sf_layout must be an SfLayout, and layout_128x4 with do_shuffle, not {sf_layout!r}."
+        )
+    layout = "128x4_shuffled" if do_shuffle else _SF_LAYOUTS[sf_layout]
+    request = quantization.checked_request(x, "nvfp4", global_scale=global_sf, layout=layout)
+    data, scale, _ = torch.ops.lowprec.quantize_fenced(x.detach(), *request)
+    return data, scale.view(torch.uint8).reshape(math.prod(scale.shape[:-1]), scale.shape[-1])
+
+
+def _fenced_body(x: torch.Tensor, *request: Any) -> list[torch.Tensor]:
+    with spark.fence(x.device) if spark.is_fenced(target_of(x.device), settings()) else nullcontext():
+        return quantization.quantize_body(x, *request)
+
+
+define(
+    "quantize_fenced",
+    f"(Tensor x, {quantization.REQUEST_SCHEMA}) -> Tensor[]",
+    _fenced_body,
+    quantization.quantize_fake,
+)
+# As an operator, it divides exactly under torch.compile too.
+define(
+    "global_scale", "(Tensor x) -> Tensor", _global_scale_body, lambda x: x.new_empty((), dtype=torch.float32)
+)

@@ -1,0 +1,60 @@
+"""A linear layer for quantization-aware training."""
+
+import math
+from typing import Any
+
+import torch
+
+from lowprec import checks, ops
+from lowprec.layouts import SWIZZLED
+from lowprec.nn.linear import autocast_dtype
+from lowprec.tensor import check_nvfp4_width
+
+
+class _StraightThrough(torch.autograd.Function):
+    """W4A4 forward. Backward, the gradients of the product as if nothing had been quantized."""
+
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+        ctx.save_for_backward(x, weight)
+        a, w = ops.quantize(x, "nvfp4", layout=SWIZZLED), ops.quantize(weight, "nvfp4", layout=SWIZZLED)
+        return ops.scaled_mm(a, w, bias)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        needs_x, needs_weight, needs_bias = ctx.needs_input_grad
+        return (
+            gradient @ weight if needs_x else None,
+            gradient.T @ x if needs_weight else None,
+            gradient.sum(0) if needs_bias else None,
+        )
+
+
+class QATLinear(torch.nn.Linear):
+    """A `torch.nn.Linear` that quantizes its input and its weight to NVFP4 at every call.
+
+    It computes in 16 bits: in autocast's type, else in the input's. Outside autocast a float32 input is
+    computed in bfloat16 and gives a float32 result.
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        check_nvfp4_width(in_features)
+        super().__init__(in_features, out_features, bias, device, dtype)
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        checks.check_float_tensor("input", input)
+        result_dtype = autocast_dtype(input) or input.dtype
+        dtype = torch.bfloat16 if result_dtype == torch.float32 else result_dtype
+        rows = input.reshape(math.prod(input.shape[:-1]), input.shape[-1]).to(dtype)
+        out = _StraightThrough.apply(
+            rows, self.weight.to(dtype), None if self.bias is None else self.bias.to(dtype)
+        )
+        return out.view(*input.shape[:-1], self.out_features).to(result_dtype)

@@ -1,0 +1,125 @@
+"""Strict doubles of the Blackwell kernels. They compute real results, and refuse what the real ones refuse
+or misread. Scales are placed and found by the published offsets, not by the library's own layouts."""
+
+import enum
+import functools
+import types
+
+import torch
+import torch.nn.functional as F
+
+from lowprec.backends.reference import nvfp4
+from lowprec.interfaces import Operand
+from tests.oracle import scale_offset
+from tests.support import BF16, FN, FP16, FP32
+
+LINEAR = Operand("nvfp4", torch.uint8, "linear", 16)
+
+
+def up(count, size):
+    return -(-count // size) * size
+
+
+def offsets(layout, rows, columns, device):
+    row, column = torch.arange(rows, device=device)[:, None], torch.arange(columns, device=device)
+    return scale_offset(layout, row, column, columns)
+
+
+def e2m1(data):
+    codes = torch.stack((data & 15, data >> 4), -1).flatten(-2).float()
+    magnitude = codes % 8
+    return torch.where(magnitude <= 4, magnitude / 2, torch.where(magnitude < 7, magnitude - 2, 6)) * (
+        1 - 2 * (codes // 8)
+    )
+
+
+def decode(data, scale):
+    """Dense rows with 128x4 scales, which are read as raw memory."""
+    rows, blocks = len(data), data.shape[1] // 8
+    assert data.is_contiguous() and scale.is_contiguous() and data.data_ptr() % 16 == 0
+    assert scale.numel() == up(rows, 128) * up(blocks, 4)
+    scales = scale.view(torch.uint8).flatten()[offsets("128x4", rows, blocks, data.device)].view(FN).float()
+    return e2m1(data.view(torch.uint8)) * scales.repeat_interleave(16, 1)
+
+
+def recorded(method):
+    @functools.wraps(method)
+    def call(self, *arguments, **options):
+        self.calls.append((method.__name__, arguments, options))
+        return method(self, *arguments, **options)
+
+    return call
+
+
+class FlashInfer(types.ModuleType):
+    class SfLayout(enum.Enum):
+        layout_128x4, layout_8x4, layout_linear = range(3)
+
+    def __init__(self, version="0.7.2", pads_rows=True):
+        super().__init__("flashinfer")
+        self.__version__, self.pads_rows, self.calls = version, pads_rows, []
+
+    def options_of(self, function):
+        return [options for name, _, options in self.calls if name == function]
+
+    @recorded
+    def nvfp4_quantize(self, a, a_global_sf, *, sfLayout, enable_pdl=None):
+        assert a.dtype in (BF16, FP16) and a.ndim >= 2 and a.is_contiguous() and a.stride(-2) != 1
+        assert (a_global_sf.dtype, a_global_sf.numel(), a_global_sf.device) == (FP32, 1, a.device)
+        q = nvfp4.quantize(a, a_global_sf.view(()), LINEAR)
+        scale, layout = q.scale.view(torch.uint8), sfLayout.name.removeprefix("layout_")
+        if layout == "linear":
+            return q.data, scale
+        rows, blocks = scale.shape
+        tiled = scale.new_zeros(up(rows, int(layout[:-2])), up(blocks, 4))
+        tiled.view(-1)[offsets(layout, rows, blocks, a.device)] = scale
+        tiled = tiled if self.pads_rows else tiled[:rows]
+        return q.data, tiled.reshape(-1, blocks) if self.__version__ == "0.6.7" else tiled
+
+    @recorded
+    def mm_fp4(self, a, b, a_descale, b_descale, *, alpha, out_dtype, backend):
+        assert backend == "cutlass" and out_dtype in (BF16, FP16)
+        assert a.dtype == b.dtype == torch.uint8 and a.ndim == b.ndim == 2
+        assert a.shape[1] % 16 == 0 and b.shape[1] % 32 == 0
+        assert (alpha.dtype, alpha.numel()) == (FP32, 1)
+        return (decode(a, a_descale) @ decode(b.T, b_descale.T).T * alpha).to(out_dtype)
+
+    @recorded
+    def bmm_fp8(self, A, B, A_scale, B_scale, *, dtype, backend):
+        assert backend == "cublas" and dtype in (BF16, FP16)
+        assert (
+            A.dtype == B.dtype == FN and A.ndim == B.ndim == 3 and A.is_contiguous() and B.mT.is_contiguous()
+        )
+        assert A_scale.numel() == B_scale.numel() == 1 and A.shape[2] % 16 == B.shape[2] % 16 == 0
+        return (A.float() @ B.float() * A_scale * B_scale).to(dtype)
+
+
+def torch_scaled_mm(
+    mat_a, mat_b, scale_a, recipe_a, scale_b, recipe_b, swizzle_a, swizzle_b, bias, output_dtype
+):
+    """`torch.nn.functional.scaled_mm` with two-level NVFP4 scales, which both multiply."""
+    assert (
+        mat_a.dtype == mat_b.dtype == torch.float4_e2m1fn_x2
+        and mat_a.shape[1] % 16 == mat_b.shape[1] % 16 == 0
+    )
+    assert recipe_a == recipe_b == [F.ScalingType.BlockWise1x16, F.ScalingType.TensorWise]
+    assert swizzle_a[0] == swizzle_b[0] == F.SwizzleType.SWIZZLE_32_4_4
+    assert all(
+        (block.dtype, outer.dtype, outer.numel()) == (FN, FP32, 1) for block, outer in (scale_a, scale_b)
+    )
+    assert bias is None or bias.dtype == output_dtype != FP32
+    out = decode(mat_a, scale_a[0]) @ decode(mat_b.t(), scale_b[0]).T * scale_a[1] * scale_b[1]
+    return (out if bias is None else out + bias).to(output_dtype)
+
+
+def interpreted_dot_scaled(builder, lhs, lhs_scale, lhs_format, rhs, rhs_scale, rhs_format, *rest):
+    """`tl.dot_scaled` as Triton documents it. Its interpreter takes all scales for E8M0."""
+
+    def values(data, scale):
+        scales = torch.tensor(scale.data.copy()).view(torch.uint8).view(FN).float()
+        return e2m1(torch.tensor(data.copy())) * scales.repeat_interleave(16, 1)
+
+    sums = rest[-1]
+    return type(sums)(
+        sums.data + (values(lhs.data, lhs_scale) @ values(rhs.data.T, rhs_scale).T).numpy(), sums.dtype
+    )
