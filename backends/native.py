@@ -1,5 +1,8 @@
 """The `torch` backend: torch's scaled_mm, which is cuBLASLt, CUTLASS or hipBLASLt."""
 
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 
 import torch
@@ -11,6 +14,7 @@ from lowprec.envconfig.settings import Settings
 from lowprec.formats import FP8_BLOCK, FP8_DTYPES, Format
 from lowprec.interfaces import MMPlan, MMProblem, ScaledMM, unmet
 from lowprec.layouts import SWIZZLED
+from lowprec.platform import is_capturing
 from lowprec.tensor import QuantizedTensor, rearranged
 
 _ROWWISE_NVIDIA = (89, 90, 100, 103, 120, 121)
@@ -95,6 +99,28 @@ def _blockwise(
     return out[: len(a.data)]
 
 
+class _SharedAlpha:
+    """Before 2.14, torch passes the global scales of all NVFP4 products through one buffer on the GPU."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._last_user: torch.cuda.Stream | None = None
+
+    @contextmanager
+    def taken(self, device: torch.device) -> Iterator[None]:
+        """Order this product after the last one, if that ran in another stream."""
+        with self._lock:
+            if torch.__version__ < "2.14" and device.type == "cuda" and not is_capturing(device):
+                stream = torch.cuda.current_stream(device)
+                if self._last_user is not None and self._last_user != stream:
+                    stream.wait_stream(self._last_user)
+                self._last_user = stream
+            yield
+
+
+_alpha = _SharedAlpha()
+
+
 def _nvfp4(
     a: QuantizedTensor, w: QuantizedTensor, bias: torch.Tensor | None, dtype: torch.dtype
 ) -> torch.Tensor:
@@ -107,9 +133,10 @@ def _nvfp4(
     levels = [F.ScalingType.BlockWise1x16, F.ScalingType.TensorWise]
     swizzles = [F.SwizzleType.SWIZZLE_32_4_4, F.SwizzleType.NO_SWIZZLE]
     bias = None if bias is None else dense(bias)
-    return F.scaled_mm(
-        a_data, w_data.t(), a_scales, levels, w_scales, levels, swizzles, swizzles, bias, dtype
-    )
+    with _alpha.taken(a.device):
+        return F.scaled_mm(
+            a_data, w_data.t(), a_scales, levels, w_scales, levels, swizzles, swizzles, bias, dtype
+        )
 
 
 def _shared_limits(problem: MMProblem, k_multiple: int) -> list[str]:

@@ -59,9 +59,7 @@ def main(name: str = "distilbert/distilgpt2", steps: str = "60") -> None:
         schedule.step()
         if step % 10 == 0:
             print(f"step {step}: KL {loss.item():.3f}", flush=True)
-    print(
-        f"KL from the original on held-out text, in nvfp4_w4a4: {before:.3f} before, {score(student):.3f} after"
-    )
+    print(f"KL on held-out text in nvfp4_w4a4: {before:.3f} before, {score(student):.3f} after")
 
 
 if __name__ == "__main__":

@@ -84,11 +84,14 @@ def main(name: str = "sentence-transformers/all-MiniLM-L6-v2") -> None:
             embeddings = embed(on_gpu, batch)
             layer_error, backends = compare_layers(on_gpu, on_cpu, batch)
             drift = distance(embeddings, cpu_embeddings)
+            # Another attention routine changes only roundings, and shows how far those alone carry.
+            on_cpu.set_attn_implementation("eager")
+            rounding = distance(embed(on_cpu, batch), cpu_embeddings)
             against_cpu = (
-                f"; GPU from CPU {drift:.4f}, in one layer {layer_error:.4f}"
+                f"; GPU from CPU {drift:.4f} (rounding alone {rounding:.4f}), in one layer {layer_error:.4f}"
                 f"; on {' and '.join(sorted(map(str, backends)))}"
             )
-            if not layer_error < BF16_STEP or "reference" in backends:
+            if not (layer_error < BF16_STEP and drift < 2 * rounding) or "reference" in backends:
                 sys.exit(f"{recipe} fails{against_cpu}")
         found = f"{pairs_found(embeddings)} of {len(PAIRS)} pairs found"
         print(f"{recipe}: {found}; from the original {distance(embeddings, expected):.4f}{against_cpu}")

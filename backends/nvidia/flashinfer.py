@@ -36,7 +36,7 @@ NAME = "flashinfer"
 _ITS_LAYOUTS = {LINEAR: "layout_linear", SWIZZLED: "layout_128x4", "8x4": "layout_8x4"}
 _BMM_CHIPS = (89, 90, 100, 103, 120, 121)
 # Older ones fold padded scales into rows of the unpadded width, and raise where that does not divide.
-_PADS_COLUMNS_SINCE = (0, 6, 18)
+_PADS_COLUMNS_SINCE = (0, 6, 8)
 _FORGETS_ROW_PADDING = (NAME, "forgets row padding")
 
 
@@ -62,6 +62,16 @@ def _is_asked_for(problem: Problem, settings: Settings) -> bool:
 def _made_current(device: torch.device) -> AbstractContextManager[Any]:
     """FlashInfer moves tensors to the current device."""
     return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+
+
+def _settled(scale: torch.Tensor) -> torch.Tensor:
+    """Queue one more kernel after the one that wrote `scale`.
+
+    FlashInfer starts its kernels while the previous one finishes. `mm_fp4`, and its quantizer before
+    0.7.2, read their scale before they wait for that one.
+    """
+    scale.neg()
+    return scale.view(1)
 
 
 class _Quantize:
@@ -90,7 +100,7 @@ class _Quantize:
             F.pad(rows, (0, self.extra_columns, 0, extra_rows)) if extra_rows or self.extra_columns else rows
         )
         with _made_current(self.device), spark.fence(self.device) if self.fenced else nullcontext():
-            data, scale = self.function(padded, g.view(1), **self.options)
+            data, scale = self.function(padded, _settled(g), **self.options)
         return data[: len(rows), : rows.shape[1] // 2].contiguous(), scale
 
     def __call__(self, x: torch.Tensor, given: torch.Tensor | None) -> QuantizedTensor:
@@ -131,10 +141,16 @@ class FlashInferQuantizer(Quantizer):
 def _mm_fp4(function: Any, a: QuantizedTensor, w: QuantizedTensor, dtype: torch.dtype) -> torch.Tensor:
     a, w = rearranged(a, SWIZZLED), rearranged(w, SWIZZLED)
     assert a.global_scale is not None and w.global_scale is not None
-    alpha = (a.global_scale * w.global_scale).reciprocal_().view(1)
+    alpha = (a.global_scale * w.global_scale).reciprocal()
     a_scale, w_scale = (dense(q.scale).view(torch.uint8) for q in (a, w))
     return function(
-        dense(a.data), dense(w.data).T, a_scale, w_scale.T, alpha=alpha, out_dtype=dtype, backend="cutlass"
+        dense(a.data),
+        dense(w.data).T,
+        a_scale,
+        w_scale.T,
+        alpha=_settled(alpha),
+        out_dtype=dtype,
+        backend="cutlass",
     )
 
 

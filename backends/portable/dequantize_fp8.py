@@ -7,8 +7,8 @@ import triton
 import triton.language as tl
 
 from lowprec.backends.memory import as_rows
-from lowprec.backends.portable.launch import launch, tile_columns
-from lowprec.backends.portable.numerics import decode_e4m3, narrow, sm_of
+from lowprec.backends.portable.launch import launch, tile_columns, wait_for_previous_kernel
+from lowprec.backends.portable.numerics import decode_e4m3, narrow
 from lowprec.formats import FNUZ, FP8_BLOCK, Format, ceil_div
 from lowprec.platform import Target
 from lowprec.tensor import QuantizedTensor
@@ -34,6 +34,7 @@ def _dequantize_fp8_kernel(
     SM: tl.constexpr,
 ) -> None:
     """One program writes ROWS by COLUMNS values: the codes, times their scales unless `scale` is None."""
+    wait_for_previous_kernel(SM)
     ACROSS: tl.constexpr = (K + COLUMNS - 1) // COLUMNS
     rows = ((tl.program_id(0) // ACROSS).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
     columns = (tl.program_id(0) % ACROSS * COLUMNS + tl.arange(0, COLUMNS))[None, :]
@@ -64,7 +65,8 @@ def widen_codes(q: QuantizedTensor, dtype: torch.dtype, target: Target, scaled: 
     launch(
         _dequantize_fp8_kernel,
         (ceil_div(m, _TILE // columns) * ceil_div(k, columns),),
+        target,
         *(data, q.scale.contiguous() if scaled else None, out, m, matrix_rows, data.stride(0)),
-        *(k, q.group_size, _TILE // columns, columns, q.format.value, q.data.dtype == FNUZ, sm_of(target)),
+        *(k, q.group_size, _TILE // columns, columns, q.format.value, q.data.dtype == FNUZ),
     )
     return out

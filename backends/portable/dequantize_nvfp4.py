@@ -5,9 +5,9 @@ import triton
 import triton.language as tl
 
 from lowprec.backends.memory import dense
-from lowprec.backends.portable.e2m1 import TILE_FACTOR, load_nvfp4
-from lowprec.backends.portable.launch import launch, tile_columns
-from lowprec.backends.portable.numerics import narrow, sm_of, widen
+from lowprec.backends.portable.launch import launch, tile_columns, wait_for_previous_kernel
+from lowprec.backends.portable.numerics import narrow, widen
+from lowprec.backends.portable.nvfp4_decoder import TILE_FACTOR, load_nvfp4
 from lowprec.backends.portable.operands import readable
 from lowprec.formats import ceil_div
 from lowprec.layouts import FRAGMENT_COLUMNS
@@ -35,6 +35,7 @@ def _dequantize_nvfp4_kernel(
     SM: tl.constexpr,
 ) -> None:
     """One program writes ROWS by COLUMNS values of code * scale, over `divisor` unless that is None."""
+    wait_for_previous_kernel(SM)
     ACROSS: tl.constexpr = (K + COLUMNS - 1) // COLUMNS
     down, across = tl.program_id(0) // ACROSS, tl.program_id(0) % ACROSS
     tile = load_nvfp4(
@@ -71,9 +72,10 @@ def unpack(
     launch(
         _dequantize_nvfp4_kernel,
         (ceil_div(n, _ROWS) * ceil_div(k, columns),),
+        target,
         *(dense(q.data), dense(q.scale).view(torch.uint8)),
         *(None if divisor is None else divisor.contiguous(), out, n),
-        *(divisor_stride, k, _ROWS, columns, q.layout, exact, sm_of(target)),
+        *(divisor_stride, k, _ROWS, columns, q.layout, exact),
         num_warps=_WARPS,
     )
     return out

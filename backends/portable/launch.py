@@ -3,15 +3,33 @@
 from typing import Any
 
 import torch
+import triton
+import triton.language as tl
+
+from lowprec.backends.portable.numerics import sm_of
+from lowprec.platform import Target
+
+# Where a kernel is launched while the one before it finishes. Blackwell could too; that is untested.
+_OVERLAPS_SM = tl.constexpr(90)
 
 
-def launch(kernel: Any, grid: tuple[int, ...], first: torch.Tensor, *arguments: Any, **options: Any) -> None:
-    """Run on the device of `first`, in its current stream. Triton alone would use the current device."""
+@triton.jit
+def wait_for_previous_kernel(SM: tl.constexpr) -> None:
+    """Every kernel calls this before it touches memory."""
+    if SM == _OVERLAPS_SM:
+        tl.extra.cuda.gdc_wait()
+
+
+def launch(kernel: Any, grid: tuple[int, ...], target: Target, *arguments: Any, **options: Any) -> None:
+    """Run on the first argument's device, in its current stream. Triton would use the current device."""
+    first, options["SM"] = arguments[0], sm_of(target)
+    if options["SM"] == _OVERLAPS_SM.value:
+        options["launch_pdl"] = True
     if first.is_cuda and first.get_device() != torch.cuda.current_device():
         with torch.cuda.device(first.device):
-            kernel[grid](first, *arguments, **options)
+            kernel[grid](*arguments, **options)
     else:
-        kernel[grid](first, *arguments, **options)
+        kernel[grid](*arguments, **options)
 
 
 def next_power_of_2(count: int) -> int:

@@ -8,7 +8,8 @@ import triton.language as tl
 
 from lowprec.backends.memory import dense
 from lowprec.backends.portable import mm_steps
-from lowprec.backends.portable.e2m1 import load_block_scales
+from lowprec.backends.portable.launch import wait_for_previous_kernel
+from lowprec.backends.portable.nvfp4_decoder import load_block_scales
 from lowprec.backends.portable.operands import readable, row_stride
 from lowprec.backends.portable.split_k import launch_product
 from lowprec.backends.portable.tiles import fp4_unit_tile
@@ -61,6 +62,7 @@ def _mm_fp4_kernel(
     W_LAYOUT: tl.constexpr,
 ) -> None:
     """One program computes TOKENS by CHANNELS results over STEPS steps of K, from packed operands."""
+    wait_for_previous_kernel(SM)
     token_tile, channel_tile = mm_steps.tile_of_program(m, n, TOKENS, CHANNELS)
     tokens = token_tile.to(tl.int64) * TOKENS + tl.arange(0, TOKENS)
     channels = channel_tile.to(tl.int64) * CHANNELS + tl.arange(0, CHANNELS)

@@ -6,6 +6,7 @@ import triton.language as tl
 
 from lowprec.backends.memory import as_rows
 from lowprec.backends.portable import mm_steps
+from lowprec.backends.portable.launch import wait_for_previous_kernel
 from lowprec.backends.portable.numerics import decode_e4m3, narrow
 from lowprec.backends.portable.operands import Activations, row_stride
 from lowprec.backends.portable.split_k import launch_product
@@ -88,6 +89,7 @@ def _mm_fp8_kernel(
     A scale spans GROUP columns, which DEPTH divides, or the whole row if GROUP is None; w's also spans
     W_BAND rows. Group scales are applied to each step's sum, and the others at the end.
     """
+    wait_for_previous_kernel(SM)
     token_tile, channel_tile = mm_steps.tile_of_program(m, n, TOKENS, CHANNELS)
     tokens = token_tile.to(tl.int64) * TOKENS + tl.arange(0, TOKENS)
     channels = channel_tile.to(tl.int64) * CHANNELS + tl.arange(0, CHANNELS)

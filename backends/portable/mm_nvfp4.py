@@ -6,7 +6,8 @@ import triton.language as tl
 
 from lowprec.backends.memory import as_rows, dense
 from lowprec.backends.portable import mm_steps
-from lowprec.backends.portable.e2m1 import TILE_FACTOR, in_fours, load_nvfp4
+from lowprec.backends.portable.launch import wait_for_previous_kernel
+from lowprec.backends.portable.nvfp4_decoder import TILE_FACTOR, in_fours, load_nvfp4
 from lowprec.backends.portable.operands import Activations, readable, row_stride
 from lowprec.backends.portable.split_k import launch_product
 from lowprec.backends.portable.tiles import Tile
@@ -40,6 +41,7 @@ def _mm_nvfp4_kernel(
     LAYOUT: tl.constexpr,
 ) -> None:
     """One program computes TOKENS by CHANNELS results over STEPS steps of K, decoding w in registers."""
+    wait_for_previous_kernel(SM)
     DTYPE: tl.constexpr = tl.float16 if a.dtype.element_ty == tl.float16 else tl.bfloat16
     # Hopper and data-centre Blackwell have a better instruction than mma.sync, but not for batched dots.
     IN_FOURS: tl.constexpr = LAYOUT == "prepared" and (SLICES > 1 or SM < 90 or SM >= 120)

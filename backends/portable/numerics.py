@@ -13,7 +13,6 @@ from lowprec import formats
 from lowprec.platform import Target
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
-INFINITY_BITS = tl.constexpr(0x7F800000)
 FN_NAN = tl.constexpr(formats.FP8_NAN[formats.FN])
 FNUZ_NAN = tl.constexpr(formats.FP8_NAN[formats.FNUZ])
 E4M3_MAX = tl.constexpr(formats.E4M3_MAX)
@@ -47,23 +46,17 @@ def narrow(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def load_input(x: tl.tensor, inside: tl.tensor, up_offset: tl.tensor) -> tl.tensor:
-    """A quantizer's input in float32: x or, given an offset, silu(x) * up rounded to x's type."""
-    values = widen(tl.load(x, mask=inside, other=0.0))
+    """A quantizer's input: x or, given an offset, silu(x) * up rounded to x's type."""
+    values = tl.load(x, mask=inside, other=0.0)
     if up_offset is not None:
-        up = widen(tl.load(x + up_offset, mask=inside, other=0.0))
-        values = widen(narrow(values / (1.0 + tl.exp(values * -1.0)) * up, x.dtype.element_ty))
+        gate, up = widen(values), widen(tl.load(x + up_offset, mask=inside, other=0.0))
+        values = narrow(gate / (1.0 + tl.exp(gate * -1.0)) * up, x.dtype.element_ty)
     return values
 
 
 @triton.jit
-def magnitude_bits(x: tl.tensor) -> tl.tensor:
-    """|x| as an integer, which orders like |x| and puts Inf and NaN above all else."""
-    return x.to(tl.int32, bitcast=True) & 0x7FFFFFFF
-
-
-@triton.jit
 def finite_magnitude(x: tl.tensor) -> tl.tensor:
-    magnitude = tl.abs(x)
+    magnitude = tl.abs(widen(x))
     return tl.where(magnitude < float("inf"), magnitude, 0.0)
 
 

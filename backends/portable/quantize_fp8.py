@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from lowprec.backends.memory import as_rows
-from lowprec.backends.portable.launch import launch, next_power_of_2, tile_columns
+from lowprec.backends.portable.launch import launch, next_power_of_2, tile_columns, wait_for_previous_kernel
 from lowprec.backends.portable.numerics import (
     E4M3_MAX,
     divide_by_shared,
@@ -15,7 +15,7 @@ from lowprec.backends.portable.numerics import (
     finite_magnitude,
     infinity_to_nan,
     load_input,
-    sm_of,
+    widen,
 )
 from lowprec.backends.portable.tensor_scale import tensor_scale
 from lowprec.formats import FNUZ, FP8_AMAX_FLOOR, FP8_BLOCK, Format, ceil_div, scale_shape
@@ -52,6 +52,7 @@ def _quantize_fp8_kernel(
     EXTENT says what shares a scale. "run": each run has its own. "tensor": all have the given one.
     "block": the program's runs lie one above the other in a matrix of m rows, and have one.
     """
+    wait_for_previous_kernel(SM)
     ACROSS: tl.constexpr = (K + GROUP - 1) // GROUP
     program, lanes = tl.program_id(0).to(tl.int64), tl.arange(0, RUNS)[:, None]
     if EXTENT == "block":
@@ -101,9 +102,9 @@ def _encode(
     values: tl.tensor, s: tl.tensor, DIVIDE: tl.constexpr, FNUZ: tl.constexpr, SM: tl.constexpr
 ) -> tl.tensor:
     if DIVIDE:
-        scaled = divide_by_shared(values, s)
+        scaled = divide_by_shared(widen(values), s)
     else:
-        scaled = infinity_to_nan(values) * tl.div_rn(1.0, s)
+        scaled = infinity_to_nan(widen(values)) * tl.div_rn(1.0, s)
     return encode_e4m3(scaled, FNUZ, SM)
 
 
@@ -131,8 +132,9 @@ def plan(problem: QuantizeProblem) -> QuantizePlan:
         launch(
             _quantize_fp8_kernel,
             (programs,),
+            target,
             *(rows, data, written, None if given is None else given.contiguous(), m, rows.stride(0)),
-            *(k, k if problem.gated else None, group, runs, width, extent, dtype == FNUZ, sm_of(target)),
+            *(k, k if problem.gated else None, group, runs, width, extent, dtype == FNUZ),
             num_warps=warps,
             enable_fp_fusion=False,
         )

@@ -6,8 +6,8 @@ import torch
 import triton
 import triton.language as tl
 
-from lowprec.backends.portable.launch import launch
-from lowprec.backends.portable.numerics import narrow, sm_of, widen
+from lowprec.backends.portable.launch import launch, wait_for_previous_kernel
+from lowprec.backends.portable.numerics import narrow, widen
 from lowprec.backends.portable.tiles import Tile
 from lowprec.formats import ceil_div
 from lowprec.interfaces import MMProblem
@@ -24,8 +24,10 @@ def _sum_splits_kernel(
     n: tl.tensor,
     SPLITS: tl.constexpr,
     TILE: tl.constexpr,
+    SM: tl.constexpr,
 ) -> None:
     """One program adds TILE elements of the [SPLITS, M, N] parts, then the bias, and rounds."""
+    wait_for_previous_kernel(SM)
     index, size = tl.program_id(0) * TILE + tl.arange(0, TILE), m * n
     inside = index < size
     total = tl.load(parts + index, mask=inside)
@@ -55,8 +57,8 @@ def launch_product(
     launch(
         kernel,
         (ceil_div(m, tile.tokens) * ceil_div(n, tile.channels), tile.splits),
-        a,
-        *(*operands, bias if whole else None, parts, m, n),
+        problem.target,
+        *(a, *operands, bias if whole else None, parts, m, n),
         K=problem.k,
         STEPS=steps,
         RAGGED=steps * span * tile.splits != problem.k,
@@ -64,13 +66,11 @@ def launch_product(
         CHANNELS=tile.channels,
         DEPTH=tile.depth,
         SLICES=tile.slices,
-        SM=sm_of(problem.target),
         num_warps=tile.warps,
         num_stages=tile.stages,
         **constants,
     )
     if not whole:
-        launch(
-            _sum_splits_kernel, (ceil_div(m * n, _SUM_TILE),), parts, bias, out, m, n, tile.splits, _SUM_TILE
-        )
+        grid = (ceil_div(m * n, _SUM_TILE),)
+        launch(_sum_splits_kernel, grid, problem.target, parts, bias, out, m, n, tile.splits, _SUM_TILE)
     return out

@@ -4,7 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
-from lowprec.backends.portable.launch import launch, tile_columns
+from lowprec.backends.portable.launch import launch, tile_columns, wait_for_previous_kernel
 from lowprec.backends.portable.numerics import finite_magnitude, load_input
 from lowprec.formats import FP8_AMAX_FLOOR, FP8_MAX, NVFP4_AMAX_FLOOR, NVFP4_MAX, Format, ceil_div
 from lowprec.interfaces import QuantizeProblem
@@ -30,8 +30,10 @@ def _amax_kernel(
     FLOOR: tl.constexpr,
     LIMIT: tl.constexpr,
     INVERT: tl.constexpr,
+    SM: tl.constexpr,
 ) -> None:
     """Each program strides over the tiles of x and stores their amax or, if FINAL, the scale."""
+    wait_for_previous_kernel(SM)
     across = tl.cdiv(k, COLUMNS)
     largest = tl.zeros((ROWS, COLUMNS), tl.float32)
     tile = tl.program_id(0)
@@ -63,6 +65,7 @@ def tensor_scale(x: torch.Tensor, problem: QuantizeProblem) -> torch.Tensor:
     launch(
         _amax_kernel,
         (programs,),
+        problem.target,
         *(x, out, m, k, x.stride(0), k if problem.gated else None, tiles),
         *(_TILE // columns, columns, final, floor, limit, nvfp4),
         num_warps=8,

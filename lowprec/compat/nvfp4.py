@@ -2,7 +2,7 @@
 
 import math
 from contextlib import nullcontext
-from enum import IntEnum
+from enum import Enum, IntEnum
 from typing import Any
 
 import torch
@@ -40,7 +40,7 @@ def _rows(name: str, x: torch.Tensor) -> torch.Tensor:
 
 
 def _check_buffer(
-    name: str, buffer: torch.Tensor, content: torch.Tensor, dtypes: tuple[torch.dtype, ...]
+    name: str, buffer: torch.Tensor, content: torch.Tensor, dtypes: tuple[torch.dtype, ...], layout: str
 ) -> None:
     checks.check_tensor(name, buffer)
     checks.check_device(name, buffer.device, "the input", content.device)
@@ -49,8 +49,8 @@ def _check_buffer(
     size = buffer.numel() * buffer.element_size()
     if size != content.numel():
         raise ArgumentError(
-            f"{name} has {size} bytes, but the result has {content.numel()}, as {tuple(content.shape)}; "
-            "create_fp4_output_tensors makes buffers of the right size."
+            f"{name} has {size} bytes, but the result has {content.numel()}: "
+            f"allocate {tuple(content.shape)} bytes for layout {layout!r}."
         )
 
 
@@ -60,8 +60,12 @@ def _fill(buffer: torch.Tensor, content: torch.Tensor) -> None:
 
 def _store(q: QuantizedTensor, names: tuple[str, str], data: Any, scale: Any) -> None:
     """Both buffers are checked before either is written."""
-    _check_buffer(names[0], data, q.data, (torch.uint8,))
-    _check_buffer(names[1], scale, q.scale, _SCALE_DTYPES)
+    _check_buffer(names[0], data, q.data, (torch.uint8,), q.layout)
+    if data.ndim > 1 and data.shape[-1] != q.data.shape[-1]:
+        raise ArgumentError(
+            f"{names[0]} has shape {tuple(data.shape)}, but the codes have {tuple(q.data.shape)}."
+        )
+    _check_buffer(names[1], scale, q.scale, _SCALE_DTYPES, q.layout)
     _fill(data, q.data)
     _fill(scale, q.scale)
 
@@ -145,7 +149,7 @@ def _convert(dst: torch.Tensor, src: torch.Tensor, old: str, new: str) -> None:
     # Bytes move only within their tile, so any buffer can be read as one column of tiles.
     tiles = src.reshape(-1).view(torch.uint8).view(-1, SCALE_TILE_COLUMNS)
     converted = target.reorder(source.reorder(tiles, back=True), back=False)
-    _check_buffer("dst", dst, converted, _SCALE_DTYPES)
+    _check_buffer("dst", dst, converted, _SCALE_DTYPES, new)
     _fill(dst, converted)
 
 
@@ -188,11 +192,10 @@ def nvfp4_quantize_fenced(
     x: torch.Tensor, global_sf: torch.Tensor, sf_layout: int, do_shuffle: bool = False
 ) -> Pair:
     """Codes and uint8 scales. On DGX Spark it returns only when they are complete, on any backend."""
-    if sf_layout not in (0, 1, 2) or (do_shuffle and sf_layout != SfLayout.layout_128x4):
-        raise ArgumentError(
-            f"sf_layout must be an SfLayout, and layout_128x4 with do_shuffle, not {sf_layout!r}."
-        )
-    layout = "128x4_shuffled" if do_shuffle else _SF_LAYOUTS[sf_layout]
+    index = sf_layout.value if isinstance(sf_layout, Enum) else sf_layout
+    if index not in (0, 1, 2) or (do_shuffle and _SF_LAYOUTS[index] != SWIZZLED):
+        raise ArgumentError(f"sf_layout must be an SfLayout, and 128x4 with do_shuffle, not {index!r}.")
+    layout = "128x4_shuffled" if do_shuffle else _SF_LAYOUTS[index]
     request = quantization.checked_request(x, "nvfp4", global_scale=global_sf, layout=layout)
     data, scale, _ = torch.ops.lowprec.quantize_fenced(x.detach(), *request)
     return data, scale.view(torch.uint8).reshape(math.prod(scale.shape[:-1]), scale.shape[-1])

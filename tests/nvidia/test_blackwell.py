@@ -122,6 +122,25 @@ def test_a_vendor_gets_128x4_whatever_the_layout(become, monkeypatch, backend, l
         assert_rows_close(lowprec.scaled_mm(a, w, bias), exact_product(a, w, bias), TWO_ROUNDINGS)
 
 
+@pytest.mark.gpu
+@pytest.mark.skipif(torch.__version__ >= "2.14", reason="this torch has no shared buffer")
+def test_torchs_products_in_two_streams_take_turns(become, monkeypatch):
+    become("sm_100")
+    monkeypatch.setattr(torch.nn.functional, "scaled_mm", stand_ins.torch_scaled_mm)
+    (a, w), streams = (
+        operands("nvfp4_w4a4", uneven(4, 64), uneven(32, 64)),
+        [torch.cuda.Stream() for _ in range(2)],
+    )
+    torch.cuda.synchronize()
+    with lowprec.override(lowprec_backend="torch"):
+        for stream, cycles in zip(streams * 2, (1, 1, 2_000_000_000, 1), strict=True):
+            with torch.cuda.stream(stream):
+                torch.cuda._sleep(cycles)
+                lowprec.scaled_mm(a, w)
+    streams[1].synchronize()
+    assert streams[0].query()
+
+
 def test_torch_itself_accepts_the_call():
     """Its meta kernel makes the checks of shapes, strides and dtypes."""
     a, bias = (

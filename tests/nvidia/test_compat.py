@@ -174,6 +174,10 @@ DATA, SCALE = compat.scaled_fp4_quant(X, 1.0, False)
         ),
         ("output_scale must be", lambda: compat.scaled_fp4_quant(X, 1.0, output=DATA.clone())),
         ("output_scale.*float32", lambda: compat.scaled_fp4_quant(X, 1.0, output=DATA, output_scale=X)),
+        (
+            r"output has shape \(48, 90\)",
+            lambda: compat.scaled_fp4_quant(X, 1.0, False, output=DATA.view(48, 90), output_scale=SCALE),
+        ),
         ("padded_n is 64", lambda: compat.scaled_fp4_quant(X, 1.0, padded_n=64)),
         ("whole tiles", lambda: compat.convert_sf_layout_sm100_to_sm103(SCALE, SCALE)),
         ("sf_layout", lambda: compat.nvfp4_quantize_fenced(X, 1.0, 3)),

@@ -91,7 +91,8 @@ def test_shuffled_is_shuffle_matrix_of_the_padded_rows(real, shape):
     q = lowprec.quantize(x, "nvfp4", layout="128x4_shuffled")
     padded = lowprec.quantize(torch.nn.functional.pad(x, (0, 0, 0, -len(x) % 128)), "nvfp4")
     assert torch.equal(q.data, real.shuffle_matrix_a(padded.data, 128))
-    assert torch.equal(raw(q.scale), raw(real.shuffle_matrix_sf_a(padded.scale.view(torch.uint8), 128)))
+    whole_tiles = torch.nn.functional.pad(padded.scale.view(torch.uint8), (0, -padded.scale.shape[1] % 4))
+    assert torch.equal(raw(q.scale), raw(real.shuffle_matrix_sf_a(whole_tiles, 128)))
 
 
 @pytest.mark.gpu

@@ -93,6 +93,15 @@ def main(arch):
             plan(*arguments)
             code = "\n".join(kernel.asm["ptx" if target.sm else "amdgcn"] for kernel in kernels)
             shared = max(kernel.metadata.shared for kernel in kernels)
+            # A kernel that is launched early must wait before its first access to memory.
+            for kernel in kernels:
+                first = re.search(
+                    r"griddepcontrol\.wait|\.global",
+                    kernel.asm.get("ptx", "").partition(".entry")[2].partition("{")[2],
+                )
+                assert getattr(kernel.metadata, "launch_pdl", False) == bool(
+                    first and first[0] != ".global"
+                ), name
             report[name] = {"shared": shared, "instructions": sorted(set(INSTRUCTIONS.findall(code)))}
             kernels.clear()
     print(json.dumps(report, indent=1))

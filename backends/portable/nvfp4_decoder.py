@@ -1,4 +1,4 @@
-"""The E2M1 codec, and the reader of NVFP4 tiles, for use inside kernels."""
+"""Reading tiles of NVFP4, for use inside kernels."""
 
 import triton
 import triton.language as tl
@@ -7,44 +7,6 @@ from lowprec.backends.portable.numerics import decode_e4m3, narrow
 
 # `load_nvfp4` gives code * scale / TILE_FACTOR. That is exact in both 16-bit types, and it saves a multiply.
 TILE_FACTOR = tl.constexpr(2.0**7)
-
-
-@triton.jit
-def encode_words(x: tl.tensor, multiplier: tl.tensor, CONVERTS: tl.constexpr) -> tl.tensor:
-    """Round x * multiplier, of shape [words, 8], and pack each row into 32 bits."""
-    if CONVERTS:
-        even, odd = (x * multiplier).reshape(x.shape[0], 4, 2).split()
-        pairs = tl.inline_asm_elementwise(
-            "{ .reg .b8 pair; cvt.rn.satfinite.e2m1x2.f32 pair, $2, $1; cvt.u32.u8 $0, pair; }",
-            "=r,r,r",
-            [even, odd],
-            tl.uint32,
-            is_pure=True,
-            pack=1,
-        )
-        words = tl.sum(pairs << (8 * tl.arange(0, 4))[None, :], 1)
-    else:
-        words = _round_and_pack(x, multiplier)
-    return words
-
-
-@triton.jit
-def _round_and_pack(x: tl.tensor, multiplier: tl.tensor) -> tl.tensor:
-    """The same, for chips with no FP4 conversion.
-
-    As a function of the magnitude m, the code is the least of three lines, rounded: 2m up to 2, m + 2 up
-    to 4, then m/2 + 4. Adding 2^23 rounds each to the nearest even integer, in the low bits.
-    """
-    ROUND: tl.constexpr = 2.0**23
-    m = tl.abs(x) * multiplier
-    steep = tl.fma(m, 2.0, ROUND).to(tl.int32, bitcast=True)
-    middle = (m + (ROUND + 2)).to(tl.int32, bitcast=True)
-    flat = tl.minimum(tl.fma(m, 0.5, ROUND + 4), ROUND + 7).to(tl.int32, bitcast=True)
-    sign = (x.to(tl.int32, bitcast=True) >> 28) & 8
-    codes = tl.minimum(tl.minimum(steep, middle), flat) | sign
-    # The bits of 2^23, 0x4B000000, ride along; the first two codes leave theirs in the word.
-    total = tl.sum(codes << (4 * tl.arange(0, 8))[None, :], 1)
-    return total.to(tl.uint32, bitcast=True) + 0x05000000
 
 
 @triton.jit
@@ -151,6 +113,26 @@ def _load_runs(rows: tl.tensor, start: tl.tensor, LENGTH: tl.constexpr, end: tl.
 
 
 @triton.jit
+def scale_offsets(row: tl.tensor, column: tl.tensor, BLOCKS: tl.constexpr, LAYOUT: tl.constexpr) -> tl.tensor:
+    """Where the scale of a stored row lies, in a public layout. The tiles are defined in layouts.py."""
+    if LAYOUT == "linear":
+        offsets = row * BLOCKS + column
+    else:
+        HEIGHT: tl.constexpr = 8 if LAYOUT == "8x4" else 128
+        place = (row & (HEIGHT - 1)).to(tl.int32)
+        if LAYOUT == "8x4":
+            line = place
+        elif LAYOUT == "sm103":
+            line = place // 4 % 4 * 32 + place // 16 * 4 + place % 4
+        else:
+            line = place % 32 * 4 + place // 32
+        offsets = (
+            (row - place) * ((BLOCKS + 3) // 4 * 4) + line * 4 + (column // 4 * (4 * HEIGHT) + column % 4)
+        )
+    return offsets
+
+
+@triton.jit
 def load_block_scales(
     scale: tl.tensor,
     rows: tl.tensor,
@@ -160,15 +142,13 @@ def load_block_scales(
     RAGGED: tl.constexpr,
     LAYOUT: tl.constexpr,
 ) -> tl.tensor:
-    """LENGTH scale bytes from `start` in each row, in the linear or 128x4 layout. Padding is never read."""
-    if LAYOUT == "linear":
-        codes = _load_runs(scale + rows * BLOCKS, start, LENGTH, BLOCKS if RAGGED else None)
+    """LENGTH scale bytes from `start` in each row. Padding is never read."""
+    columns = (start + tl.arange(0, LENGTH))[None, :]
+    scales = scale + scale_offsets(rows[:, None], columns, BLOCKS, LAYOUT)
+    if RAGGED:
+        codes = tl.load(scales, mask=columns < BLOCKS, other=0)
     else:
-        columns = (start + tl.arange(0, LENGTH))[None, :]
-        lines = rows // 128 * ((BLOCKS + 3) // 4 * 512) + rows % 32 * 16 + rows % 128 // 32 * 4
-        codes = tl.load(
-            scale + lines[:, None] + (columns // 4 * 512 + columns % 4), mask=columns < BLOCKS, other=0
-        )
+        codes = tl.load(scales)
     return codes
 
 
