@@ -37,6 +37,8 @@ _ITS_LAYOUTS = {LINEAR: "layout_linear", SWIZZLED: "layout_128x4", "8x4": "layou
 _BMM_CHIPS = (89, 90, 100, 103, 120, 121)
 # Older ones fold padded scales into rows of the unpadded width, and raise where that does not divide.
 _PADS_COLUMNS_SINCE = (0, 6, 8)
+# bmm_fp8 asks cuBLASLt for fast accumulation, which leaves the whole sum in the FP8 unit.
+_LONGEST_COARSE_SUM = 512
 _FORGETS_ROW_PADDING = (NAME, "forgets row padding")
 
 
@@ -172,12 +174,15 @@ class FlashInferMM(ScaledMM):
             return reasons or _unavailable("mm_fp4")
         if not problem.a.format == problem.w.format == Format.FP8_TENSOR:
             return ["it multiplies only nvfp4 by nvfp4 and fp8_tensor by fp8_tensor"]
+        asked_for = _is_asked_for(problem, settings)
+        sums_well = problem.k <= _LONGEST_COARSE_SUM or not problem.target.fp8_sums_are_coarse
         return unmet(
             (problem.target.sm in _BMM_CHIPS, f"it has no FP8 product on {problem.target.arch}"),
             (problem.a.dtype == problem.w.dtype == FN, f"it multiplies only {FN}"),
             (problem.out_dtype.itemsize == 2, "its FP8 product has 16-bit output only"),
             (problem.n % 16 == 0 and problem.k % 16 == 0, "N and K are not multiples of 16"),
-            (problem.batched or _is_asked_for(problem, settings), "torch has the same kernel with no build"),
+            (problem.batched or asked_for, "torch has the same kernel with no build"),
+            (sums_well or asked_for, f"on {problem.target.arch} it loses accuracy as K grows"),
         ) or _unavailable("bmm_fp8")
 
     def plan(self, problem: MMProblem) -> MMPlan:

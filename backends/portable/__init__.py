@@ -37,11 +37,9 @@ def drawbacks(problem: Problem, settings: Settings) -> list[str]:
 
 def needs_check(problem: Problem) -> bool:
     """Our use of Blackwell's FP4 instructions has not run on the chip, so it is checked like a vendor's."""
-    return problem.target.has_fp4_unit and (
-        problem.is_w4a4
-        if isinstance(problem, MMProblem)
-        else isinstance(problem, QuantizeProblem) and problem.format is Format.NVFP4
-    )
+    converts = isinstance(problem, QuantizeProblem) and problem.format is Format.NVFP4
+    multiplies = isinstance(problem, MMProblem) and problem.is_w4a4
+    return problem.target.has_fp4_unit and (converts or multiplies)
 
 
 class TritonQuantizer(Quantizer):

@@ -37,8 +37,7 @@ def _backends(operation):
         with lowprec.override(lowprec_backend=f"{operation}={name}"):
             return lowprec.explain(*call or (getattr(lowprec, operation), x, q.format)).backend == name
 
-    # FlashInfer builds for minutes, and rounds in its own way: tests/nvidia holds it to a budget.
-    names = [name for name in BACKENDS if name != "flashinfer" and runs(name)]
+    names = [name for name in BACKENDS if runs(name)]
     if "triton" in names:
         names.append(pytest.param("triton-as-gfx90a", marks=pytest.mark.amd))
         if real_target(torch.device(DEVICE)).sm > 80:
@@ -62,6 +61,12 @@ def _fixture(operation):
 
 quantizer, dequantizer, multiplier = _fixture("quantize"), _fixture("dequantize"), _fixture("scaled_mm")
 fused_quantizer = _fixture("silu_mul_quantize")
+
+
+@pytest.fixture
+def long_sums(multiplier):
+    if multiplier == "flashinfer" and real_target(torch.device(DEVICE)).fp8_sums_are_coarse:
+        pytest.skip("its bmm_fp8 sums coarsely on this chip, so auto gives it only short sums")
 
 
 @pytest.hookimpl(wrapper=True)

@@ -108,6 +108,7 @@ def test_a_long_sum_stays_in_float32(recipe, m):
 @on_gpu
 @fp8_recipes
 @pytest.mark.parametrize("m", [40, 301])
+@pytest.mark.usefixtures("long_sums")
 def test_a_long_sum_of_one_sign_is_right_to_16_bits(recipe, m):
     check(*operands(recipe, gaussian(m, 16384).abs(), gaussian(128, 16384).abs()))
 
@@ -185,6 +186,7 @@ def test_no_tile_crosses_a_scale_group(m):
 
 @pytest.mark.parametrize("m", [1, 40])
 @pytest.mark.parametrize("recipe", ["fp8_w8a8_tensor", "fp8_w8a8_block"])
+@pytest.mark.usefixtures("long_sums")
 def test_a_long_sum_of_ones_is_exact(recipe, m):
     a, w = operands(recipe, ones(m, 12800), ones(128, 12800), scale=1.0)
     assert (lowprec.scaled_mm(a, w) == 12800).all()

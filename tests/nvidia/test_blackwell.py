@@ -100,6 +100,17 @@ def test_each_device_is_judged_by_its_own_chip():
         assert [lowprec.explain(lowprec.scaled_mm, q, q).backend for q in (W, w)] == ["flashinfer", "torch"]
 
 
+@pytest.mark.usefixtures("flashinfer")
+@pytest.mark.parametrize(
+    ("target", "k", "backend"),
+    [("sm_90", 512, "flashinfer"), ("sm_90", 4096, "reference"), ("sm_100", 4096, "flashinfer")],
+)
+def test_auto_gives_bmm_fp8_no_long_sum_on_hopper(target, k, backend):
+    q = lowprec.quantize(torch.empty(2, 16, k, dtype=BF16, device="meta"), "fp8_tensor")
+    with pretend(target):
+        assert lowprec.explain(lowprec.scaled_mm, q, q).backend == backend
+
+
 def in_layout(q, layout):
     return prepared(q) if layout == "prepared" else q.with_layout(layout)
 

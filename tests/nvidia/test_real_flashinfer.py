@@ -113,6 +113,14 @@ def test_bmm_fp8(batch, m, dtype):
 
 
 @pytest.mark.gpu
+@needs_hopper_or_later
+def test_the_longest_sum_that_auto_gives_bmm_fp8_is_right_with_terms_of_one_sign():
+    a, w = operands("fp8_w8a8_tensor", gaussian(2, 40, 512).abs(), gaussian(2, 128, 512).abs())
+    assert lowprec.explain(lowprec.scaled_mm, a, w).backend == "flashinfer"
+    assert_rows_close(lowprec.scaled_mm(a, w), exact_product(a, w))
+
+
+@pytest.mark.gpu
 @pytest.mark.skipif(TARGET.sm != 90, reason="needs a Hopper GPU")
 def test_the_known_answer_check_catches_its_quantizer_on_hopper():
     x = uneven(16, 256)
