@@ -37,8 +37,6 @@ _ITS_LAYOUTS = {LINEAR: "layout_linear", SWIZZLED: "layout_128x4", "8x4": "layou
 _BMM_CHIPS = (89, 90, 100, 103, 120, 121)
 # Older ones fold padded scales into rows of the unpadded width, and raise where that does not divide.
 _PADS_COLUMNS_SINCE = (0, 6, 8)
-# bmm_fp8 asks cuBLASLt for fast accumulation, which leaves the whole sum in the FP8 unit.
-_LONGEST_COARSE_SUM = 512
 _FORGETS_ROW_PADDING = (NAME, "forgets row padding")
 
 
@@ -175,7 +173,8 @@ class FlashInferMM(ScaledMM):
         if not problem.a.format == problem.w.format == Format.FP8_TENSOR:
             return ["it multiplies only nvfp4 by nvfp4 and fp8_tensor by fp8_tensor"]
         asked_for = _is_asked_for(problem, settings)
-        sums_well = problem.k <= _LONGEST_COARSE_SUM or not problem.target.fp8_sums_are_coarse
+        # It asks cuBLASLt for fast accumulation, which leaves the whole sum in the FP8 unit.
+        sums_well = not problem.target.fp8_sums_are_coarse
         return unmet(
             (problem.target.sm in _BMM_CHIPS, f"it has no FP8 product on {problem.target.arch}"),
             (problem.a.dtype == problem.w.dtype == FN, f"it multiplies only {FN}"),

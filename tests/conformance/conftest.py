@@ -66,7 +66,7 @@ fused_quantizer = _fixture("silu_mul_quantize")
 @pytest.fixture
 def long_sums(multiplier):
     if multiplier == "flashinfer" and real_target(torch.device(DEVICE)).fp8_sums_are_coarse:
-        pytest.skip("its bmm_fp8 sums coarsely on this chip, so auto gives it only short sums")
+        pytest.skip("its bmm_fp8 sums coarsely on this chip, so auto never takes it")
 
 
 @pytest.hookimpl(wrapper=True)

@@ -74,6 +74,7 @@ def test_any_shape(recipe, m, n, k):
     [(3, BF16, FP32), (40, FP16, FP16), (20, FP32, FP32), (300, BF16, BF16)],
     ids=str,
 )
+@pytest.mark.usefixtures("long_sums")
 def test_a_bias_and_any_float_type(recipe, m, dtype, bias_dtype):
     k = 1152 if m < 300 else 128
     bias = 30 * gaussian(512, dtype=bias_dtype)

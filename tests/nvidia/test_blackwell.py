@@ -101,12 +101,9 @@ def test_each_device_is_judged_by_its_own_chip():
 
 
 @pytest.mark.usefixtures("flashinfer")
-@pytest.mark.parametrize(
-    ("target", "k", "backend"),
-    [("sm_90", 512, "flashinfer"), ("sm_90", 4096, "reference"), ("sm_100", 4096, "flashinfer")],
-)
-def test_auto_gives_bmm_fp8_no_long_sum_on_hopper(target, k, backend):
-    q = lowprec.quantize(torch.empty(2, 16, k, dtype=BF16, device="meta"), "fp8_tensor")
+@pytest.mark.parametrize(("target", "backend"), [("sm_90", "reference"), ("sm_100", "flashinfer")])
+def test_auto_takes_bmm_fp8_only_where_its_sums_are_accurate(target, backend):
+    q = lowprec.quantize(torch.empty(2, 16, 512, dtype=BF16, device="meta"), "fp8_tensor")
     with pretend(target):
         assert lowprec.explain(lowprec.scaled_mm, q, q).backend == backend
 

@@ -105,19 +105,9 @@ def test_shuffled_is_shuffle_matrix_of_the_padded_rows(real, shape):
 def test_bmm_fp8(batch, m, dtype):
     a, w = operands("fp8_w8a8_tensor", uneven(*batch, m, 272, dtype=dtype), uneven(*batch, 48, 272))
     bias = 9 * gaussian(48, dtype=dtype)
-    if batch:
-        assert lowprec.explain(lowprec.scaled_mm, a, w).backend == "flashinfer"
     with lowprec.override(lowprec_backend="flashinfer"):
         assert_rows_close(lowprec.scaled_mm(a, w), exact_product(a, w))
         assert_rows_close(lowprec.scaled_mm(a, w, bias), exact_product(a, w, bias), 8e-3)
-
-
-@pytest.mark.gpu
-@needs_hopper_or_later
-def test_the_longest_sum_that_auto_gives_bmm_fp8_is_right_with_terms_of_one_sign():
-    a, w = operands("fp8_w8a8_tensor", gaussian(2, 40, 512).abs(), gaussian(2, 128, 512).abs())
-    assert lowprec.explain(lowprec.scaled_mm, a, w).backend == "flashinfer"
-    assert_rows_close(lowprec.scaled_mm(a, w), exact_product(a, w))
 
 
 @pytest.mark.gpu
