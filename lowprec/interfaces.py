@@ -37,6 +37,7 @@ class QuantizeProblem(NamedTuple):
     k: int
     static: bool  # the caller gives the scale
     gated: bool = False  # quantize silu(x[..., :k]) * x[..., k:]; a Quantizer is never asked that
+    prefers_column_major: bool = False  # a hint: the product that follows reads group scales that way
 
     @property
     def operation(self) -> str:

@@ -44,6 +44,7 @@ def _quantize_fp8_kernel(
     RUNS: tl.constexpr,
     WIDTH: tl.constexpr,
     EXTENT: tl.constexpr,
+    COLUMN_MAJOR: tl.constexpr,
     FNUZ: tl.constexpr,
     SM: tl.constexpr,
 ) -> None:
@@ -88,7 +89,7 @@ def _quantize_fp8_kernel(
     else:
         s = tl.load(given + slot, mask=real, other=1.0)
     if scale is not None:
-        tl.store(scale + slot, s, mask=leads)
+        tl.store(scale + (group.to(tl.int64) * m + row if COLUMN_MAJOR else slot), s, mask=leads)
 
     tl.store(destination, _encode(values, s, given is None, FNUZ, SM), mask=inside)
     for start in range(WIDTH, GROUP, WIDTH):
@@ -116,6 +117,7 @@ def plan(problem: QuantizeProblem) -> QuantizePlan:
     width = min(next_power_of_2(group), _WIDEST_TILE)
     runs = FP8_BLOCK if extent == "block" else max(_TILE // width, 1)
     warps = max(min(runs * width // _VALUES_PER_THREAD, _MOST_THREADS) // target.warp_size, 1)
+    column_major = problem.prefers_column_major and format is Format.FP8_GROUP
 
     def run(x: torch.Tensor, given: torch.Tensor | None) -> QuantizedTensor:
         rows, shape = as_rows(x), (*x.shape[:-1], k)
@@ -134,10 +136,12 @@ def plan(problem: QuantizeProblem) -> QuantizePlan:
             (programs,),
             target,
             *(rows, data, written, None if given is None else given.contiguous(), m, rows.stride(0)),
-            *(k, k if problem.gated else None, group, runs, width, extent, dtype == FNUZ),
+            *(k, k if problem.gated else None, group, runs, width, extent, column_major, dtype == FNUZ),
             num_warps=warps,
             enable_fp_fusion=False,
         )
+        if column_major:
+            scale = scale.view(-1, len(rows)).t().view(scale.shape)
         return QuantizedTensor(data.view(dtype), scale, None, format, LINEAR, group_size, x.dtype)
 
     return run

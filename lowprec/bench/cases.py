@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -33,6 +33,8 @@ _FUSED = "silu_mul, "
 # The GPU's exp may differ from torch's in the last place, and so move a rare code.
 _FUSED_BYTES_OFF = 1e-3
 STATIC_W4A4 = "nvfp4_w4a4, from x"
+# torch gets its scales in this order, and `linear` writes them so. Those of `quantize` cost us a copy.
+COLUMN_MAJOR = "fp8_w8a8_block, column-major"
 
 QUANTIZERS: dict[str, dict[str, Any]] = {
     "fp8_token": {"format": "fp8_token"},
@@ -153,6 +155,11 @@ def products(recipe: str, n: int, k: int, rows: Sequence[int]) -> Iterator[Produ
         _checked_error(BF16, case, rivals[BF16][0](), x.double() @ floats[0].double().T)
         backend, bits = ops.explain(ops.scaled_mm, a, weights[0]).backend, 8 * weights[0].nbytes / (n * k)
         yield ProductResult(recipe, m, n, k, backend, median_microseconds(rivals), errors[OURS], bits)
+        if isinstance(a, QuantizedTensor) and a.group_size and TORCH in rivals:
+            turned = replace(a, scale=a.scale.t().contiguous().t())
+            rivals[OURS] = [partial(ops.scaled_mm, turned, each) for each in weights]
+            error = _checked_error(OURS, case, rivals[OURS][0](), expected)
+            yield ProductResult(COLUMN_MAJOR, m, n, k, backend, median_microseconds(rivals), error, bits)
         if isinstance(a, QuantizedTensor) and a.global_scale is not None:
             options: dict[str, Any] = {"activations": a.format, "input_global_scale": a.global_scale}
             rivals[OURS] = [partial(ops.linear, x, each, **options) for each in weights]

@@ -167,6 +167,11 @@ def activation_request(
     )
 
 
+def _quantized_for(w: QuantizedTensor, x: torch.Tensor, request: Request) -> QuantizedTensor:
+    # Vendors' block products read the scales column by column. Writing them so saves a copy.
+    return run_quantize(x, request, column_major=w.format is Format.FP8_BLOCK)
+
+
 def linear(
     x: torch.Tensor,
     w: QuantizedTensor,
@@ -179,7 +184,7 @@ def linear(
     request = activation_request(x, w, bias, activations, input_scale, input_global_scale)
     if _needs_operator(x, bias):
         return torch.ops.lowprec.linear(bias, x.dtype, *flatten(w), x, *(request or _UNQUANTIZED))
-    return _run_product(x if request is None else run_quantize(x, request), w, bias, x.dtype)
+    return _run_product(x if request is None else _quantized_for(w, x, request), w, bias, x.dtype)
 
 
 def _scaled_mm_body(bias: torch.Tensor | None, out_dtype: torch.dtype, *rest: Any) -> torch.Tensor:
@@ -191,8 +196,8 @@ def _scaled_mm_body(bias: torch.Tensor | None, out_dtype: torch.dtype, *rest: An
 def _linear_body(bias: torch.Tensor | None, out_dtype: torch.dtype, *rest: Any) -> torch.Tensor:
     x, request = rest[PARTS], Request(*rest[PARTS + 1 :])
     checks.check_scale_values("The input's scale", request.given)
-    a = run_quantize(x, request) if request.format else x
-    return _run_product(a, unflatten(rest[:PARTS], out_dtype), bias, out_dtype)
+    w = unflatten(rest[:PARTS], out_dtype)
+    return _run_product(_quantized_for(w, x, request) if request.format else x, w, bias, out_dtype)
 
 
 def _linear_fake(bias: torch.Tensor | None, out_dtype: torch.dtype, *rest: Any) -> torch.Tensor:

@@ -1,5 +1,7 @@
 """Every product is close, row by row, to float64 on the dequantized operands."""
 
+from importlib.util import find_spec
+
 import pytest
 import torch
 
@@ -287,6 +289,15 @@ def test_empty_operands_give_the_right_shape(recipe, x_shape, w_shape):
     bias = gaussian(w_shape[-2])
     out = lowprec.scaled_mm(*operands(recipe, gaussian(*x_shape), gaussian(*w_shape)), bias)
     assert torch.equal(out, bias.expand(*x_shape[:-1], w_shape[-2]))
+
+
+@pytest.mark.parametrize("shape", [(1, 384), (2, 9, 384), (2, 128, 384), (384,)], ids=str)
+def test_linear_by_blocks_is_the_same_with_our_quantizers_column_major_scales(multiplier, shape):
+    x, w = uneven(*shape), lowprec.quantize(uneven(128, 384), "fp8_block")
+    quantizer = "triton" if find_spec("triton") else "reference"
+    with lowprec.override(lowprec_backend=f"{quantizer},scaled_mm={multiplier}"):
+        out = lowprec.linear(x, w, activations="fp8_group")
+    assert torch.equal(out, check(lowprec.quantize(x, "fp8_group"), w))
 
 
 @every_fp8_format
