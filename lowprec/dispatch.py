@@ -76,8 +76,8 @@ state.listen(_check_names)
 
 def _forced(problem: Problem, settings: Settings) -> str | None:
     forced = forced_backends(settings)
-    for name in set(forced.values()) - {AUTO, *_table}:
-        raise FlagError(_unknown_backend("LOWPREC_BACKEND", name))
+    if unknown := set(forced.values()) - {AUTO, *_table}:
+        raise FlagError(_unknown_backend("LOWPREC_BACKEND", min(unknown)))
     operation = problem.operation
     chosen = forced_backend(settings, operation, problem.format)
     # Dequantizing has one right answer and vendors offer no kernel for it, so forcing a vendor leaves it be.
