@@ -215,6 +215,13 @@ def _checked_fp8(
     return QuantizedTensor(data, scale, None, format, LINEAR, group_size, dtype)
 
 
+def check_weight(w: object) -> None:
+    if not isinstance(w, QuantizedTensor):
+        raise ArgumentError(
+            f"w must be a QuantizedTensor, not {type(w).__name__}; call lowprec.quantize first."
+        )
+
+
 def check_nvfp4_width(k: int) -> None:
     if k % NVFP4_BLOCK:
         raise ArgumentError(

@@ -13,7 +13,8 @@ import torch.nn.functional as F
 
 from lowprec.backends.memory import dense
 from lowprec.backends.nvidia import fp4_unit_limits, spark
-from lowprec.backends.reference.nvfp4 import global_scale_of
+from lowprec.backends.reference.numerics import finite_magnitudes
+from lowprec.backends.reference.nvfp4 import global_scale_for
 from lowprec.envconfig import state
 from lowprec.envconfig.settings import Settings, forced_backend
 from lowprec.errors import LowprecWarning
@@ -104,7 +105,8 @@ class _Quantize:
         return data[: len(rows), : rows.shape[1] // 2].contiguous(), scale
 
     def __call__(self, x: torch.Tensor, given: torch.Tensor | None) -> QuantizedTensor:
-        rows, g = dense(x).view(-1, x.shape[-1]), global_scale_of(x) if given is None else given.clone()
+        rows = dense(x).view(-1, x.shape[-1])
+        g = global_scale_for(finite_magnitudes(x)) if given is None else given.clone()
         layout = LAYOUTS[self.layout]
         data_shape, scale_shape = layout.part_shapes(x.shape)
         missing_rows, pads = -len(rows) % layout.tile_rows, _FORGETS_ROW_PADDING in self.findings

@@ -36,14 +36,14 @@ def _decode_e2m1(codes: torch.Tensor) -> torch.Tensor:
     return halves * torch.where(codes >= 8, -0.5, 0.5).float()
 
 
-def global_scale_of(x: torch.Tensor) -> torch.Tensor:
-    return divide(NVFP4_MAX, largest(finite_magnitudes(x)).float().clamp(min=NVFP4_AMAX_FLOOR))
+def global_scale_for(magnitudes: torch.Tensor) -> torch.Tensor:
+    return divide(NVFP4_MAX, largest(magnitudes).float().clamp(min=NVFP4_AMAX_FLOOR))
 
 
 def quantize(x: torch.Tensor, global_scale: torch.Tensor | None, result: Operand) -> QuantizedTensor:
     blocks = x.float().contiguous().unflatten(-1, (x.shape[-1] // NVFP4_BLOCK, NVFP4_BLOCK))
     magnitudes = finite_magnitudes(blocks)
-    global_scale = global_scale_of(x) if global_scale is None else global_scale.clone()
+    global_scale = global_scale_for(magnitudes) if global_scale is None else global_scale.clone()
     scale = (global_scale * (magnitudes.amax(-1) * (1 / E2M1_MAX))).clamp(max=E4M3_MAX).to(FN)
     rounded = decode_e4m3(scale)
     multiplier = torch.where(rounded == 0, 0.0, divide(1.0, rounded * divide(1.0, global_scale)))

@@ -10,10 +10,10 @@ import torch.nn.functional as F
 
 from lowprec import checks, ops
 from lowprec.backends.nvidia import spark
-from lowprec.backends.reference.numerics import divide, largest
+from lowprec.backends.reference.nvfp4 import global_scale_for
 from lowprec.envconfig.state import settings
 from lowprec.errors import ArgumentError
-from lowprec.formats import FN, NVFP4_AMAX_FLOOR, NVFP4_MAX
+from lowprec.formats import FN
 from lowprec.layouts import LAYOUTS, LINEAR, SCALE_TILE_COLUMNS, SWIZZLED, TiledScales
 from lowprec.ops import quantization
 from lowprec.ops.library import define
@@ -185,7 +185,7 @@ def nvfp4_global_scale(x: torch.Tensor) -> torch.Tensor:
 
 
 def _global_scale_body(x: torch.Tensor) -> torch.Tensor:
-    return divide(NVFP4_MAX, largest(x.float().abs().nan_to_num_()).clamp(min=NVFP4_AMAX_FLOOR))
+    return global_scale_for(x.float().abs().nan_to_num_())
 
 
 def nvfp4_quantize_fenced(

@@ -1,18 +1,14 @@
 """prepare."""
 
-from lowprec.errors import ArgumentError
 from lowprec.formats import Format
 from lowprec.layouts import FRAGMENT_COLUMNS, FRAGMENT_ROWS, LINEAR, PREPARED, SWIZZLED
 from lowprec.platform import target_of
-from lowprec.tensor import QuantizedTensor, rearranged
+from lowprec.tensor import QuantizedTensor, check_weight, rearranged
 
 
 def prepare(w: QuantizedTensor) -> QuantizedTensor:
     """`w` with its bytes in the order that its device multiplies fastest. Lossless."""
-    if not isinstance(w, QuantizedTensor):
-        raise ArgumentError(
-            f"w must be a QuantizedTensor, not {type(w).__name__}; call lowprec.quantize first."
-        )
+    check_weight(w)
     shape, target = w.shape, target_of(w.device)
     if w.format is not Format.NVFP4:
         return w

@@ -16,7 +16,7 @@ from lowprec.ops import gradients
 from lowprec.ops.library import define, is_traced
 from lowprec.ops.quantization import REQUEST_SCHEMA, Request, checked_request, run_quantize
 from lowprec.platform import Target, real_target
-from lowprec.tensor import PARTS, SCHEMA, QuantizedTensor, flatten, unflatten
+from lowprec.tensor import PARTS, SCHEMA, QuantizedTensor, check_weight, flatten, unflatten
 
 _UNQUANTIZED = (None,) * len(Request._fields)
 
@@ -24,10 +24,7 @@ _UNQUANTIZED = (None,) * len(Request._fields)
 def check_operands(
     name: str, a: torch.Tensor | QuantizedTensor, w: QuantizedTensor, bias: torch.Tensor | None
 ) -> None:
-    if not isinstance(w, QuantizedTensor):
-        raise ArgumentError(
-            f"w must be a QuantizedTensor, not {type(w).__name__}; call lowprec.quantize first."
-        )
+    check_weight(w)
     if not isinstance(a, QuantizedTensor):
         checks.check_float_tensor(name, a)
     a_shape, w_shape = a.shape, w.shape
