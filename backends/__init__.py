@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from lowprec.backends import native, portable, reference
 from lowprec.backends.nvidia import flashinfer
 from lowprec.envconfig.settings import Settings
-from lowprec.interfaces import Implementation
+from lowprec.interfaces import Implementation, MMProblem
 
 REFERENCE = "reference"
 
@@ -17,6 +17,8 @@ class Backend(NamedTuple):
     drawbacks: Callable[[Any, Settings], list[str]] = lambda problem, settings: []
     # Whether the kernel must give a known answer before it is trusted.
     needs_check: Callable[[Any], bool] = lambda problem: False
+    # Whether its product takes over `problem.quantize`, and so plans a FusedPlan.
+    fuses: Callable[[MMProblem], bool] = lambda problem: False
 
     def find(self, operation: str) -> Implementation[Any, Any] | None:
         return next((item for item in self.implementations if item.operation == operation), None)
@@ -29,6 +31,6 @@ BACKENDS = {
         lambda problem: True,
     ),
     "torch": Backend((native.TorchMM(),), native.drawbacks, lambda problem: True),
-    "triton": Backend(portable.IMPLEMENTATIONS, portable.drawbacks, portable.needs_check),
+    "triton": Backend(portable.IMPLEMENTATIONS, portable.drawbacks, portable.needs_check, portable.fuses),
     REFERENCE: Backend(reference.IMPLEMENTATIONS),
 }

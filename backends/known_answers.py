@@ -6,6 +6,7 @@ Vendor kernels can fail in silence: FlashInfer's FP4 quantizer returns uninitial
 from typing import Any
 
 import torch
+from torch.utils import _pytree as pytree
 
 from lowprec.backends import reference
 from lowprec.interfaces import Implementation, MMProblem, Operand, Problem, QuantizeProblem
@@ -21,7 +22,8 @@ _PRODUCT_ERROR, _QUANTIZE_ERROR = 2e-2, 5e-2
 def small(problem: Problem) -> Problem:
     """The same kind of problem at the size of the check. Sizes aside, its verdict holds for them all."""
     if isinstance(problem, MMProblem):
-        return problem._replace(n=_SIDE, k=_SIDE, row_bucket=_ROWS)
+        quantize = problem.quantize and problem.quantize._replace(k=_SIDE)
+        return problem._replace(n=_SIDE, k=_SIDE, row_bucket=_ROWS, quantize=quantize)
     return problem._replace(k=_SIDE) if isinstance(problem, QuantizeProblem) else problem
 
 
@@ -33,23 +35,35 @@ def _values(generator: torch.Generator, *shape: int) -> torch.Tensor:
     )
 
 
-def _operand(values: torch.Tensor, operand: Operand) -> torch.Tensor | QuantizedTensor:
+def _operand(values: torch.Tensor, operand: Operand) -> Any:
     if operand.format is None:
         return values.to(operand.dtype)
     problem = QuantizeProblem(values.device, Target("cpu"), values.dtype, operand, values.shape[-1], False)
     return reference.quantize_plan(problem)(values, None)
 
 
+def _moved(value: Any, device: torch.device | str) -> Any:
+    """On `device`, with the same bytes whatever FP8 type that prefers."""
+    return pytree.tree_map_only(torch.Tensor, lambda part: part.to(device), value)
+
+
+def _own_scale(q: QuantizedTensor) -> torch.Tensor:
+    return q.scale if q.global_scale is None else q.global_scale
+
+
 def _product(plan: Any, problem: MMProblem, generator: torch.Generator) -> tuple[torch.Tensor, torch.Tensor]:
-    batch = (_BATCHES,) if problem.batched else ()
-    a = _operand(_values(generator, *batch, _ROWS, _SIDE), problem.a)
-    w = _operand(_values(generator, *batch, _SIDE, _SIDE), problem.w)
-    assert isinstance(w, QuantizedTensor)
+    batch, quantize = (_BATCHES,) if problem.batched else (), problem.quantize
+    x = _values(generator, *batch, _ROWS, _SIDE).to(quantize.dtype if quantize else torch.float32)
+    a, w = _operand(x, problem.a), _operand(_values(generator, *batch, _SIDE, _SIDE), problem.w)
     bias = (
         None if problem.bias_dtype is None else (100 * _values(generator, 1, _SIDE)[0]).to(problem.bias_dtype)
     )
-    result = plan(*(part if part is None else part.to(problem.device) for part in (a, w, bias)))
-    return result.cpu().float(), reference.scaled_mm(a, w, bias, torch.float32)
+    expected = reference.scaled_mm(a, w, bias, torch.float32)
+    if quantize is None:
+        return plan(*_moved((a, w, bias), problem.device)).cpu().float(), expected
+    result = torch.empty(expected.shape, dtype=problem.out_dtype, device=problem.device)
+    plan(*_moved((x, _own_scale(a) if quantize.static else None, w, bias), problem.device), result)
+    return result.cpu().float(), expected
 
 
 def _round_trip(
@@ -59,10 +73,10 @@ def _round_trip(
     expected = reference.quantize_plan(problem._replace(result=problem.result._replace(layout=LINEAR)))(
         x, None
     )
-    scale = expected.scale if expected.global_scale is None else expected.global_scale
-    result = plan(x.to(problem.device), scale.to(problem.device) if problem.static else None)
-    return reference.dequantize(result.to("cpu"), torch.float32), reference.dequantize(
-        expected, torch.float32
+    result = plan(*_moved((x, _own_scale(expected) if problem.static else None), problem.device))
+    return (
+        reference.dequantize(_moved(result, "cpu"), torch.float32),
+        reference.dequantize(expected, torch.float32),
     )
 
 

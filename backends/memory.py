@@ -12,7 +12,18 @@ def dense(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
+def adjacent(tensor: torch.Tensor) -> torch.Tensor:
+    """With adjacent columns. The other strides can be anything."""
+    return tensor if tensor.stride(-1) == 1 else tensor.contiguous()
+
+
+def aligned_rows(tensor: torch.Tensor) -> torch.Tensor:
+    """A matrix whose rows are each aligned for vector loads. It keeps any padding between them."""
+    (rows, columns), size = tensor.stride(), tensor.element_size()
+    fits = columns == 1 and rows > tensor.shape[1] and (rows * size | tensor.data_ptr()) % _VECTOR_BYTES == 0
+    return tensor if fits else dense(tensor)
+
+
 def as_rows(tensor: torch.Tensor) -> torch.Tensor:
-    """Two-dimensional with adjacent columns. The row stride can be anything."""
-    rows = tensor if tensor.ndim == 2 else tensor.reshape(-1, tensor.shape[-1])
-    return rows if rows.stride(1) == 1 else rows.contiguous()
+    """Two-dimensional with adjacent columns."""
+    return adjacent(tensor if tensor.ndim == 2 else tensor.reshape(-1, tensor.shape[-1]))

@@ -9,9 +9,10 @@ from lowprec.envconfig import state
 from lowprec.envconfig.settings import AUTO, BACKEND_NAME, Settings, forced_backend, forced_backends
 from lowprec.errors import ArgumentError, FlagError, UnsupportedError, suggest, warn_once
 from lowprec.formats import Format
-from lowprec.interfaces import OPERATIONS, Dequantizer, Implementation, Problem
+from lowprec.interfaces import OPERATIONS, Dequantizer, Implementation, MMProblem, Problem
 from lowprec.platform import is_capturing
 
+UNFUSED = object()
 _table: dict[str, Backend] = dict(BACKENDS)
 
 
@@ -85,25 +86,37 @@ def _forced(problem: Problem, settings: Settings) -> str | None:
     return None if chosen and incidental and not _table[chosen].find(operation) else chosen
 
 
+def _as_asked(backend: Backend, problem: Problem, snapshot: state.Snapshot) -> Problem:
+    """A product with its quantize if `backend` fuses the two, unless the user chose the quantizer."""
+    if not isinstance(problem, MMProblem) or problem.quantize is None:
+        return problem
+    if backend.fuses(problem):
+        quantizer = choose(problem.quantize, snapshot).backend
+        is_free = quantizer in BACKENDS and not _forced(problem.quantize, snapshot.settings)
+        if is_free or _table.get(quantizer or "") is backend:
+            return problem
+    return problem.unfused
+
+
 def choose(problem: Problem, snapshot: state.Snapshot) -> Explanation:
     operation, table, settings = problem.operation, _table, snapshot.settings
-    forced, kind = _forced(problem, settings), known_answers.small(problem)
+    forced = _forced(problem, settings)
     rejected: dict[str, list[str]] = {}
     drawbacks: dict[str, list[str]] = {}
     for name, backend in table.items():
-        implementation = backend.find(operation)
+        implementation, asked = backend.find(operation), _as_asked(backend, problem, snapshot)
         if forced not in (None, name):
             rejected[name] = [f"LOWPREC_BACKEND forces {forced}"]
         elif not forced and name in settings.lowprec_disabled_backends:
             rejected[name] = ["LOWPREC_DISABLED_BACKENDS names it"]
         elif implementation is None:
             rejected[name] = [f"it does not implement {operation}"]
-        elif reasons := implementation.why_not(problem, settings):
+        elif reasons := implementation.why_not(asked, settings):
             rejected[name] = list(reasons)
-        elif failure := snapshot.findings.get((name, kind)):
+        elif failure := snapshot.findings.get((name, known_answers.small(asked))):
             rejected[name] = [failure]
         else:
-            drawbacks[name] = backend.drawbacks(problem, settings)
+            drawbacks[name] = backend.drawbacks(asked, settings)
     # A drawback ranks a backend below those that have none. On a GPU, reference stays last even so.
     on_gpu = problem.target.vendor is not None
     winner = min(
@@ -133,6 +146,8 @@ def _winner(problem: Problem, snapshot: state.Snapshot) -> str:
 
 def _make_plan(problem: Problem, snapshot: state.Snapshot) -> Any:
     name = _winner(problem, snapshot)
+    if _as_asked(_table[name], problem, snapshot) != problem:
+        return snapshot.plans.setdefault(problem, UNFUSED)
     implementation, kind = _table[name].find(problem.operation), known_answers.small(problem)
     assert implementation is not None
     if _table[name].needs_check(problem) and (name, kind) not in snapshot.findings:
@@ -147,6 +162,6 @@ def _make_plan(problem: Problem, snapshot: state.Snapshot) -> Any:
 
 
 def plan_for(problem: Problem) -> Any:
-    """The function that runs `problem` under the flags in force."""
+    """The function that runs `problem` under the flags in force, or UNFUSED if that takes two plans."""
     snapshot = state.current()
     return snapshot.plans.get(problem) or _make_plan(problem, snapshot)

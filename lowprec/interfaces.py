@@ -74,11 +74,19 @@ class MMProblem(NamedTuple):
     out_dtype: torch.dtype
     batched: bool
     per_row_global_scale: bool  # of either NVFP4 operand
-    row_bucket: int  # for the built-in backends alone
+    # The rest is for the built-in backends alone.
+    row_bucket: int
+    batch_bucket: int = 1
+    weight_is_padded: bool = False  # FP8 rows that lie further apart than they are long
+    quantize: QuantizeProblem | None = None  # the step that makes `a`, offered to a backend that fuses it
 
     @property
     def operation(self) -> str:
         return ScaledMM.operation
+
+    @property
+    def unfused(self) -> "MMProblem":
+        return self._replace(quantize=None)
 
     @property
     def is_w4a4(self) -> bool:
@@ -98,6 +106,10 @@ Problem = QuantizeProblem | DequantizeProblem | MMProblem
 QuantizePlan = Callable[[torch.Tensor, torch.Tensor | None], QuantizedTensor]
 DequantizePlan = Callable[[QuantizedTensor], torch.Tensor]
 MMPlan = Callable[[torch.Tensor | QuantizedTensor, QuantizedTensor, torch.Tensor | None], torch.Tensor]
+# run(x, x's given scale, w, bias, out) fills `out`. A batched `out` may have gaps between its rows.
+FusedPlan = Callable[
+    [torch.Tensor, torch.Tensor | None, QuantizedTensor, torch.Tensor | None, torch.Tensor], object
+]
 
 ProblemT = TypeVar("ProblemT")
 PlanT = TypeVar("PlanT")
@@ -135,7 +147,7 @@ class Dequantizer(Implementation[DequantizeProblem, DequantizePlan]):
     operation = "dequantize"
 
 
-class ScaledMM(Implementation[MMProblem, MMPlan]):
+class ScaledMM(Implementation[MMProblem, MMPlan | FusedPlan]):
     """Plans `run(a, w, bias) -> Tensor`, for a [M, K] and w [N, K], or both with a batch in front."""
 
     operation = "scaled_mm"

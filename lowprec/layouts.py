@@ -1,4 +1,4 @@
-"""Where the bytes of an NVFP4 tensor lie. Each layout is a lossless rearrangement of `linear`."""
+"""Where the bytes of a tensor lie. Each layout is a lossless rearrangement of `linear`."""
 
 import math
 from collections.abc import Sequence
@@ -13,11 +13,13 @@ from lowprec.formats import NVFP4_BLOCK, Format, ceil_div
 LINEAR = "linear"
 SWIZZLED = "128x4"  # what Blackwell's matrix unit reads
 PREPARED = "prepared"
+AITER_TILES = "prepared_for_aiter"  # the one other layout of FP8
+PRIVATE_LAYOUTS = (PREPARED, AITER_TILES)
 SCALE_TILE_COLUMNS = 4
 FRAGMENT_ROWS = 16
 FRAGMENT_COLUMNS = 64
 
-Parts = tuple[torch.Tensor, torch.Tensor]  # codes and block scales, both as uint8
+Parts = tuple[torch.Tensor, torch.Tensor]  # codes and scales; bytes, but for FP8's scales
 Shape = tuple[int, ...]
 
 
@@ -126,6 +128,19 @@ class Fragments(Layout):
         return self._reorder(data, scale, shape, back=True)
 
 
+class CodeTiles(Layout):
+    """FP8 codes in tiles of 16 by 16, each row by row, as AITER's `shuffle_weight` leaves them."""
+
+    def _reorder(self, data: torch.Tensor, back: bool) -> torch.Tensor:
+        return _reorder(data, (data.shape[0] // 16, 16, data.shape[1] // 16, 16), (0, 2, 1, 3), back)
+
+    def from_linear(self, data: torch.Tensor, scale: torch.Tensor, shape: Sequence[int]) -> Parts:
+        return self._reorder(data, back=False), scale
+
+    def to_linear(self, data: torch.Tensor, scale: torch.Tensor, shape: Sequence[int]) -> Parts:
+        return self._reorder(data, back=True), scale
+
+
 LAYOUTS: dict[str, Layout] = {
     LINEAR: Layout(),
     SWIZZLED: TiledScales((4, 32), (1, 0)),
@@ -134,8 +149,9 @@ LAYOUTS: dict[str, Layout] = {
     # From a vLLM branch, and for interchange only: sm_103 itself reads 128x4.
     "sm103": TiledScales((8, 4, 4), (1, 0, 2)),
     PREPARED: Fragments(),
+    AITER_TILES: CodeTiles(),
 }
-PUBLIC_LAYOUTS = tuple(name for name in LAYOUTS if name != PREPARED)
+PUBLIC_LAYOUTS = tuple(name for name in LAYOUTS if name not in PRIVATE_LAYOUTS)
 
 
 def check_layout(layout: str, format: Format) -> None:

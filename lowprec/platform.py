@@ -117,6 +117,12 @@ def target_of(device: torch.device) -> Target:
     return pretended_target(device) or real_target(device)
 
 
+def fp8_dtype_after_move(source: torch.device, destination: torch.device) -> torch.dtype | None:
+    """The type that the new chip multiplies. None if it has no FP8 unit, or if the chip stays the same."""
+    moves = source != destination or pretended_target(destination) is not None
+    return target_of(destination).fp8_unit if moves else None
+
+
 def is_capturing(device: torch.device) -> bool:
     """Whether the device's current stream is being recorded into a CUDA graph."""
     if device.type != "cuda":

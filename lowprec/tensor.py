@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -19,8 +19,8 @@ from lowprec.formats import (
     resolve_group_size,
     scale_shape,
 )
-from lowprec.layouts import LAYOUTS, LINEAR, PREPARED, check_layout
-from lowprec.platform import parse_device
+from lowprec.layouts import LAYOUTS, LINEAR, PRIVATE_LAYOUTS, check_layout
+from lowprec.platform import fp8_dtype_after_move, parse_device
 
 # A QuantizedTensor as an operator's arguments. Its dtype plays no part there.
 SCHEMA = (
@@ -96,23 +96,29 @@ class QuantizedTensor:
     def to(
         self, device: torch.device | str | int | None = None, *, fp8_dtype: torch.dtype | None = None
     ) -> "QuantizedTensor":
-        """The same values on another device, or with the other kind of FP8 code."""
-        device = self.device if device is None else parse_device(device)
-        data, scale = self.data.to(device), self.scale.to(device)
+        """The same values on another device, or with the other kind of FP8 code.
+
+        Unless `fp8_dtype` is given, FP8 that moves to a chip with an FP8 unit takes that unit's type.
+        """
+        data, scale = self.data, self.scale
+        if device is not None:
+            data, scale = data.to(parse_device(device)), scale.to(parse_device(device))
+            if fp8_dtype is None and self.format is not Format.NVFP4:
+                fp8_dtype = fp8_dtype_after_move(self.device, data.device)
         if fp8_dtype is not None:
             checks.check_fp8_dtype("fp8_dtype", fp8_dtype)
             if self.format is Format.NVFP4:
                 raise ArgumentError("fp8_dtype does not apply to nvfp4; leave it out.")
             if fp8_dtype != data.dtype:
                 data, scale = convert_fp8(data, scale)
-        global_scale = None if self.global_scale is None else self.global_scale.to(device)
+        global_scale = None if self.global_scale is None else self.global_scale.to(data.device)
         return unflatten((data, scale, global_scale, *flatten(self)[3:]), self.dtype)
 
     def with_layout(self, layout: str) -> "QuantizedTensor":
         """The same values with their bytes in another order."""
         if layout != self.layout:
             check_layout(layout, self.format)
-            if torch.compiler.is_compiling():
+            if torch.compiler.is_compiling() and self.format is Format.NVFP4:
                 data, scale = torch.ops.lowprec.rearrange(*flatten(self), layout)
                 return nvfp4_tensor(data, scale, self.global_scale, layout, self.shape, self.dtype)
         return rearranged(self, layout)
@@ -124,8 +130,8 @@ class QuantizedTensor:
         )
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # The prepared layout may change between releases, and plain pickle cannot load float8 tensors.
-        q = self.with_layout(LINEAR) if self.layout == PREPARED else self
+        # Prepared layouts may change between releases, and plain pickle cannot load float8 tensors.
+        q = self.with_layout(LINEAR) if self.layout in PRIVATE_LAYOUTS else self
         scale = q.scale.view(torch.uint8) if q.format is Format.NVFP4 else q.scale
         arguments = (q.data.view(torch.uint8), scale, *flatten(q)[2:])
         return _unpickle, (arguments, q.data.dtype, q.scale.dtype, q.dtype)
@@ -246,10 +252,12 @@ def nvfp4_tensor(
 def rearranged(q: QuantizedTensor, layout: str) -> QuantizedTensor:
     if layout == q.layout:
         return q
-    linear = LAYOUTS[q.layout].to_linear(q.data, q.scale.view(torch.uint8), q.shape)
-    return nvfp4_tensor(
-        *LAYOUTS[layout].from_linear(*linear, q.shape), q.global_scale, layout, q.shape, q.dtype
-    )
+    is_nvfp4 = q.format is Format.NVFP4
+    parts = q.data.view(torch.uint8), q.scale.view(torch.uint8) if is_nvfp4 else q.scale
+    data, scale = LAYOUTS[layout].from_linear(*LAYOUTS[q.layout].to_linear(*parts, q.shape), q.shape)
+    if is_nvfp4:
+        return nvfp4_tensor(data, scale, q.global_scale, layout, q.shape, q.dtype)
+    return replace(q, data=data.view(q.data.dtype), layout=layout)
 
 
 def flatten(q: QuantizedTensor) -> tuple[Any, ...]:

@@ -3,14 +3,15 @@
 Kernel modules import Triton, so they are imported when a plan is made and no sooner.
 """
 
-from lowprec.backends.portable.support import cannot_launch, multiplies_fp4_natively
-from lowprec.backends.portable.tiles import SHALLOWEST_TILE
+from lowprec.backends.portable.support import cannot_launch, multiplies_fp4_natively, uses_fp4_unit
+from lowprec.backends.portable.tiles import SHALLOWEST_TILE, STEP_DEPTHS
 from lowprec.envconfig.settings import Settings
 from lowprec.formats import Format
 from lowprec.interfaces import (
     DequantizePlan,
     DequantizeProblem,
     Dequantizer,
+    FusedPlan,
     MMPlan,
     MMProblem,
     Problem,
@@ -42,6 +43,23 @@ def needs_check(problem: Problem) -> bool:
     return problem.target.has_fp4_unit and (converts or multiplies)
 
 
+def fuses(problem: MMProblem) -> bool:
+    """Emulated NVFP4 needs no codes, and a batched FP8 product quantizes each group as it comes to it."""
+    a, w, quantize = problem.a, problem.w, problem.quantize
+    if quantize is None or cannot_launch(problem.target):
+        return False
+    if a.format is Format.NVFP4:
+        return not uses_fp4_unit(problem)
+    return (
+        problem.batched
+        and quantize.format is Format.FP8_GROUP
+        and not quantize.static
+        and w.format is not Format.NVFP4
+        and a.group_size in STEP_DEPTHS
+        and (w.group_size or 0) % (a.group_size or 1) == 0
+    )
+
+
 class TritonQuantizer(Quantizer):
     def why_not(self, problem: QuantizeProblem, settings: Settings) -> list[str]:
         return cannot_launch(problem.target)
@@ -70,7 +88,6 @@ class TritonMM(ScaledMM):
     def why_not(self, problem: MMProblem, settings: Settings) -> list[str]:
         group = problem.w.group_size if problem.format is not Format.NVFP4 else None
         return cannot_launch(problem.target) + unmet(
-            (not problem.batched, "it has no batched product"),
             # A step along K must lie inside one group.
             (
                 not group or group % SHALLOWEST_TILE == 0,
@@ -78,7 +95,7 @@ class TritonMM(ScaledMM):
             ),
         )
 
-    def plan(self, problem: MMProblem) -> MMPlan:
+    def plan(self, problem: MMProblem) -> MMPlan | FusedPlan:
         from lowprec.backends.portable import products
 
         return products.plan(problem)

@@ -8,8 +8,10 @@ import triton.language as tl
 
 from lowprec.backends.memory import as_rows
 from lowprec.backends.portable.launch import launch, tile_columns, wait_for_previous_kernel
+from lowprec.backends.portable.mm_steps import tiled_columns, tiled_rows
 from lowprec.backends.portable.numerics import decode_e4m3, narrow
 from lowprec.formats import FNUZ, FP8_BLOCK, Format, ceil_div
+from lowprec.layouts import AITER_TILES
 from lowprec.platform import Target
 from lowprec.tensor import QuantizedTensor
 
@@ -31,6 +33,7 @@ def _dequantize_fp8_kernel(
     COLUMNS: tl.constexpr,
     FORMAT: tl.constexpr,
     FNUZ: tl.constexpr,
+    TILED: tl.constexpr,
     SM: tl.constexpr,
 ) -> None:
     """One program writes ROWS by COLUMNS values: the codes, times their scales unless `scale` is None."""
@@ -39,7 +42,11 @@ def _dequantize_fp8_kernel(
     rows = ((tl.program_id(0) // ACROSS).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
     columns = (tl.program_id(0) % ACROSS * COLUMNS + tl.arange(0, COLUMNS))[None, :]
     inside = (rows < m) & (columns < K)
-    codes = tl.load(data + rows * row_stride + columns, mask=inside, other=0)
+    if TILED:
+        data += tiled_rows(rows, K) + tiled_columns(columns)
+    else:
+        data += rows * row_stride + columns
+    codes = tl.load(data, mask=inside, other=0)
     values = decode_e4m3(codes, FNUZ, SM).to(tl.float32)
     if scale is not None:
         if FORMAT == "fp8_tensor":
@@ -60,7 +67,8 @@ def widen_codes(q: QuantizedTensor, dtype: torch.dtype, target: Target, scaled: 
     data = as_rows(q.data.view(torch.uint8))
     out = data.new_empty(q.shape, dtype=dtype)
     m, k = data.shape
-    columns = tile_columns(k, _TILE)
+    tiled = q.layout == AITER_TILES
+    columns = tile_columns(k, _TILE // 16 if tiled else _TILE)
     matrix_rows = math.prod(q.shape[-2:-1]) if q.format is Format.FP8_BLOCK else m
     launch(
         _dequantize_fp8_kernel,
@@ -68,5 +76,6 @@ def widen_codes(q: QuantizedTensor, dtype: torch.dtype, target: Target, scaled: 
         target,
         *(data, q.scale.contiguous() if scaled else None, out, m, matrix_rows, data.stride(0)),
         *(k, q.group_size, _TILE // columns, columns, q.format.value, q.data.dtype == FNUZ),
+        TILED=tiled,
     )
     return out

@@ -50,6 +50,7 @@ def _mm_fp4_kernel(
     out: tl.tensor,
     m: tl.tensor,
     n: tl.tensor,
+    batches: None,
     K: tl.constexpr,
     STEPS: tl.constexpr,
     RAGGED: tl.constexpr,
@@ -74,7 +75,7 @@ def _mm_fp4_kernel(
         sums = tl.dot_scaled(weights, w_blocks, "e2m1", inputs.T, a_blocks, "e2m1", sums)
     a_outer = mm_steps.outer_scale(a_global, tokens, m, a_global_stride, True)
     w_outer = mm_steps.outer_scale(w_global, channels, n, w_global_stride, True)
-    mm_steps.store_result(sums, a_outer, w_outer, bias, out, tokens, channels, m, n)
+    mm_steps.store_result(sums, a_outer, w_outer, bias, out, n, tokens, channels, m, n)
 
 
 def _arguments(q: QuantizedTensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None, int]:
@@ -88,7 +89,7 @@ def plan(problem: MMProblem) -> MMPlan:
         a, w = (readable(q, (LINEAR, SWIZZLED)) for q in (a, w))
         operands = (*_arguments(a), *_arguments(w))
         return launch_product(
-            _mm_fp4_kernel, problem, tile, bias, *operands, A_LAYOUT=a.layout, W_LAYOUT=w.layout
+            _mm_fp4_kernel, problem, tile, bias, None, (), *operands, A_LAYOUT=a.layout, W_LAYOUT=w.layout
         )
 
     return run

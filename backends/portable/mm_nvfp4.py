@@ -4,15 +4,16 @@ import torch
 import triton
 import triton.language as tl
 
-from lowprec.backends.memory import as_rows, dense
+from lowprec.backends.memory import adjacent, dense
 from lowprec.backends.portable import mm_steps
 from lowprec.backends.portable.launch import wait_for_previous_kernel
 from lowprec.backends.portable.nvfp4_decoder import TILE_FACTOR, in_fours, load_nvfp4
 from lowprec.backends.portable.operands import Activations, readable, row_stride
-from lowprec.backends.portable.split_k import launch_product
+from lowprec.backends.portable.split_k import BatchStrides, launch_product
 from lowprec.backends.portable.tiles import Tile
 from lowprec.interfaces import MMProblem
-from lowprec.tensor import QuantizedTensor
+from lowprec.layouts import LINEAR
+from lowprec.tensor import QuantizedTensor, rearranged
 
 
 @triton.jit(do_not_specialize=["m"])
@@ -29,6 +30,7 @@ def _mm_nvfp4_kernel(
     out: tl.tensor,
     m: tl.tensor,
     n: tl.tensor,
+    batches: BatchStrides,
     K: tl.constexpr,
     STEPS: tl.constexpr,
     RAGGED: tl.constexpr,
@@ -45,7 +47,17 @@ def _mm_nvfp4_kernel(
     DTYPE: tl.constexpr = tl.float16 if a.dtype.element_ty == tl.float16 else tl.bfloat16
     # Hopper and data-centre Blackwell have a better instruction than mma.sync, but not for batched dots.
     IN_FOURS: tl.constexpr = LAYOUT == "prepared" and (SLICES > 1 or SM < 90 or SM >= 120)
-    token_tile, channel_tile = mm_steps.tile_of_program(m, n, TOKENS, CHANNELS)
+    out_stride = n
+    if batches is not None:
+        batch = mm_steps.batch_of_program(m, n, TOKENS, CHANNELS)
+        a, w, w_scale = a + batch * batches.a, w + batch * batches.w, w_scale + batch * batches.w_scale
+        out, out_stride = out + batch * batches.out, batches.out_rows
+        w_global += batch * batches.w_global
+        if a_scale is not None:
+            a_scale += batch * batches.a_scale
+        if bias is not None:
+            bias += batch * batches.bias
+    token_tile, channel_tile = mm_steps.tile_of_program(m, n, TOKENS, CHANNELS, batches is not None)
     tokens = token_tile.to(tl.int64) * TOKENS + tl.arange(0, TOKENS)
     channels = channel_tile.to(tl.int64) * CHANNELS + tl.arange(0, CHANNELS)
     a_outer = mm_steps.outer_scale(a_scale, tokens, m, a_scale_stride, A_DIVIDES)
@@ -79,20 +91,29 @@ def _mm_nvfp4_kernel(
         if IN_FOURS:
             inputs = in_fours(inputs)
         sums = mm_steps.add_product(weights, mm_steps.as_right_operand(inputs, SLICES), sums)
-    mm_steps.store_result(sums, a_outer, w_outer, bias, out, tokens, channels, m, n)
+    mm_steps.store_result(sums, a_outer, w_outer, bias, out, out_stride, tokens, channels, m, n)
 
 
 def multiply(
-    problem: MMProblem, tile: Tile, a: Activations, w: QuantizedTensor, bias: torch.Tensor | None
+    problem: MMProblem,
+    tile: Tile,
+    a: Activations,
+    w: QuantizedTensor,
+    bias: torch.Tensor | None,
+    out: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    values, w = as_rows(a.values), readable(w)
+    values, w = adjacent(a.values), rearranged(w, LINEAR) if problem.batched else readable(w)
+    data, scale = dense(w.data), dense(w.scale).view(torch.uint8)
+    parts = (a.scale, data, scale, w.global_scale)
     return launch_product(
         _mm_nvfp4_kernel,
         problem,
         tile,
         bias,
-        *(values, values.stride(0), a.scale, row_stride(a.scale)),
-        *(dense(w.data), dense(w.scale).view(torch.uint8), w.global_scale, row_stride(w.global_scale)),
+        out,
+        parts,
+        *(values, values.stride(-2), a.scale, row_stride(a.scale)),
+        *(data, scale, w.global_scale, row_stride(w.global_scale)),
         A_DIVIDES=a.divides,
         LAYOUT=w.layout,
     )

@@ -15,13 +15,33 @@ _BAND = tl.constexpr(8)
 
 @triton.jit
 def tile_of_program(
-    m: tl.tensor, n: tl.tensor, TOKENS: tl.constexpr, CHANNELS: tl.constexpr
+    m: tl.tensor, n: tl.tensor, TOKENS: tl.constexpr, CHANNELS: tl.constexpr, BATCHED: tl.constexpr = False
 ) -> tuple[tl.tensor, tl.tensor]:
     """Which tile along M and along N. Neighbours share a band of token tiles, which then stays in cache."""
-    per_band = _BAND * tl.cdiv(n, CHANNELS)
-    first, within = tl.program_id(0) // per_band * _BAND, tl.program_id(0) % per_band
-    height = tl.minimum(tl.cdiv(m, TOKENS) - first, _BAND)
-    return first + within % height, within // height
+    across = tl.cdiv(n, CHANNELS)
+    if BATCHED:
+        down, along = tl.program_id(0) // across % tl.cdiv(m, TOKENS), tl.program_id(0) % across
+    else:
+        first, within = tl.program_id(0) // (_BAND * across) * _BAND, tl.program_id(0) % (_BAND * across)
+        height = tl.minimum(tl.cdiv(m, TOKENS) - first, _BAND)
+        down, along = first + within % height, within // height
+    return down, along
+
+
+@triton.jit
+def batch_of_program(m: tl.tensor, n: tl.tensor, TOKENS: tl.constexpr, CHANNELS: tl.constexpr) -> tl.tensor:
+    return (tl.program_id(0) // tl.cdiv(n, CHANNELS) // tl.cdiv(m, TOKENS)).to(tl.int64)
+
+
+@triton.jit
+def tiled_rows(rows: tl.tensor, K: tl.constexpr) -> tl.tensor:
+    """With `tiled_columns`, where an FP8 code lies in AITER's layout."""
+    return rows // 16 * (16 * K) + rows % 16 * 16
+
+
+@triton.jit
+def tiled_columns(columns: tl.tensor) -> tl.tensor:
+    return columns // 16 * 256 + columns % 16
 
 
 @triton.jit
@@ -41,12 +61,15 @@ def load_rows(
     SPAN: tl.constexpr,
     K: tl.constexpr,
     RAGGED: tl.constexpr,
+    TILED: tl.constexpr = False,
 ) -> tl.tensor:
     """The `step`th SPAN columns of the rows. Zeros where a row is not `real` or, with RAGGED, past K."""
     columns = (step * SPAN + tl.arange(0, SPAN))[None, :]
     inside = real[:, None]
     if RAGGED:
         inside &= columns < K
+    if TILED:
+        columns = tiled_columns(columns)
     return tl.load(rows[:, None] + columns, mask=inside, other=0.0)
 
 
@@ -100,6 +123,7 @@ def store_result(
     w_scale: tl.tensor,
     bias: tl.tensor,
     out: tl.tensor,
+    out_stride: tl.tensor,
     tokens: tl.tensor,
     channels: tl.tensor,
     m: tl.tensor,
@@ -113,4 +137,8 @@ def store_result(
         result += widen(tl.load(bias + channels, mask=channels < n, other=0.0))[:, None]
     rows = tl.program_id(1).to(tl.int64) * m + tokens
     inside = (tokens < m)[None, :] & (channels < n)[:, None]
-    tl.store(out + rows[None, :] * n + channels[:, None], narrow(result, out.dtype.element_ty), mask=inside)
+    tl.store(
+        out + rows[None, :] * out_stride + channels[:, None],
+        narrow(result, out.dtype.element_ty),
+        mask=inside,
+    )

@@ -16,6 +16,7 @@ INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 FN_NAN = tl.constexpr(formats.FP8_NAN[formats.FN])
 FNUZ_NAN = tl.constexpr(formats.FP8_NAN[formats.FNUZ])
 E4M3_MAX = tl.constexpr(formats.E4M3_MAX)
+_AMAX_FLOOR = tl.constexpr(formats.FP8_AMAX_FLOOR)
 
 
 def sm_of(target: Target) -> int:
@@ -112,6 +113,26 @@ def encode_e4m3(x: tl.tensor, FNUZ: tl.constexpr, SM: tl.constexpr) -> tl.tensor
     if FNUZ:
         codes = _fn_to_fnuz(codes, SM)
     return codes
+
+
+@triton.jit
+def fp8_scale(amax: tl.tensor, FNUZ: tl.constexpr) -> tl.tensor:
+    return tl.div_rn(tl.maximum(amax, _AMAX_FLOOR), E4M3_MAX / 2 if FNUZ else E4M3_MAX)
+
+
+@triton.jit
+def encode_with_scale(x: tl.tensor, scale: tl.tensor, FNUZ: tl.constexpr, SM: tl.constexpr) -> tl.tensor:
+    """The codes of x under a scale that was given."""
+    return encode_e4m3(infinity_to_nan(widen(x)) * tl.div_rn(1.0, scale), FNUZ, SM)
+
+
+@triton.jit
+def quantize_along(
+    x: tl.tensor, AXIS: tl.constexpr, FNUZ: tl.constexpr, SM: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The codes of x, and the scale that each line along AXIS shares."""
+    scale = fp8_scale(tl.max(finite_magnitude(x), AXIS, keep_dims=True), FNUZ)
+    return encode_e4m3(divide_by_shared(widen(x), scale), FNUZ, SM), scale
 
 
 @triton.jit

@@ -7,8 +7,10 @@ handled two to a register.
 import triton
 import triton.language as tl
 
-from lowprec.backends.portable.numerics import widen
+from lowprec.backends.portable.numerics import decode_e4m3, encode_e4m3, widen
+from lowprec.formats import E2M1_MAX
 
+_E2M1_MAX, _ONE_SIXTH = tl.constexpr(E2M1_MAX), tl.constexpr(1 / E2M1_MAX)
 # The bits of 2^23, 0x4B000000, ride along with each code; the first two leave theirs in the word.
 _CANCEL_ROUND = tl.constexpr(0x05000000)
 
@@ -130,3 +132,23 @@ def encode_words(x: tl.tensor, multiplier: tl.tensor, CONVERTS: tl.constexpr, SM
     else:
         words = _round_and_pack(widen(x), multiplier[:, None])
     return words
+
+
+@triton.jit
+def block_scale(amax: tl.tensor, g: tl.tensor, SM: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Each block's scale as a byte and as a number, and what takes its values to E2M1's range."""
+    codes = encode_e4m3(g * (amax * _ONE_SIXTH), False, SM)
+    rounded = decode_e4m3(codes, False, SM).to(tl.float32)
+    # Dividing by zero would send the whole warp down the slow path.
+    multiplier = tl.div_rn(1.0, tl.where(rounded == 0, 1.0, rounded * tl.div_rn(1.0, g)))
+    return codes, rounded, tl.where(rounded == 0, 0.0, multiplier)
+
+
+@triton.jit
+def round_to_e2m1(x: tl.tensor) -> tl.tensor:
+    """The nearest E2M1 value, as a float32. Their step is half of max(2^floor(log2 |x|), 1)."""
+    x = tl.clamp(x, -_E2M1_MAX, _E2M1_MAX)
+    binade = tl.maximum((x.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True), 1.0)
+    # The last place of this, give or take x, is that step. So the adder does the rounding.
+    large = binade * (1.5 * 2.0**22)
+    return (x + large) - large

@@ -13,11 +13,17 @@ class Activations(NamedTuple):
     scale: torch.Tensor | None = None  # one for all, for each row, or for each group of a row
     divides: bool = False  # the scale is an NVFP4 global scale
     group_size: int | None = None
+    quantize_to: torch.dtype | None = None  # floats that the kernel rounds to this FP8 type, by groups
 
 
 def row_stride(scale: torch.Tensor | None) -> int:
     """0 where all rows have the same scale."""
-    return scale.stride(0) if scale is not None and scale.ndim == 2 else 0
+    return scale.stride(-2) if scale is not None and scale.ndim >= 2 else 0
+
+
+def batch_stride(part: torch.Tensor | None) -> int:
+    """0 where all batches share the part."""
+    return part.stride(0) if part is not None and part.ndim == 3 else 0
 
 
 def readable(q: QuantizedTensor, layouts: tuple[str, ...] = (LINEAR, SWIZZLED, PREPARED)) -> QuantizedTensor:

@@ -10,10 +10,11 @@ from lowprec.backends.portable import mm_fp4, mm_fp8, mm_nvfp4
 from lowprec.backends.portable.dequantize_fp8 import widen_codes
 from lowprec.backends.portable.dequantize_nvfp4 import unpack
 from lowprec.backends.portable.operands import Activations
-from lowprec.backends.portable.support import multiplies_fp4_natively
+from lowprec.backends.portable.round_nvfp4 import round_activations
+from lowprec.backends.portable.support import uses_fp4_unit
 from lowprec.backends.portable.tiles import SHALLOWEST_TILE, choose_tile
 from lowprec.formats import Format
-from lowprec.interfaces import MMPlan, MMProblem, Operand
+from lowprec.interfaces import FusedPlan, MMPlan, MMProblem, Operand
 from lowprec.layouts import PREPARED
 from lowprec.platform import Target
 from lowprec.tensor import QuantizedTensor
@@ -56,7 +57,8 @@ def _may_fold(problem: MMProblem) -> bool:
     """
     decodes_fast = problem.target.sm == 90 and problem.w.layout == PREPARED
     return (
-        problem.row_bucket > (_MOST_ROWS_UNFOLDED_PREPARED if decodes_fast else _MOST_ROWS_UNFOLDED)
+        not problem.batched
+        and problem.row_bucket > (_MOST_ROWS_UNFOLDED_PREPARED if decodes_fast else _MOST_ROWS_UNFOLDED)
         and problem.n >= _FEWEST_CHANNELS_FOLDED
         and problem.a.dtype == problem.out_dtype == torch.bfloat16
         and problem.bias_dtype in (None, torch.bfloat16)
@@ -73,12 +75,17 @@ def _folded(a: Any, w: QuantizedTensor, bias: torch.Tensor | None, target: Targe
     return torch.mm(a, weights.t(), out=out) if bias is None else torch.addmm(bias, a, weights.t(), out=out)
 
 
-def plan(problem: MMProblem) -> MMPlan:
-    if problem.is_w4a4 and multiplies_fp4_natively(problem.target):
+def plan(problem: MMProblem) -> MMPlan | FusedPlan:
+    if uses_fp4_unit(problem):
         return mm_fp4.plan(problem)
     if _may_fold(problem):
         return partial(_folded, target=problem.target)
     operand, read = _activation_reader(problem)
-    tile = choose_tile(problem._replace(a=operand))
-    multiply = (mm_nvfp4 if problem.format is Format.NVFP4 else mm_fp8).multiply
-    return lambda a, w, bias: multiply(problem, tile, read(a), w, bias)
+    tile, quantize = choose_tile(problem._replace(a=operand)), problem.quantize
+    multiply = partial((mm_nvfp4 if problem.format is Format.NVFP4 else mm_fp8).multiply, problem, tile)
+    if quantize is None:
+        return lambda a, w, bias: multiply(read(a), w, bias)
+    if quantize.format is Format.NVFP4:
+        return lambda x, given, *rest: multiply(round_activations(x, given, quantize), *rest)
+    floats = partial(Activations, group_size=operand.group_size, quantize_to=operand.dtype)
+    return lambda x, given, *rest: multiply(floats(x), *rest)

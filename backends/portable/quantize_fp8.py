@@ -9,21 +9,20 @@ import triton.language as tl
 from lowprec.backends.memory import as_rows
 from lowprec.backends.portable.launch import launch, next_power_of_2, tile_columns, wait_for_previous_kernel
 from lowprec.backends.portable.numerics import (
-    E4M3_MAX,
     divide_by_shared,
     encode_e4m3,
+    encode_with_scale,
     finite_magnitude,
-    infinity_to_nan,
+    fp8_scale,
     load_input,
     widen,
 )
 from lowprec.backends.portable.tensor_scale import tensor_scale
-from lowprec.formats import FNUZ, FP8_AMAX_FLOOR, FP8_BLOCK, Format, ceil_div, scale_shape
+from lowprec.formats import FNUZ, FP8_BLOCK, Format, ceil_div, scale_shape
 from lowprec.interfaces import QuantizePlan, QuantizeProblem
 from lowprec.layouts import LINEAR
 from lowprec.tensor import QuantizedTensor
 
-_FLOOR = tl.constexpr(FP8_AMAX_FLOOR)
 _TILE = 2048
 _WIDEST_TILE = 16384
 _MOST_THREADS = 512
@@ -83,7 +82,7 @@ def _quantize_fp8_kernel(
         amax = tl.max(magnitudes, 1, keep_dims=True)
         if EXTENT == "block":
             amax = tl.max(amax, 0, keep_dims=True)
-        s = tl.div_rn(tl.maximum(amax, _FLOOR), E4M3_MAX / 2 if FNUZ else E4M3_MAX)
+        s = fp8_scale(amax, FNUZ)
     elif EXTENT == "tensor":
         s = tl.load(given)
     else:
@@ -103,10 +102,10 @@ def _encode(
     values: tl.tensor, s: tl.tensor, DIVIDE: tl.constexpr, FNUZ: tl.constexpr, SM: tl.constexpr
 ) -> tl.tensor:
     if DIVIDE:
-        scaled = divide_by_shared(widen(values), s)
+        codes = encode_e4m3(divide_by_shared(widen(values), s), FNUZ, SM)
     else:
-        scaled = infinity_to_nan(widen(values)) * tl.div_rn(1.0, s)
-    return encode_e4m3(scaled, FNUZ, SM)
+        codes = encode_with_scale(values, s, FNUZ, SM)
+    return codes
 
 
 def plan(problem: QuantizeProblem) -> QuantizePlan:

@@ -6,22 +6,15 @@ import triton.language as tl
 
 from lowprec.backends.memory import as_rows
 from lowprec.backends.portable.launch import launch, tile_columns, wait_for_previous_kernel
-from lowprec.backends.portable.numerics import (
-    FN_NAN,
-    decode_e4m3,
-    encode_e4m3,
-    load_input,
-    sm_of,
-)
+from lowprec.backends.portable.numerics import FN_NAN, load_input, sm_of
 from lowprec.backends.portable.nvfp4_decoder import scale_offsets
-from lowprec.backends.portable.nvfp4_encoder import block_amax, encode_words
+from lowprec.backends.portable.nvfp4_encoder import block_amax, block_scale, encode_words
 from lowprec.backends.portable.tensor_scale import tensor_scale
-from lowprec.formats import E2M1_MAX, NVFP4_BLOCK, ceil_div
+from lowprec.formats import NVFP4_BLOCK, ceil_div
 from lowprec.interfaces import QuantizePlan, QuantizeProblem
 from lowprec.layouts import LAYOUTS, LINEAR, SCALE_TILE_COLUMNS
 from lowprec.tensor import QuantizedTensor, nvfp4_tensor
 
-_ONE_SIXTH = tl.constexpr(1 / E2M1_MAX)
 _TILE_BLOCKS = 128
 
 
@@ -66,11 +59,7 @@ def _quantize_nvfp4_kernel(
 
     amax = block_amax(low, high, SM)
     finite = amax < float("inf")
-    codes = encode_e4m3(g * (amax * _ONE_SIXTH), False, SM)
-    rounded = decode_e4m3(codes, False, SM).to(tl.float32)
-    # Dividing by zero would send the whole warp down the slow path.
-    multiplier = tl.div_rn(1.0, tl.where(rounded == 0, 1.0, rounded * tl.div_rn(1.0, g)))
-    multiplier = tl.where(rounded == 0, 0.0, multiplier)
+    codes, _, multiplier = block_scale(amax, g, SM)
     packed = encode_words(high, multiplier, CONVERTS, SM).to(tl.uint64) << 32
     packed |= encode_words(low, multiplier, CONVERTS, SM).to(tl.uint64)
 

@@ -1,6 +1,6 @@
 """Launching a product whose K may be split between programs. The parts are added in a fixed order."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -8,11 +8,25 @@ import triton.language as tl
 
 from lowprec.backends.portable.launch import launch, wait_for_previous_kernel
 from lowprec.backends.portable.numerics import narrow, widen
+from lowprec.backends.portable.operands import batch_stride
 from lowprec.backends.portable.tiles import Tile
 from lowprec.formats import ceil_div
 from lowprec.interfaces import MMProblem
 
 _SUM_TILE = 512
+
+
+class BatchStrides(NamedTuple):
+    """From one batch to the next in each part of a batched product, which is never split."""
+
+    a: int
+    a_scale: int
+    w: int
+    w_scale: int
+    w_global: int
+    bias: int
+    out: int
+    out_rows: int  # from one row to the next
 
 
 @triton.jit(do_not_specialize=["m"])
@@ -43,22 +57,31 @@ def launch_product(
     problem: MMProblem,
     tile: Tile,
     bias: torch.Tensor | None,
+    out: torch.Tensor | None,
+    batched_parts: tuple[torch.Tensor | None, ...],
     a: torch.Tensor,
     *operands: Any,
     **constants: Any,
 ) -> torch.Tensor:
-    """Run `kernel(a, *operands, bias, out, m, n, ...)` over all tiles, and return the result."""
-    m, n, whole = a.shape[0], problem.n, tile.splits == 1
+    """Run `kernel(a, *operands, bias, out, m, n, batches, ...)` over all tiles, and return the result.
+
+    `batched_parts` are the operands that BatchStrides names between `a` and `bias`.
+    """
+    m, n, whole = a.shape[-2], problem.n, tile.splits == 1
     bias = None if bias is None else bias.contiguous()
-    out = a.new_empty((m, n), dtype=problem.out_dtype)
+    out = a.new_empty((*a.shape[:-1], n), dtype=problem.out_dtype) if out is None else out
+    programs, batches = ceil_div(m, tile.tokens) * ceil_div(n, tile.channels), None
+    if problem.batched:
+        programs *= len(a)
+        batches = BatchStrides._make((*map(batch_stride, (a, *batched_parts, bias, out)), out.stride(1)))
     parts = out if whole else a.new_empty((tile.splits, m, n), dtype=torch.float32)
     span = tile.slices * tile.depth
     steps = ceil_div(problem.k, span * tile.splits)
     launch(
         kernel,
-        (ceil_div(m, tile.tokens) * ceil_div(n, tile.channels), tile.splits),
+        (programs, tile.splits),
         problem.target,
-        *(a, *operands, bias if whole else None, parts, m, n),
+        *(a, *operands, bias if whole else None, parts, m, n, batches),
         K=problem.k,
         STEPS=steps,
         RAGGED=steps * span * tile.splits != problem.k,

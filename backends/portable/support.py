@@ -3,7 +3,7 @@
 import importlib
 import os
 
-from lowprec.interfaces import unmet
+from lowprec.interfaces import MMProblem, unmet
 from lowprec.platform import Target
 
 _OLDEST_SM = 80
@@ -31,3 +31,7 @@ def cannot_launch(target: Target) -> list[str]:
 
 def multiplies_fp4_natively(target: Target) -> bool:
     return target.sm in _NATIVE_FP4_SINCE and _version() >= _NATIVE_FP4_SINCE[target.sm]
+
+
+def uses_fp4_unit(problem: MMProblem) -> bool:
+    return problem.is_w4a4 and not problem.batched and multiplies_fp4_natively(problem.target)

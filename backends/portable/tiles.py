@@ -12,6 +12,7 @@ from lowprec.layouts import PREPARED
 
 SHALLOWEST_TILE = 32
 _DEPTH = 128
+STEP_DEPTHS = (SHALLOWEST_TILE, 64, _DEPTH)
 _SLICES = 4
 _MOST_SPLITS = 8
 _FEWEST_STEPS = 4
@@ -29,7 +30,7 @@ class Tile(NamedTuple):
 
 
 def _count(problem: MMProblem, tokens: int, channels: int) -> int:
-    return ceil_div(problem.row_bucket, tokens) * ceil_div(problem.n, channels)
+    return problem.batch_bucket * ceil_div(problem.row_bucket, tokens) * ceil_div(problem.n, channels)
 
 
 def _sliced(problem: MMProblem, depth: int) -> Tile:
@@ -42,6 +43,8 @@ def _sliced(problem: MMProblem, depth: int) -> Tile:
 
 def _split(problem: MMProblem, tile: Tile, resident: int) -> Tile:
     """Split K for as long as all the programs run at once, `resident` on each processor."""
+    if problem.batched:
+        return tile
     room = resident * problem.target.processors // _count(problem, tile.tokens, tile.channels)
     limit = max(min(room, problem.k // (_FEWEST_STEPS * tile.depth), _MOST_SPLITS), 1)
     return tile._replace(splits=1 << (limit.bit_length() - 1))
@@ -71,6 +74,11 @@ def _for_16_bit_unit(problem: MMProblem, depth: int) -> Tile:
     return _split(problem, tile, resident=3 if tokens <= 64 else 2)
 
 
+def _quantizing(problem: MMProblem, depth: int, fp8_unit: bool) -> Tile:
+    """For a batch of short products that quantize their own input, one group in each step."""
+    return Tile(min(max(problem.row_bucket, 16), 64), 64, depth, 1, 1, 4, 2, fp8_unit)
+
+
 def _shared_bytes(problem: MMProblem, tile: Tile) -> float:
     span, a_bytes = tile.slices * tile.depth, problem.a.dtype.itemsize
     w_bytes = 0.5 + 1 / NVFP4_BLOCK if problem.format is Format.NVFP4 else 1
@@ -97,9 +105,12 @@ def choose_tile(problem: MMProblem) -> Tile:
     # A step must not cross from one scale group into the next.
     depth = _DEPTH if nvfp4 else math.gcd(_DEPTH, problem.a.group_size or 0, problem.w.group_size or 0)
     precise_enough = problem.out_dtype.itemsize == 2 or not target.fp8_sums_are_coarse
+    fp8_unit = problem.a.dtype == problem.w.dtype == target.fp8_unit and precise_enough
+    if problem.quantize and problem.a.format is Format.FP8_GROUP:
+        return _quantizing(problem, depth, fp8_unit)
     if target.vendor != "amd" and problem.row_bucket <= (8 if nvfp4 else 16):
         tile = _sliced(problem, depth)
-    elif problem.a.dtype == problem.w.dtype == target.fp8_unit and precise_enough:
+    elif fp8_unit:
         tile = _for_fp8_unit(problem, depth)
     else:
         tile = _for_16_bit_unit(problem, depth)

@@ -7,7 +7,7 @@ from lowprec.backends.reference.numerics import divide, finite_magnitudes, large
 from lowprec.formats import FP8_AMAX_FLOOR, FP8_BLOCK, FP8_MAX, FP8_NAN, Format, ceil_div, scale_shape
 from lowprec.interfaces import Operand
 from lowprec.layouts import LINEAR
-from lowprec.tensor import QuantizedTensor
+from lowprec.tensor import QuantizedTensor, rearranged
 
 
 def decode_e4m3(codes: torch.Tensor) -> torch.Tensor:
@@ -58,9 +58,13 @@ def quantize(x: torch.Tensor, scale: torch.Tensor | None, result: Operand) -> Qu
     return QuantizedTensor(data, scale, None, format, LINEAR, group_size, x.dtype)
 
 
+def _codes(q: QuantizedTensor) -> torch.Tensor:
+    return decode_e4m3(rearranged(q, LINEAR).data)
+
+
 def dequantize(q: QuantizedTensor) -> torch.Tensor:
-    return decode_e4m3(q.data).mul_(_spread(q.scale, q.format, q.group_size, q.shape))
+    return _codes(q).mul_(_spread(q.scale, q.format, q.group_size, q.shape))
 
 
 def factors(q: QuantizedTensor) -> tuple[torch.Tensor, torch.Tensor | None]:
-    return (decode_e4m3(q.data), q.scale) if q.group_size is None else (dequantize(q), None)
+    return (_codes(q), q.scale) if q.group_size is None else (dequantize(q), None)

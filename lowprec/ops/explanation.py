@@ -34,11 +34,11 @@ def _scaled_mm(a: Any, w: QuantizedTensor, bias: Any, out_dtype: torch.dtype | N
 
 def _linear(x: torch.Tensor, w: QuantizedTensor, bias: Any, **options: Any) -> list[Problem]:
     request, target = products.activation_request(x, w, bias, **options), target_of(w.device)
-    product = products.mm_problem(target, x, w, bias, x.dtype)
     if request is None:
-        return [product]
-    quantize = quantization.quantize_problem(target, x, request)
-    return [quantize, product._replace(a=products.as_operand(quantize.result))]
+        return [products.mm_problem(target, x, w, bias, x.dtype)]
+    product = products.linear_problem(target, x, request, w, bias, x.dtype)
+    assert product.quantize is not None
+    return [product.quantize, product]
 
 
 _PROBLEMS: dict[Callable[..., Any], Callable[..., list[Problem]]] = {

@@ -7,16 +7,16 @@ from typing import Any
 import torch
 
 from lowprec import checks
-from lowprec.dispatch import plan_for
+from lowprec.dispatch import UNFUSED, plan_for
 from lowprec.errors import ArgumentError
 from lowprec.formats import FP8_BLOCK, Format, parse_format
 from lowprec.interfaces import MMProblem, Operand, row_bucket
-from lowprec.layouts import LINEAR, SWIZZLED
+from lowprec.layouts import AITER_TILES, LINEAR, SWIZZLED
 from lowprec.ops import gradients
 from lowprec.ops.library import define, is_traced
-from lowprec.ops.quantization import REQUEST_SCHEMA, Request, checked_request, run_quantize
+from lowprec.ops.quantization import REQUEST_SCHEMA, Request, checked_request, quantize_problem
 from lowprec.platform import Target, real_target
-from lowprec.tensor import PARTS, SCHEMA, QuantizedTensor, check_weight, flatten, unflatten
+from lowprec.tensor import PARTS, SCHEMA, QuantizedTensor, check_weight, flatten, rearranged, unflatten
 
 _UNQUANTIZED = (None,) * len(Request._fields)
 
@@ -43,11 +43,13 @@ def check_operands(
             raise ArgumentError(f"bias has shape {tuple(bias.shape)}, but w needs {allowed}.")
 
 
-def as_matrix(a: torch.Tensor | QuantizedTensor, w: QuantizedTensor) -> torch.Tensor | QuantizedTensor:
+def as_matrix(a: Any, w: QuantizedTensor) -> Any:
     """`a` with w's rank, and with scales that never span rows unless they span all."""
     if isinstance(a, QuantizedTensor) and a.format is Format.FP8_BLOCK:
         scale = a.scale.repeat_interleave(FP8_BLOCK, -2)[..., : math.prod(a.shape[-2:-1]), :]
         a = replace(a, scale=scale, format=Format.FP8_GROUP)
+    if isinstance(a, QuantizedTensor) and a.layout == AITER_TILES:
+        a = rearranged(a, LINEAR)
     if len(a.shape) == len(w.shape):
         return a
     if isinstance(a, torch.Tensor):
@@ -63,6 +65,7 @@ def as_matrix(a: torch.Tensor | QuantizedTensor, w: QuantizedTensor) -> torch.Te
 
 def as_operand(a: Operand) -> Operand:
     """`a` as `as_matrix` will present it."""
+    a = a._replace(layout=LINEAR) if a.layout == AITER_TILES else a
     return a._replace(format=Format.FP8_GROUP) if a.format is Format.FP8_BLOCK else a
 
 
@@ -91,6 +94,8 @@ def mm_problem(
         batched=batched,
         per_row_global_scale=_per_row(a) or _per_row(w),
         row_bucket=row_bucket(math.prod(a.shape[batched:-1])),
+        batch_bucket=row_bucket(shape[0]) if batched else 1,
+        weight_is_padded=w.data.stride(-2) > shape[-1],
     )
 
 
@@ -125,11 +130,10 @@ def scaled_mm(
     """`a @ w.T + bias`, summed in float32 and rounded to `out_dtype` (by default, what `a` has or had)."""
     check_operands("a", a, w, bias)
     out_dtype = resolve_out_dtype(a, out_dtype)
-    if isinstance(a, QuantizedTensor):
-        if _needs_operator(a.data, bias):
-            return torch.ops.lowprec.scaled_mm(bias, out_dtype, *flatten(w), *flatten(a))
-    elif _needs_operator(a, bias):
-        return torch.ops.lowprec.linear(bias, out_dtype, *flatten(w), a, *_UNQUANTIZED)
+    if not isinstance(a, QuantizedTensor):
+        return linear_as(a, None, w, bias, out_dtype)
+    if _needs_operator(a.data, bias):
+        return torch.ops.lowprec.scaled_mm(bias, out_dtype, *flatten(w), *flatten(a))
     return _run_product(a, w, bias, out_dtype)
 
 
@@ -164,9 +168,60 @@ def activation_request(
     )
 
 
-def _quantized_for(w: QuantizedTensor, x: torch.Tensor, request: Request) -> QuantizedTensor:
-    # Vendors' block products read the scales column by column. Writing them so saves a copy.
-    return run_quantize(x, request, column_major=w.format is Format.FP8_BLOCK)
+def linear_problem(
+    target: Target,
+    x: torch.Tensor,
+    request: Request,
+    w: QuantizedTensor,
+    bias: torch.Tensor | None,
+    out_dtype: torch.dtype,
+) -> MMProblem:
+    quantize = quantize_problem(target, x, request)
+    if w.format is Format.FP8_BLOCK and target.vendor != "amd":
+        # cuBLASLt's block product reads the scales column by column. Writing them so saves a copy.
+        quantize = quantize._replace(prefers_column_major=True)
+    return mm_problem(target, x, w, bias, out_dtype)._replace(
+        a=as_operand(quantize.result), quantize=quantize
+    )
+
+
+def _run_linear(
+    x: torch.Tensor,
+    request: Request | None,
+    w: QuantizedTensor,
+    bias: torch.Tensor | None,
+    out_dtype: torch.dtype,
+    out: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """A fused kernel writes into `out`, if there is one. Others return a tensor of their own."""
+    if request is None or x.numel() == 0 or w.data.numel() == 0:
+        return _run_product(x, w, bias, out_dtype)
+    problem = linear_problem(real_target(w.device), x, request, w, bias, out_dtype)
+    assert problem.quantize is not None
+    shape, fused = (*x.shape[:-1], problem.n), plan_for(problem)
+    if fused is UNFUSED:
+        a = as_matrix(plan_for(problem.quantize)(x, request.given), w)
+        return plan_for(problem.unfused)(a, w, bias).view(shape)
+    out = x.new_empty(shape, dtype=out_dtype) if out is None else out
+    fused(as_matrix(x, w), request.given, w, bias, as_matrix(out, w))
+    return out
+
+
+def linear_as(
+    x: torch.Tensor,
+    request: Request | None,
+    w: QuantizedTensor,
+    bias: torch.Tensor | None,
+    out_dtype: torch.dtype,
+    out: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """`linear` on checked arguments, with any output type, and into `out` if that is given."""
+    if _needs_operator(x, bias):
+        result = torch.ops.lowprec.linear(bias, out_dtype, *flatten(w), x, *(request or _UNQUANTIZED))
+    else:
+        writable = out if out is not None and len(w.shape) == 3 and out.stride(-1) == 1 else None
+        result = _run_linear(x, request, w, bias, out_dtype, writable)
+    return result if out is None or result is out else out.copy_(result)
 
 
 def linear(
@@ -179,9 +234,7 @@ def linear(
 ) -> torch.Tensor:
     """`x @ w.T + bias` in x's dtype, after quantizing x to the format `activations` unless that is None."""
     request = activation_request(x, w, bias, activations, input_scale, input_global_scale)
-    if _needs_operator(x, bias):
-        return torch.ops.lowprec.linear(bias, x.dtype, *flatten(w), x, *(request or _UNQUANTIZED))
-    return _run_product(x if request is None else _quantized_for(w, x, request), w, bias, x.dtype)
+    return linear_as(x, request, w, bias, x.dtype)
 
 
 def _scaled_mm_body(bias: torch.Tensor | None, out_dtype: torch.dtype, *rest: Any) -> torch.Tensor:
@@ -194,7 +247,7 @@ def _linear_body(bias: torch.Tensor | None, out_dtype: torch.dtype, *rest: Any) 
     x, request = rest[PARTS], Request(*rest[PARTS + 1 :])
     checks.check_scale_values("The input's scale", request.given)
     w = unflatten(rest[:PARTS], out_dtype)
-    return _run_product(_quantized_for(w, x, request) if request.format else x, w, bias, out_dtype)
+    return _run_linear(x, request if request.format else None, w, bias, out_dtype)
 
 
 def _linear_fake(bias: torch.Tensor | None, out_dtype: torch.dtype, *rest: Any) -> torch.Tensor:

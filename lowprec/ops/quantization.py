@@ -98,10 +98,8 @@ def quantize_problem(target: Target, x: torch.Tensor, request: Request) -> Quant
     return QuantizeProblem(x.device, target, x.dtype, result, request.shape(x)[-1], given is not None, gated)
 
 
-def run_quantize(x: torch.Tensor, request: Request, column_major: bool = False) -> QuantizedTensor:
+def run_quantize(x: torch.Tensor, request: Request) -> QuantizedTensor:
     problem = quantize_problem(real_target(x.device), x, request)
-    if column_major:
-        problem = problem._replace(prefers_column_major=True)
     plan = plan_for(problem) if x.numel() else reference.quantize_plan(problem)
     return plan(x, request.given)
 
