@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from lowprec.backends import native, portable, reference
+from lowprec.backends.amd import aiter_attention, aiter_mm, aiter_package, aiter_quantize
 from lowprec.backends.nvidia import flashinfer
 from lowprec.envconfig.settings import Settings
 from lowprec.interfaces import Implementation, MMProblem
@@ -29,6 +30,11 @@ BACKENDS = {
         (flashinfer.FlashInferQuantizer(), flashinfer.FlashInferMM()),
         flashinfer.drawbacks,
         lambda problem: True,
+    ),
+    aiter_package.NAME: Backend(
+        (aiter_quantize.AiterQuantizer(), aiter_mm.AiterMM(), aiter_attention.AiterAttention()),
+        needs_check=lambda problem: True,
+        fuses=aiter_mm.fuses,
     ),
     "torch": Backend((native.TorchMM(),), native.drawbacks, lambda problem: True),
     "triton": Backend(portable.IMPLEMENTATIONS, portable.drawbacks, portable.needs_check, portable.fuses),

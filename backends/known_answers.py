@@ -9,7 +9,18 @@ import torch
 from torch.utils import _pytree as pytree
 
 from lowprec.backends import reference
-from lowprec.interfaces import Implementation, MMProblem, Operand, Problem, QuantizeProblem
+from lowprec.backends.amd.padding import with_gaps
+from lowprec.formats import FNUZ, Format, ceil_div
+from lowprec.interfaces import (
+    AttentionProblem,
+    Cache,
+    Implementation,
+    MMProblem,
+    Operand,
+    Problem,
+    QuantizeProblem,
+    Sequences,
+)
 from lowprec.layouts import LINEAR
 from lowprec.platform import Target
 from lowprec.tensor import QuantizedTensor
@@ -17,6 +28,9 @@ from lowprec.tensor import QuantizedTensor
 _ROWS, _SIDE, _BATCHES = 16, 256, 2
 # Vendors may round twice, and their approximate reciprocals may move a rare code by one step.
 _PRODUCT_ERROR, _QUANTIZE_ERROR = 2e-2, 5e-2
+# A quantizer that reaches 240 in fnuz rounds every value differently, and the two errors add up.
+_FUSED_ERROR = 6e-2
+_KV_LENS, _QUERY_STARTS = (300, 75), (0, 2, 72)
 
 
 def small(problem: Problem) -> Problem:
@@ -59,10 +73,13 @@ def _product(plan: Any, problem: MMProblem, generator: torch.Generator) -> tuple
         None if problem.bias_dtype is None else (100 * _values(generator, 1, _SIDE)[0]).to(problem.bias_dtype)
     )
     expected = reference.scaled_mm(a, w, bias, torch.float32)
+    x, a, w, bias = _moved((x, a, w, bias), problem.device)
+    if problem.weight_is_padded and problem.w.format is not Format.NVFP4:
+        w.data = with_gaps(w.data)
     if quantize is None:
-        return plan(*_moved((a, w, bias), problem.device)).cpu().float(), expected
+        return plan(a, w, bias).cpu().float(), expected
     result = torch.empty(expected.shape, dtype=problem.out_dtype, device=problem.device)
-    plan(*_moved((x, _own_scale(a) if quantize.static else None, w, bias), problem.device), result)
+    plan(x, _own_scale(a) if quantize.static else None, w, bias, result)
     return result.cpu().float(), expected
 
 
@@ -80,11 +97,40 @@ def _round_trip(
     )
 
 
+def _attention(
+    plan: Any, problem: AttentionProblem, generator: torch.Generator
+) -> tuple[torch.Tensor, torch.Tensor]:
+    kv_lens, starts = (torch.tensor(counts, device="cpu") for counts in (_KV_LENS, _QUERY_STARTS))
+    pages, heads = len(kv_lens) * ceil_div(max(_KV_LENS), problem.page_size), problem.kv_heads
+    tables = torch.randperm(pages, generator=generator, device="cpu").view(len(kv_lens), -1)
+    shape, scale = (
+        (pages, problem.page_size, heads, problem.head_size),
+        _values(generator, 1, heads)[0].sigmoid(),
+    )
+    keys, values = (_values(generator, *shape).to(problem.cache_dtype) for _ in range(2))
+    tokens = len(kv_lens) if problem.is_decode else _QUERY_STARTS[-1]
+    arguments = (
+        _values(generator, tokens, problem.heads, problem.head_size).to(problem.dtype),
+        Cache(keys, values, scale, 2 - scale),
+        Sequences(tables, kv_lens, None if problem.is_decode else starts),
+        0.03 / problem.head_size**0.5,
+    )
+    expected = reference.ReferenceAttention().plan(problem)(*arguments)
+    return plan(*_moved(arguments, problem.device)).cpu().float(), expected.float()
+
+
+_CHECKS: dict[type, tuple[Any, float]] = {
+    MMProblem: (_product, _PRODUCT_ERROR),
+    QuantizeProblem: (_round_trip, _QUANTIZE_ERROR),
+    AttentionProblem: (_attention, _PRODUCT_ERROR),
+}
+
+
 def failure(implementation: Implementation[Any, Any], problem: Any) -> str | None:
     """Why the kernel cannot be trusted with `small(problem)`, or None."""
-    run, bound = (
-        (_product, _PRODUCT_ERROR) if isinstance(problem, MMProblem) else (_round_trip, _QUANTIZE_ERROR)
-    )
+    run, bound = _CHECKS[type(problem)]
+    if isinstance(problem, MMProblem) and problem.quantize and problem.a.dtype == FNUZ:
+        bound = _FUSED_ERROR
     try:
         # A generator of its own leaves the program's random numbers as they were.
         actual, expected = run(implementation.plan(problem), problem, torch.Generator().manual_seed(0))

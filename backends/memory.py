@@ -2,6 +2,8 @@
 
 import torch
 
+from lowprec.tensor import QuantizedTensor
+
 _VECTOR_BYTES = 16
 
 
@@ -27,3 +29,8 @@ def aligned_rows(tensor: torch.Tensor) -> torch.Tensor:
 def as_rows(tensor: torch.Tensor) -> torch.Tensor:
     """Two-dimensional with adjacent columns."""
     return adjacent(tensor if tensor.ndim == 2 else tensor.reshape(-1, tensor.shape[-1]))
+
+
+def row_scales(q: QuantizedTensor) -> torch.Tensor:
+    """A dense vector with the scale of each row of an FP8 matrix that has one for each, or one for all."""
+    return dense(q.scale.expand(len(q.data), 1)).view(-1)

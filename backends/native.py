@@ -8,13 +8,13 @@ from functools import partial
 import torch
 import torch.nn.functional as F
 
-from lowprec.backends.memory import dense
+from lowprec.backends.memory import aligned_rows, dense, row_scales
 from lowprec.backends.nvidia import fp4_unit_limits
 from lowprec.envconfig.settings import Settings
 from lowprec.formats import FP8_BLOCK, FP8_DTYPES, Format
 from lowprec.interfaces import MMPlan, MMProblem, ScaledMM, unmet
-from lowprec.layouts import SWIZZLED
-from lowprec.platform import is_capturing
+from lowprec.layouts import LINEAR, SWIZZLED
+from lowprec.platform import is_capturing, real_target
 from lowprec.tensor import QuantizedTensor, rearranged
 
 _ROWWISE_NVIDIA = (89, 90, 100, 103, 120, 121)
@@ -57,21 +57,25 @@ def _blockwise_limits(problem: MMProblem) -> list[str]:
     )
 
 
+def _weight(w: QuantizedTensor) -> torch.Tensor:
+    """hipBLASLt takes a row stride, which is what padding is for. NVIDIA's kernels vary."""
+    return (aligned_rows if real_target(w.device).vendor == "amd" else dense)(w.data).t()
+
+
 def _tensorwise(
     a: QuantizedTensor, w: QuantizedTensor, bias: torch.Tensor | None, dtype: torch.dtype
 ) -> torch.Tensor:
     scales = dense(a.scale), dense(w.scale)
     bias = None if bias is None else dense(bias)
-    return torch._scaled_mm(dense(a.data), dense(w.data).t(), *scales, bias, out_dtype=dtype)
+    return torch._scaled_mm(dense(a.data), _weight(w), *scales, bias, out_dtype=dtype)
 
 
 def _rowwise(
     a: QuantizedTensor, w: QuantizedTensor, bias: torch.Tensor | None, dtype: torch.dtype
 ) -> torch.Tensor:
-    a_scale, w_scale = (dense(q.scale.expand(q.data.shape[0], 1)).view(-1) for q in (a, w))
     bias = None if bias is None else dense(bias)
     return torch._scaled_mm(
-        dense(a.data), dense(w.data).t(), a_scale[:, None], w_scale[None], bias, out_dtype=dtype
+        dense(a.data), _weight(w), row_scales(a)[:, None], row_scales(w)[None], bias, out_dtype=dtype
     )
 
 
@@ -164,6 +168,7 @@ class TorchMM(ScaledMM):
             return [f"{target.arch} has no FP8 matrix unit"]
         reasons = _shared_limits(problem, k_multiple=16) + unmet(
             (problem.a.dtype == problem.w.dtype == unit, f"{target.arch} multiplies only {unit}"),
+            (problem.w.layout == LINEAR, "the weight was prepared for AITER; prepare it again"),
             (
                 problem.out_dtype != torch.float32 or not target.fp8_sums_are_coarse,
                 f"the FP8 unit of {target.arch} sums too coarsely for float32 output",

@@ -5,9 +5,18 @@ from lowprec.dispatch import register_backend
 from lowprec.envconfig.state import override, reload, settings
 from lowprec.errors import LowprecError, LowprecWarning
 from lowprec.formats import Format
-from lowprec.interfaces import Quantizer, ScaledMM
+from lowprec.interfaces import PagedAttention, Quantizer, ScaledMM
 from lowprec.nn.conversion import quantize_model
-from lowprec.ops import explain, linear, prepare, quantize, scaled_mm, silu_mul_quantize
+from lowprec.ops import (
+    explain,
+    linear,
+    paged_attention,
+    prepare,
+    quantize,
+    scaled_mm,
+    silu_mul_quantize,
+    write_kv,
+)
 from lowprec.tensor import QuantizedTensor
 
 __version__ = "0.1.0"
@@ -16,6 +25,7 @@ __all__ = [
     "Format",
     "LowprecError",
     "LowprecWarning",
+    "PagedAttention",
     "QuantizedTensor",
     "Quantizer",
     "ScaledMM",
@@ -24,6 +34,7 @@ __all__ = [
     "linear",
     "nn",
     "override",
+    "paged_attention",
     "prepare",
     "quantize",
     "quantize_model",
@@ -33,4 +44,5 @@ __all__ = [
     "settings",
     "silu_mul_quantize",
     "testing",
+    "write_kv",
 ]

@@ -38,11 +38,30 @@ def check_float_tensor(name: str, value: torch.Tensor) -> None:
         raise ArgumentError(f"{name} has shape (), and needs at least one dimension.")
 
 
+def check_rank(name: str, value: torch.Tensor, axes: str) -> None:
+    """`axes` names them, with commas between."""
+    check_tensor(name, value)
+    if value.ndim != len(axes.split(",")):
+        raise ArgumentError(f"{name} must have shape [{axes}], not {tuple(value.shape)}.")
+
+
+def check_indices(name: str, value: torch.Tensor, axes: str, other: str, device: torch.device) -> None:
+    check_rank(name, value, axes)
+    if value.dtype not in (torch.int32, torch.int64):
+        raise ArgumentError(f"{name}'s dtype must be int32 or int64, not {value.dtype}.")
+    check_device(name, value.device, other, device)
+
+
 def check_device(name: str, device: torch.device, other: str, expected: torch.device) -> None:
     if device != expected:
         raise ArgumentError(
             f"{name} is on device {device} but {other} is on {expected}; move one with .to()."
         )
+
+
+def check_writable(name: str, value: torch.Tensor) -> None:
+    if any(stride == 0 and size > 1 for size, stride in zip(value.shape, value.stride(), strict=True)):
+        raise ArgumentError(f"{name} is an expanded view, whose elements share memory; allocate it in full.")
 
 
 def _is_usable(scale: Any) -> Any:
@@ -53,6 +72,11 @@ def _is_usable(scale: Any) -> Any:
 
 def _bad_scale(name: str, value: float) -> ArgumentError:
     return ArgumentError(f"{name} must be positive and finite in float32, but it has the value {value}.")
+
+
+def check_scale_number(name: str, value: Any) -> None:
+    if not _is_usable(value):
+        raise _bad_scale(name, value)
 
 
 def check_scale_values(name: str, scale: torch.Tensor | None) -> None:
@@ -86,8 +110,7 @@ def as_scale(name: str, value: Scale, shape: Sequence[int], device: torch.device
         value = value.item()
     if isinstance(value, bool) or not isinstance(value, (int, float, Real)):
         raise ArgumentError(f"{name} must be a number or a tensor, not {value!r}.")
-    if not _is_usable(value):
-        raise _bad_scale(name, value)
+    check_scale_number(name, value)
     if torch.compiler.is_compiling():
         # torch.full would make the value a constant, and compile again for each new one.
         return torch.ones(shape, dtype=torch.float32, device=device) * value

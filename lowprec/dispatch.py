@@ -38,7 +38,8 @@ def register_backend(name: str, *implementations: Implementation[Any, Any]) -> C
     operations = {item.operation for item in implementations if isinstance(item, Implementation)}
     if not implementations or len(operations) != len(implementations):
         raise ArgumentError(
-            f"Backend {name!r} needs one Quantizer, one ScaledMM or both, not {implementations!r}."
+            f"Backend {name!r} needs one Quantizer, ScaledMM or PagedAttention, or one of each, not "
+            f"{implementations!r}."
         )
     _table = {name: Backend(implementations), **_table}
     state.forget_plans()
@@ -126,10 +127,14 @@ def choose(problem: Problem, snapshot: state.Snapshot) -> Explanation:
     return Explanation(winner, {name: rejected[name] for name in table if name != winner})
 
 
+def _described(problem: Problem) -> str:
+    return problem.operation if problem.format is None else f"{problem.operation} in {problem.format}"
+
+
 def _winner(problem: Problem, snapshot: state.Snapshot) -> str:
     operation, forced = problem.operation, _forced(problem, snapshot.settings)
     choice = choose(problem, snapshot)
-    call = f"{operation} in {problem.format} on {problem.target.arch}"
+    call = f"{_described(problem)} on {problem.target.arch}"
     losers = "; ".join(f"{name}: {', '.join(reasons)}" for name, reasons in choice.rejected.items())
     if choice.backend is None and forced:
         reasons = "; ".join(choice.rejected[forced])
@@ -156,7 +161,7 @@ def _make_plan(problem: Problem, snapshot: state.Snapshot) -> Any:
             return implementation.plan(problem)
         failure = snapshot.findings[name, kind] = known_answers.failure(implementation, kind)
         if failure and not _forced(problem, snapshot.settings):
-            warn_once(f"{name} is not used for {problem.operation} in {problem.format}: {failure}.")
+            warn_once(f"{name} is not used for {_described(problem)}: {failure}.")
         return _make_plan(problem, snapshot)
     return snapshot.plans.setdefault(problem, implementation.plan(problem))
 

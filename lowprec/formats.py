@@ -28,6 +28,10 @@ def ceil_div(count: int, size: int) -> int:
     return (count + size - 1) // size
 
 
+def next_power_of_2(count: int) -> int:
+    return 1 << (count - 1).bit_length()
+
+
 class Format(str, Enum):
     """A number format, with the extent of its scales. Equal to its name: `Format.NVFP4 == "nvfp4"`."""
 

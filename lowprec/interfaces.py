@@ -7,7 +7,7 @@ from typing import ClassVar, Generic, NamedTuple, TypeVar
 import torch
 
 from lowprec.envconfig.settings import Settings
-from lowprec.formats import Format
+from lowprec.formats import Format, next_power_of_2
 from lowprec.platform import Target
 from lowprec.tensor import QuantizedTensor
 
@@ -97,12 +97,68 @@ class MMProblem(NamedTuple):
         return self.w.format
 
 
+class WriteKVProblem(NamedTuple):
+    device: torch.device
+    target: Target
+    cache_dtype: torch.dtype
+    kv_heads: int
+    head_size: int
+
+    @property
+    def operation(self) -> str:
+        return KVWriter.operation
+
+    @property
+    def format(self) -> None:
+        return None
+
+
+class AttentionProblem(NamedTuple):
+    device: torch.device
+    target: Target
+    dtype: torch.dtype
+    cache_dtype: torch.dtype
+    heads: int
+    kv_heads: int
+    head_size: int
+    page_size: int
+    causal: bool
+    window: int | None
+    is_decode: bool  # one token for each sequence, and no cu_query_lens
+    fp8_products: bool = False  # VLLM_ROCM_FP8_MFMA_PAGE_ATTN applies: round queries and weights to FP8
+
+    @property
+    def operation(self) -> str:
+        return PagedAttention.operation
+
+    @property
+    def format(self) -> None:
+        return None
+
+
+class Cache(NamedTuple):
+    """Pages of [pages, page size, KV heads, head size] with any strides, and scales of [KV heads]."""
+
+    keys: torch.Tensor
+    values: torch.Tensor
+    k_scale: torch.Tensor
+    v_scale: torch.Tensor
+
+
+class Sequences(NamedTuple):
+    """Where each sequence's keys and queries are. The values are unchecked."""
+
+    block_tables: torch.Tensor
+    kv_lens: torch.Tensor
+    cu_query_lens: torch.Tensor | None
+
+
 def row_bucket(rows: int) -> int:
     """The power of two that `rows` rounds up to. All large counts share the last."""
-    return min(1 << (max(rows, 1) - 1).bit_length(), _LARGEST_BUCKET)
+    return min(next_power_of_2(max(rows, 1)), _LARGEST_BUCKET)
 
 
-Problem = QuantizeProblem | DequantizeProblem | MMProblem
+Problem = QuantizeProblem | DequantizeProblem | MMProblem | WriteKVProblem | AttentionProblem
 QuantizePlan = Callable[[torch.Tensor, torch.Tensor | None], QuantizedTensor]
 DequantizePlan = Callable[[QuantizedTensor], torch.Tensor]
 MMPlan = Callable[[torch.Tensor | QuantizedTensor, QuantizedTensor, torch.Tensor | None], torch.Tensor]
@@ -110,6 +166,8 @@ MMPlan = Callable[[torch.Tensor | QuantizedTensor, QuantizedTensor, torch.Tensor
 FusedPlan = Callable[
     [torch.Tensor, torch.Tensor | None, QuantizedTensor, torch.Tensor | None, torch.Tensor], object
 ]
+WriteKVPlan = Callable[[torch.Tensor, torch.Tensor, Cache, torch.Tensor], None]
+AttentionPlan = Callable[[torch.Tensor, Cache, Sequences, float], torch.Tensor]
 
 ProblemT = TypeVar("ProblemT")
 PlanT = TypeVar("PlanT")
@@ -153,7 +211,20 @@ class ScaledMM(Implementation[MMProblem, MMPlan | FusedPlan]):
     operation = "scaled_mm"
 
 
-OPERATIONS = tuple(kind.operation for kind in (Quantizer, SiluMulQuantizer, Dequantizer, ScaledMM))
+class KVWriter(Implementation[WriteKVProblem, WriteKVPlan]):
+    """Plans `run(key, value, cache, slots)`."""
+
+    operation = "write_kv"
+
+
+class PagedAttention(Implementation[AttentionProblem, AttentionPlan]):
+    """Plans `run(query, cache, sequences, softmax_scale) -> Tensor`."""
+
+    operation = "paged_attention"
+
+
+_KINDS = (Quantizer, SiluMulQuantizer, Dequantizer, ScaledMM, KVWriter, PagedAttention)
+OPERATIONS = tuple(kind.operation for kind in _KINDS)
 
 
 def unmet(*conditions: tuple[object, str]) -> list[str]:

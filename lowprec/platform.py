@@ -1,7 +1,8 @@
 """What kind of chip a device is, or pretends to be."""
 
 import re
-from typing import NamedTuple
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple
 
 import torch
 
@@ -121,6 +122,11 @@ def fp8_dtype_after_move(source: torch.device, destination: torch.device) -> tor
     """The type that the new chip multiplies. None if it has no FP8 unit, or if the chip stays the same."""
     moves = source != destination or pretended_target(destination) is not None
     return target_of(destination).fp8_unit if moves else None
+
+
+def made_current(device: torch.device) -> AbstractContextManager[Any]:
+    """Vendors' kernels run on the current device, wherever their tensors are."""
+    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
 
 
 def is_capturing(device: torch.device) -> bool:

@@ -1,14 +1,17 @@
 """Help for testing programs that use lowprec."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
 
 from lowprec.envconfig import state
+from lowprec.errors import ArgumentError
 from lowprec.platform import Pretence, Target, parse_device, parse_target, pretences
+from lowprec.tensor import QuantizedTensor
 
-__all__ = ["pretend"]
+__all__ = ["assert_within_budget", "pretend"]
 
 
 @contextmanager
@@ -26,3 +29,52 @@ def pretend(target: str, device: torch.device | str | int | None = None) -> Iter
     finally:
         pretences.remove(pretence)
         state.forget_plans()
+
+
+def _values(name: str, value: torch.Tensor | QuantizedTensor) -> torch.Tensor:
+    if not isinstance(value, torch.Tensor | QuantizedTensor):
+        raise ArgumentError(f"{name} must be a tensor or a QuantizedTensor, not {type(value).__name__}.")
+    return (value if isinstance(value, torch.Tensor) else value.dequantize()).detach().cpu().double()
+
+
+def _statistics(errors: torch.Tensor) -> str:
+    p99, p999 = (errors.kthvalue(math.ceil(share * len(errors))).values for share in (0.99, 0.999))
+    return f"max {errors.max():.3g}, mean {errors.mean():.3g}, p99 {p99:.3g}, p99.9 {p999:.3g}"
+
+
+def assert_within_budget(
+    actual: torch.Tensor | QuantizedTensor,
+    expected: torch.Tensor | QuantizedTensor,
+    *,
+    atol: float = 0.0,
+    rtol: float = 0.0,
+    share: float = 1.0,
+    hard_atol: float | None = None,
+    hard_rtol: float | None = None,
+    share_past_hard: float = 0.0,
+) -> None:
+    """At least `share` of the elements are within atol + rtol * |expected|, and at most `share_past_hard`
+    are past the hard bound, if there is one. A NaN or Inf that the other side lacks always fails.
+    """
+    bounds = {"atol": atol, "rtol": rtol, "hard_atol": hard_atol or 0.0, "hard_rtol": hard_rtol or 0.0}
+    for name, value in (bounds | {"share": share, "share_past_hard": share_past_hard}).items():
+        if not 0 <= value <= (most := 1 if "share" in name else math.inf):
+            raise ArgumentError(f"{name} must be from 0 to {most}, not {value}.")
+    ours, theirs = _values("actual", actual), _values("expected", expected)
+    if ours.shape != theirs.shape:
+        raise AssertionError(f"The shapes differ: {tuple(ours.shape)} and {tuple(theirs.shape)}.")
+    ours, theirs = ours.flatten(), theirs.flatten()
+    same = (ours == theirs) | (ours.isnan() & theirs.isnan())
+    errors = (ours - theirs).abs().nan_to_num(math.inf, math.inf).masked_fill(same, 0)
+    sizes, count = theirs.abs().nan_to_num(0, 0), len(errors)
+    has_hard_bound = hard_atol is not None or hard_rtol is not None
+    within, broken = int((errors <= atol + rtol * sizes).sum()), int(errors.isinf().sum())
+    past = int((errors > bounds["hard_atol"] + bounds["hard_rtol"] * sizes).sum()) if has_hard_bound else 0
+    if count and (within / count < share or past / count > share_past_hard or broken):
+        hard = f"{past} ({past / count:.3%}) are past the hard bound, and {share_past_hard:.3%} may be. "
+        raise AssertionError(
+            f"Of {count} elements, {within} ({within / count:.3%}) are within atol={atol}, rtol={rtol}, and "
+            f"{share:.3%} must be. {hard * has_hard_bound}{broken} are NaN or Inf on one side alone.\n"
+            f"Absolute error: {_statistics(errors)}\n"
+            f"Relative error: {_statistics((errors / sizes).masked_fill(same, 0))}"
+        )

@@ -4,7 +4,7 @@ import importlib
 import inspect
 import re
 import warnings
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -30,7 +30,7 @@ from lowprec.interfaces import (
     unmet,
 )
 from lowprec.layouts import LAYOUTS, LINEAR, SCALE_TILE_COLUMNS, SWIZZLED
-from lowprec.platform import target_of
+from lowprec.platform import made_current, target_of
 from lowprec.tensor import QuantizedTensor, nvfp4_tensor, rearranged
 
 NAME = "flashinfer"
@@ -58,11 +58,6 @@ def _unavailable(function: str) -> list[str]:
 
 def _is_asked_for(problem: Problem, settings: Settings) -> bool:
     return forced_backend(settings, problem.operation, problem.format) == NAME
-
-
-def _made_current(device: torch.device) -> AbstractContextManager[Any]:
-    """FlashInfer moves tensors to the current device."""
-    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
 
 
 def _settled(scale: torch.Tensor) -> torch.Tensor:
@@ -100,7 +95,7 @@ class _Quantize:
         padded = (
             F.pad(rows, (0, self.extra_columns, 0, extra_rows)) if extra_rows or self.extra_columns else rows
         )
-        with _made_current(self.device), spark.fence(self.device) if self.fenced else nullcontext():
+        with made_current(self.device), spark.fence(self.device) if self.fenced else nullcontext():
             data, scale = self.function(padded, _settled(g), **self.options)
         return data[: len(rows), : rows.shape[1] // 2].contiguous(), scale
 
@@ -191,7 +186,7 @@ class FlashInferMM(ScaledMM):
         product = partial(_mm_fp4, library.mm_fp4) if problem.is_w4a4 else partial(_bmm_fp8, library.bmm_fp8)
 
         def run(a: Any, w: QuantizedTensor, bias: torch.Tensor | None) -> torch.Tensor:
-            with _made_current(problem.device):
+            with made_current(problem.device):
                 out = product(a, w, problem.out_dtype)
             return out if bias is None else out.add_(bias)
 

@@ -3,23 +3,38 @@
 Kernel modules import Triton, so they are imported when a plan is made and no sooner.
 """
 
-from lowprec.backends.portable.support import cannot_launch, multiplies_fp4_natively, uses_fp4_unit
+from functools import partial
+
+from lowprec.backends.portable.attention_tiles import LARGEST_HEAD_SIZE
+from lowprec.backends.portable.support import (
+    cannot_launch,
+    gluon_is_proven,
+    multiplies_fp4_natively,
+    prefills_in_gluon,
+    uses_fp4_unit,
+)
 from lowprec.backends.portable.tiles import SHALLOWEST_TILE, STEP_DEPTHS
 from lowprec.envconfig.settings import Settings
 from lowprec.formats import Format
 from lowprec.interfaces import (
+    AttentionPlan,
+    AttentionProblem,
     DequantizePlan,
     DequantizeProblem,
     Dequantizer,
     FusedPlan,
+    KVWriter,
     MMPlan,
     MMProblem,
+    PagedAttention,
     Problem,
     QuantizePlan,
     QuantizeProblem,
     Quantizer,
     ScaledMM,
     SiluMulQuantizer,
+    WriteKVPlan,
+    WriteKVProblem,
     unmet,
 )
 
@@ -37,7 +52,9 @@ def drawbacks(problem: Problem, settings: Settings) -> list[str]:
 
 
 def needs_check(problem: Problem) -> bool:
-    """Our use of Blackwell's FP4 instructions has not run on the chip, so it is checked like a vendor's."""
+    """What has not run for us is checked like a vendor's: Blackwell's FP4 instructions, and a newer Gluon."""
+    if isinstance(problem, AttentionProblem):
+        return prefills_in_gluon(problem) and not gluon_is_proven()
     converts = isinstance(problem, QuantizeProblem) and problem.format is Format.NVFP4
     multiplies = isinstance(problem, MMProblem) and problem.is_w4a4
     return problem.target.has_fp4_unit and (converts or multiplies)
@@ -101,4 +118,34 @@ class TritonMM(ScaledMM):
         return products.plan(problem)
 
 
-IMPLEMENTATIONS = (TritonQuantizer(), TritonSiluMulQuantizer(), TritonDequantizer(), TritonMM())
+class TritonKVWriter(KVWriter):
+    def why_not(self, problem: WriteKVProblem, settings: Settings) -> list[str]:
+        return cannot_launch(problem.target)
+
+    def plan(self, problem: WriteKVProblem) -> WriteKVPlan:
+        from lowprec.backends.portable.write_kv import write_kv
+
+        return partial(write_kv, problem)
+
+
+class TritonAttention(PagedAttention):
+    def why_not(self, problem: AttentionProblem, settings: Settings) -> list[str]:
+        return cannot_launch(problem.target) + unmet(
+            (problem.head_size <= LARGEST_HEAD_SIZE, f"the head size is over {LARGEST_HEAD_SIZE}"),
+            (problem.cache_dtype.itemsize <= 2, "the keys and values are float32"),
+        )
+
+    def plan(self, problem: AttentionProblem) -> AttentionPlan:
+        from lowprec.backends.portable.attention_plan import Attention
+
+        return Attention(problem)
+
+
+IMPLEMENTATIONS = (
+    TritonQuantizer(),
+    TritonSiluMulQuantizer(),
+    TritonDequantizer(),
+    TritonMM(),
+    TritonKVWriter(),
+    TritonAttention(),
+)

@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 
 from lowprec.backends.portable.numerics import sm_of
+from lowprec.formats import next_power_of_2
 from lowprec.platform import Target
 
 # Where a kernel is launched while the one before it finishes. Blackwell could too; that is untested.
@@ -30,10 +31,6 @@ def launch(kernel: Any, grid: tuple[int, ...], target: Target, *arguments: Any, 
             kernel[grid](*arguments, **options)
     else:
         kernel[grid](*arguments, **options)
-
-
-def next_power_of_2(count: int) -> int:
-    return 1 << (count - 1).bit_length()
 
 
 def tile_columns(k: int, widest: int) -> int:

@@ -7,7 +7,7 @@ import triton.language as tl
 from lowprec.backends.memory import adjacent
 from lowprec.backends.portable import mm_steps
 from lowprec.backends.portable.launch import wait_for_previous_kernel
-from lowprec.backends.portable.numerics import decode_e4m3, narrow, quantize_along
+from lowprec.backends.portable.numerics import quantize_along
 from lowprec.backends.portable.operands import Activations, row_stride
 from lowprec.backends.portable.split_k import BatchStrides, launch_product
 from lowprec.backends.portable.tiles import Tile
@@ -15,29 +15,6 @@ from lowprec.formats import FNUZ, FP8_BLOCK, FP8_DTYPES, Format
 from lowprec.interfaces import MMProblem
 from lowprec.layouts import AITER_TILES
 from lowprec.tensor import QuantizedTensor
-
-
-@triton.jit
-def _add_product(
-    w: tl.tensor, a: tl.tensor, sums: tl.tensor, A_FNUZ: tl.constexpr, W_FNUZ: tl.constexpr, SM: tl.constexpr
-) -> tl.tensor:
-    """Operands with an FP8 type go to the FP8 unit. Those given as bytes are decoded for the 16-bit unit."""
-    if w.dtype.is_fp8():
-        # Ada's and Hopper's FP8 units keep about 14 bits of a sum, so each step's is added in float32.
-        if SM == 90:
-            sums = tl.dot(w, a, sums, max_num_imprecise_acc=w.shape[-1])
-        elif SM == 89:  # the option has no effect here, but stops Triton from merging the two
-            sums += tl.dot(w, a, max_num_imprecise_acc=w.shape[-1])
-        else:
-            sums = tl.dot(w, a, sums)
-    else:
-        w = decode_e4m3(w, W_FNUZ, SM)
-        if a.dtype == tl.uint8:
-            a = decode_e4m3(a, A_FNUZ, SM)
-        elif a.dtype != tl.float16:
-            w = narrow(w.to(tl.float32), tl.bfloat16)
-        sums = mm_steps.add_product(w, a, sums)
-    return sums
 
 
 @triton.jit
@@ -93,7 +70,6 @@ def _mm_fp8_kernel(
     W_BAND rows. Group scales are applied to each step's sum, and the others at the end. With A_GROUP but
     no `a_scale`, `a` is floats, and each step quantizes its own group.
     """
-    wait_for_previous_kernel(SM)
     out_stride = n
     if batches is not None:
         batch = mm_steps.batch_of_program(m, n, TOKENS, CHANNELS)
@@ -106,6 +82,7 @@ def _mm_fp8_kernel(
     token_tile, channel_tile = mm_steps.tile_of_program(m, n, TOKENS, CHANNELS, batches is not None)
     tokens = token_tile.to(tl.int64) * TOKENS + tl.arange(0, TOKENS)
     channels = channel_tile.to(tl.int64) * CHANNELS + tl.arange(0, CHANNELS)
+    wait_for_previous_kernel(SM)
     a_outer = mm_steps.outer_scale(None if A_GROUP else a_scale, tokens, m, a_scale_stride, A_DIVIDES)
     w_outer = mm_steps.outer_scale(None if W_GROUP else w_scale, channels, n, w_scale_stride, False)
 
@@ -127,9 +104,9 @@ def _mm_fp8_kernel(
             weights = weights.reshape(CHANNELS, SLICES, DEPTH).permute(1, 0, 2)
             starts += tl.arange(0, SLICES) * DEPTH
         if A_GROUP is None and W_GROUP is None:
-            sums = _add_product(weights, inputs, sums, A_FNUZ, W_FNUZ, SM)
+            sums = mm_steps.add_fp8_product(weights, inputs, sums, A_FNUZ, W_FNUZ, SM)
         else:
-            part = _add_product(weights, inputs, tl.zeros_like(sums), A_FNUZ, W_FNUZ, SM)
+            part = mm_steps.add_fp8_product(weights, inputs, tl.zeros_like(sums), A_FNUZ, W_FNUZ, SM)
             scales = 1.0
             if W_GROUP is not None:
                 if W_BAND >= CHANNELS:

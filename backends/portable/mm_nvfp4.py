@@ -43,7 +43,6 @@ def _mm_nvfp4_kernel(
     LAYOUT: tl.constexpr,
 ) -> None:
     """One program computes TOKENS by CHANNELS results over STEPS steps of K, decoding w in registers."""
-    wait_for_previous_kernel(SM)
     DTYPE: tl.constexpr = tl.float16 if a.dtype.element_ty == tl.float16 else tl.bfloat16
     # Hopper and data-centre Blackwell have a better instruction than mma.sync, but not for batched dots.
     IN_FOURS: tl.constexpr = LAYOUT == "prepared" and (SLICES > 1 or SM < 90 or SM >= 120)
@@ -60,6 +59,7 @@ def _mm_nvfp4_kernel(
     token_tile, channel_tile = mm_steps.tile_of_program(m, n, TOKENS, CHANNELS, batches is not None)
     tokens = token_tile.to(tl.int64) * TOKENS + tl.arange(0, TOKENS)
     channels = channel_tile.to(tl.int64) * CHANNELS + tl.arange(0, CHANNELS)
+    wait_for_previous_kernel(SM)
     a_outer = mm_steps.outer_scale(a_scale, tokens, m, a_scale_stride, A_DIVIDES)
     w_outer = mm_steps.outer_scale(w_global, channels, n, w_global_stride, True) * TILE_FACTOR
 

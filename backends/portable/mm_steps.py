@@ -8,7 +8,7 @@ warp sums its own slice of K.
 import triton
 import triton.language as tl
 
-from lowprec.backends.portable.numerics import INTERPRETED, narrow, widen
+from lowprec.backends.portable.numerics import INTERPRETED, decode_e4m3, narrow, widen
 
 _BAND = tl.constexpr(8)
 
@@ -99,6 +99,29 @@ def add_product(w: tl.tensor, a: tl.tensor, sums: tl.tensor) -> tl.tensor:
             a = tl.where(a == part, 0.0, a - part)
     else:
         sums = _dot_16(w, a, sums)
+    return sums
+
+
+@triton.jit
+def add_fp8_product(
+    w: tl.tensor, a: tl.tensor, sums: tl.tensor, A_FNUZ: tl.constexpr, W_FNUZ: tl.constexpr, SM: tl.constexpr
+) -> tl.tensor:
+    """Operands with an FP8 type go to the FP8 unit. Those given as bytes are decoded for the 16-bit unit."""
+    if w.dtype.is_fp8():
+        # Ada's and Hopper's FP8 units keep about 14 bits of a sum, so each step's is added in float32.
+        if SM == 90:
+            sums = tl.dot(w, a, sums, max_num_imprecise_acc=w.shape[-1])
+        elif SM == 89:  # the option has no effect here, but stops Triton from merging the two
+            sums += tl.dot(w, a, max_num_imprecise_acc=w.shape[-1])
+        else:
+            sums = tl.dot(w, a, sums)
+    else:
+        w = decode_e4m3(w, W_FNUZ, SM)
+        if a.dtype == tl.uint8:
+            a = decode_e4m3(a, A_FNUZ, SM)
+        elif a.dtype != tl.float16:
+            w = narrow(w.to(tl.float32), tl.bfloat16)
+        sums = add_product(w, a, sums)
     return sums
 
 

@@ -67,18 +67,22 @@ def infinity_to_nan(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def divide_by_shared(x: tl.tensor, divisor: tl.tensor) -> tl.tensor:
-    """x / divisor, correctly rounded, in three instructions an element. Inf gives NaN.
+def _corrected_quotient(x: tl.tensor, divisor: tl.tensor, reciprocal: tl.tensor) -> tl.tensor:
+    """One fused correction of x * (1/divisor) is exact (Brisebarre, Muller and Raina, 2004).
 
-    One fused correction of x * (1/divisor) is exact (Brisebarre, Muller and Raina, 2004). The signs
-    are placed so that -0 stays -0.
+    The signs are placed so that -0 stays -0.
     """
+    estimate = x * reciprocal
+    return tl.fma(tl.fma(estimate, divisor, x * -1.0), reciprocal * -1.0, estimate)
+
+
+@triton.jit
+def divide_by_shared(x: tl.tensor, divisor: tl.tensor) -> tl.tensor:
+    """x / divisor, correctly rounded, in three instructions an element. Inf gives NaN."""
     if INTERPRETED:  # its fma rounds twice
         quotient = tl.div_rn(infinity_to_nan(x), divisor)
     else:
-        reciprocal = tl.div_rn(1.0, divisor)
-        estimate = x * reciprocal
-        quotient = tl.fma(tl.fma(estimate, divisor, x * -1.0), reciprocal * -1.0, estimate)
+        quotient = _corrected_quotient(x, divisor, tl.div_rn(1.0, divisor))
     return quotient
 
 
@@ -130,9 +134,24 @@ def encode_with_scale(x: tl.tensor, scale: tl.tensor, FNUZ: tl.constexpr, SM: tl
 def quantize_along(
     x: tl.tensor, AXIS: tl.constexpr, FNUZ: tl.constexpr, SM: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The codes of x, and the scale that each line along AXIS shares."""
-    scale = fp8_scale(tl.max(finite_magnitude(x), AXIS, keep_dims=True), FNUZ)
-    return encode_e4m3(divide_by_shared(widen(x), scale), FNUZ, SM), scale
+    """The codes of x, and the scale that each line along AXIS shares, as `quantize` gives them.
+
+    It is for use inside a product, where a NaN or Inf spoils its whole line anyway.
+    """
+    x = widen(x)
+    amax = tl.max(tl.abs(x), AXIS, keep_dims=True)
+    if SM:
+        # A scale and its reciprocal are normal numbers, which spares `div_rn`'s branches.
+        LIMIT: tl.constexpr = E4M3_MAX / 2 if FNUZ else E4M3_MAX
+        scale = _corrected_quotient(tl.maximum(amax, _AMAX_FLOOR), LIMIT, 1 / LIMIT)
+        guess = tl.inline_asm_elementwise(
+            "rcp.approx.ftz.f32 $0, $1;", "=r,r", [scale], tl.float32, is_pure=True, pack=1
+        )
+        scaled = _corrected_quotient(x, scale, tl.fma(tl.fma(scale, guess * -1.0, 1.0), guess, guess))
+    else:
+        scale = fp8_scale(amax, FNUZ)
+        scaled = divide_by_shared(x, scale)
+    return encode_e4m3(scaled, FNUZ, SM), scale
 
 
 @triton.jit
@@ -178,3 +197,26 @@ def decode_e4m3(codes: tl.tensor, FNUZ: tl.constexpr, SM: tl.constexpr) -> tl.te
             bits, rebias = tl.where((wide & 0x7F) == FN_NAN, 0x7E00, bits), 2.0**8
         values = bits.to(tl.uint16).to(tl.float16, bitcast=True) * tl.full((), rebias, tl.float16)
     return values
+
+
+@triton.jit
+def decode_e4m3_pairs(pairs: tl.tensor, FNUZ: tl.constexpr, SM: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The low and the high byte of each uint16, as float16."""
+    if SM >= 89 and not FNUZ:
+        low, high = tl.inline_asm_elementwise(
+            """{
+            .reg .b32 sorted; .reg .b16 lows, highs;
+            prmt.b32 sorted, $2, $2, 0x3120;
+            mov.b32 {lows, highs}, sorted;
+            cvt.rn.f16x2.e4m3x2 $0, lows;
+            cvt.rn.f16x2.e4m3x2 $1, highs;
+            }""",
+            "=r,=r,r",
+            [pairs],
+            (tl.float16, tl.float16),
+            is_pure=True,
+            pack=2,
+        )
+    else:
+        low, high = decode_e4m3(pairs & 0xFF, FNUZ, 0), decode_e4m3(pairs >> 8, FNUZ, 0)
+    return low, high

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from lowprec.backends.memory import as_rows
-from lowprec.backends.portable.launch import launch, next_power_of_2, tile_columns, wait_for_previous_kernel
+from lowprec.backends.portable.launch import launch, tile_columns, wait_for_previous_kernel
 from lowprec.backends.portable.numerics import (
     divide_by_shared,
     encode_e4m3,
@@ -18,7 +18,7 @@ from lowprec.backends.portable.numerics import (
     widen,
 )
 from lowprec.backends.portable.tensor_scale import tensor_scale
-from lowprec.formats import FNUZ, FP8_BLOCK, Format, ceil_div, scale_shape
+from lowprec.formats import FNUZ, FP8_BLOCK, Format, ceil_div, next_power_of_2, scale_shape
 from lowprec.interfaces import QuantizePlan, QuantizeProblem
 from lowprec.layouts import LINEAR
 from lowprec.tensor import QuantizedTensor

@@ -3,21 +3,27 @@
 import importlib
 import os
 
-from lowprec.interfaces import MMProblem, unmet
+from lowprec.interfaces import AttentionProblem, MMProblem, unmet
 from lowprec.platform import Target
 
 _OLDEST_SM = 80
 _OLDEST_TRITON = (3, 6)
 # The first version whose dot_scaled compiles NVFP4 to the chip's FP4 instruction.
 _NATIVE_FP4_SINCE = {100: (3, 6), 103: (3, 6), 120: (3, 6), 121: (3, 8)}
+# Gluon is experimental. Our kernel has run on the first of these, and compiles on the others.
+_GLUON_VERSIONS = ((3, 6), (3, 7), (3, 8))
 
 
 def _version() -> tuple[int, ...]:
     return tuple(int(part) for part in importlib.import_module("triton").__version__.split(".")[:2])
 
 
+def _is_interpreted() -> bool:
+    return os.environ.get("TRITON_INTERPRET") == "1"
+
+
 def cannot_launch(target: Target) -> list[str]:
-    if target.vendor is None and not (target.arch == "cpu" and os.environ.get("TRITON_INTERPRET") == "1"):
+    if target.vendor is None and not (target.arch == "cpu" and _is_interpreted()):
         return [f"Triton needs an NVIDIA or AMD GPU, not {target.arch}"]
     try:
         version = _version()
@@ -35,3 +41,13 @@ def multiplies_fp4_natively(target: Target) -> bool:
 
 def uses_fp4_unit(problem: MMProblem) -> bool:
     return problem.is_w4a4 and not problem.batched and multiplies_fp4_natively(problem.target)
+
+
+def prefills_in_gluon(problem: AttentionProblem) -> bool:
+    fits = problem.cache_dtype.itemsize == 1 and problem.head_size % 16 == 0 and problem.head_size > 32
+    wanted = problem.target.sm == 90 and not problem.is_decode and not problem.fp8_products
+    return fits and wanted and not _is_interpreted() and _version() in _GLUON_VERSIONS
+
+
+def gluon_is_proven() -> bool:
+    return _version() == _GLUON_VERSIONS[0]

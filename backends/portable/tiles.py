@@ -75,25 +75,42 @@ def _for_16_bit_unit(problem: MMProblem, depth: int) -> Tile:
 
 
 def _quantizing(problem: MMProblem, depth: int, fp8_unit: bool) -> Tile:
-    """For a batch of short products that quantize their own input, one group in each step."""
-    return Tile(min(max(problem.row_bucket, 16), 64), 64, depth, 1, 1, 4, 2, fp8_unit)
+    """For a batch of short products that quantize their input: the largest tile that fills the chip."""
+    rows, one_step = problem.row_bucket, problem.k <= depth
+    stages = 1 if one_step else 3
+    if problem.target.vendor != "amd" and rows <= 8:
+        if rows <= 2 and problem.k >= _SLICES * depth:
+            return Tile(rows, 32, depth, _SLICES, 1, _SLICES, 2)
+        return Tile(8, 64, depth, 1, 1, 4, stages, fp8_unit)
+    sizes = [(64, 128, 8), (32, 128, 4), (16, 128, 4)] if one_step else [(64, 128, 4), (32, 128, 4)]
+    fits = (
+        size
+        for size in sizes
+        if size[0] <= max(rows, 16) and _count(problem, *size[:2]) >= 0.9 * problem.target.processors
+    )
+    tokens, channels, warps = next(fits, (16, 32, 2) if one_step else (16, 64, 4))
+    return Tile(tokens, channels, depth, 1, 1, warps, stages, fp8_unit)
 
 
 def _shared_bytes(problem: MMProblem, tile: Tile) -> float:
     span, a_bytes = tile.slices * tile.depth, problem.a.dtype.itemsize
+    if problem.quantize and problem.a.format is Format.FP8_GROUP:
+        a_bytes = problem.quantize.dtype.itemsize
     w_bytes = 0.5 + 1 / NVFP4_BLOCK if problem.format is Format.NVFP4 else 1
     loads = tile.stages * span * (tile.tokens * a_bytes + tile.channels * w_bytes)
-    if tile.fp8_unit or (problem.target.sm == 90 and problem.w.layout == PREPARED and a_bytes == 2):
+    if tile.fp8_unit:
+        return loads + (span * tile.tokens if problem.quantize else 0)
+    if problem.target.sm == 90 and problem.w.layout == PREPARED and a_bytes == 2:
         return loads
     # Decoded operands may pass through shared memory too; float32 does so in three parts.
     return loads + 2 * span * (tile.channels + tile.tokens * {1: 1, 2: 0, 4: 3}[a_bytes])
 
 
-def _fitted(problem: MMProblem, tile: Tile) -> Tile:
+def _fitted(problem: MMProblem, tile: Tile, least_depth: int) -> Tile:
     while _shared_bytes(problem, tile) > problem.target.shared_memory:
-        if tile.stages > 3 or (tile.stages > 2 and tile.depth <= 64):
+        if tile.stages > 3 or (tile.stages > 2 and tile.depth <= least_depth):
             tile = tile._replace(stages=tile.stages - 1)
-        elif tile.depth > 64:
+        elif tile.depth > least_depth:
             tile = tile._replace(depth=tile.depth // 2)
         else:
             tile = tile._replace(tokens=tile.tokens // 2)
@@ -106,9 +123,10 @@ def choose_tile(problem: MMProblem) -> Tile:
     depth = _DEPTH if nvfp4 else math.gcd(_DEPTH, problem.a.group_size or 0, problem.w.group_size or 0)
     precise_enough = problem.out_dtype.itemsize == 2 or not target.fp8_sums_are_coarse
     fp8_unit = problem.a.dtype == problem.w.dtype == target.fp8_unit and precise_enough
-    if problem.quantize and problem.a.format is Format.FP8_GROUP:
-        return _quantizing(problem, depth, fp8_unit)
-    if target.vendor != "amd" and problem.row_bucket <= (8 if nvfp4 else 16):
+    quantizes = problem.quantize is not None and problem.a.format is Format.FP8_GROUP
+    if quantizes:
+        tile = _quantizing(problem, depth, fp8_unit)
+    elif target.vendor != "amd" and problem.row_bucket <= (8 if nvfp4 else 16):
         tile = _sliced(problem, depth)
     elif fp8_unit:
         tile = _for_fp8_unit(problem, depth)
@@ -117,4 +135,5 @@ def choose_tile(problem: MMProblem) -> Tile:
     if target.vendor == "amd":
         # Its compiler pipelines through registers, and a CDNA wave is two warps wide.
         tile = tile._replace(stages=2, warps=max(tile.warps * 32 // target.warp_size, 4))
-    return _fitted(problem, tile)
+    # A step that quantizes must stay one whole group deep.
+    return _fitted(problem, tile, least_depth=depth if quantizes else 64)

@@ -4,20 +4,26 @@ from functools import partial
 
 import torch
 
-from lowprec.backends.reference import fp8, nvfp4
+from lowprec.backends.reference import attention, fp8, nvfp4
 from lowprec.envconfig.settings import Settings
 from lowprec.formats import Format
 from lowprec.interfaces import (
+    AttentionPlan,
+    AttentionProblem,
     DequantizePlan,
     DequantizeProblem,
     Dequantizer,
+    KVWriter,
     MMPlan,
     MMProblem,
+    PagedAttention,
     QuantizePlan,
     QuantizeProblem,
     Quantizer,
     ScaledMM,
     SiluMulQuantizer,
+    WriteKVPlan,
+    WriteKVProblem,
 )
 from lowprec.tensor import QuantizedTensor
 
@@ -90,4 +96,27 @@ class ReferenceMM(ScaledMM):
         return partial(scaled_mm, dtype=problem.out_dtype)
 
 
-IMPLEMENTATIONS = (ReferenceQuantizer(), ReferenceSiluMulQuantizer(), ReferenceDequantizer(), ReferenceMM())
+class ReferenceKVWriter(KVWriter):
+    def why_not(self, problem: WriteKVProblem, settings: Settings) -> list[str]:
+        return []
+
+    def plan(self, problem: WriteKVProblem) -> WriteKVPlan:
+        return attention.write_kv
+
+
+class ReferenceAttention(PagedAttention):
+    def why_not(self, problem: AttentionProblem, settings: Settings) -> list[str]:
+        return []
+
+    def plan(self, problem: AttentionProblem) -> AttentionPlan:
+        return partial(attention.paged_attention, problem)
+
+
+IMPLEMENTATIONS = (
+    ReferenceQuantizer(),
+    ReferenceSiluMulQuantizer(),
+    ReferenceDequantizer(),
+    ReferenceMM(),
+    ReferenceKVWriter(),
+    ReferenceAttention(),
+)

@@ -44,7 +44,7 @@ def _spread(scale: torch.Tensor, format: Format, group_size: int | None, shape: 
 
 
 def quantize(x: torch.Tensor, scale: torch.Tensor | None, result: Operand) -> QuantizedTensor:
-    format, dtype, _, group_size = result
+    format, dtype, layout, group_size = result
     assert format is not None
     values, limit = x.float().contiguous(), FP8_MAX[dtype]
     by_reciprocal = scale is not None or format is Format.FP8_TENSOR
@@ -55,7 +55,9 @@ def quantize(x: torch.Tensor, scale: torch.Tensor | None, result: Operand) -> Qu
     scaled = values * divide(1.0, spread) if by_reciprocal else divide(values, spread)
     codes = scaled.clamp_(-limit, limit).to(dtype).view(torch.uint8)
     data = codes.masked_fill_(~values.isfinite(), FP8_NAN[dtype]).view(dtype)
-    return QuantizedTensor(data, scale, None, format, LINEAR, group_size, x.dtype)
+    return rearranged(
+        QuantizedTensor(data, scale, None, format, LINEAR, group_size, x.dtype), layout or LINEAR
+    )
 
 
 def _codes(q: QuantizedTensor) -> torch.Tensor:

@@ -1,12 +1,16 @@
 """The quantized counterpart of torch.nn.Linear."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 
 from lowprec import checks, ops
 from lowprec.errors import ArgumentError
-from lowprec.formats import Format, parse_format
+from lowprec.formats import FP8_DTYPES, FP8_MAX, Format, parse_format
 from lowprec.nn.weight import ExactBuffers, QuantizedWeight
 from lowprec.ops.products import activation_request
+from lowprec.platform import target_of
 from lowprec.recipes import parse_recipe
 from lowprec.tensor import QuantizedTensor
 
@@ -24,6 +28,8 @@ class Linear(ExactBuffers):
     bias: torch.nn.Parameter | None
     input_scale: torch.Tensor | None
     input_global_scale: torch.Tensor | None
+    # The FP8 type that `input_scale` is for. Tied layers cannot ask their weight, which the first one moved.
+    _scaled_for: torch.dtype | None = None
 
     def __init__(
         self,
@@ -47,6 +53,7 @@ class Linear(ExactBuffers):
         for name, scale in (("input_scale", input_scale), ("input_global_scale", input_global_scale)):
             kept = None if scale is None else checks.as_scale(name, scale, (), weight.device).clone()
             self.register_buffer(name, kept)
+        self._scaled_for = self._input_fp8_dtype()
 
     @classmethod
     def from_linear(cls, layer: torch.nn.Linear, recipe: str) -> "Linear":
@@ -59,6 +66,29 @@ class Linear(ExactBuffers):
     @property
     def weight(self) -> QuantizedTensor:
         return self.qweight.tensor()
+
+    def _input_fp8_dtype(self) -> torch.dtype:
+        data = self.qweight.data
+        return data.dtype if data.dtype in FP8_DTYPES else target_of(data.device).fp8_dtype
+
+    def _rescaled(self, scale: torch.Tensor, old: torch.dtype) -> torch.Tensor:
+        """fnuz reaches half as far as fn, so it needs twice the scale to cover the same inputs."""
+        new = self._input_fp8_dtype()
+        return scale if new == old else scale * (FP8_MAX[old] / FP8_MAX[new])
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
+        old = self._scaled_for or self._input_fp8_dtype()
+        super()._apply(fn, recurse)
+        if self.input_scale is not None:
+            self.input_scale = self._rescaled(self.input_scale, old)
+        self._scaled_for = self._input_fp8_dtype()
+        return self
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:
+        scale, data = state_dict.get(prefix + "input_scale"), state_dict.get(prefix + "qweight.data")
+        if isinstance(scale, torch.Tensor) and isinstance(data, torch.Tensor) and data.dtype in FP8_DTYPES:
+            state_dict[prefix + "input_scale"] = self._rescaled(scale, data.dtype)
+        super()._load_from_state_dict(state_dict, prefix, *arguments)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         checks.check_float_tensor("x", x)

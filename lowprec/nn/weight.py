@@ -4,11 +4,13 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.utils import _pytree as pytree
 
 from lowprec.errors import ArgumentError
-from lowprec.formats import FLOAT_DTYPES
+from lowprec.formats import FLOAT_DTYPES, Format
 from lowprec.layouts import LINEAR
 from lowprec.ops import prepare
+from lowprec.platform import fp8_dtype_after_move
 from lowprec.tensor import QuantizedTensor, rearranged
 
 
@@ -37,12 +39,10 @@ def _apply_to_bits(fn: Callable[[torch.Tensor], torch.Tensor], buffer: torch.Ten
 
 
 def _stored_parts(weight: QuantizedTensor) -> dict[str, torch.Tensor]:
-    parts = {"data": weight.data.contiguous(), "scale": weight.scale.contiguous()}
+    parts = {"data": weight.data, "scale": weight.scale}
     if weight.layout != LINEAR:
-        parts = {name: part.view(-1) for name, part in parts.items()}
-    return (
-        parts if weight.global_scale is None else parts | {"global_scale": weight.global_scale.contiguous()}
-    )
+        parts = {name: part.reshape(-1) for name, part in parts.items()}
+    return parts if weight.global_scale is None else parts | {"global_scale": weight.global_scale}
 
 
 class QuantizedWeight(ExactBuffers):
@@ -62,9 +62,10 @@ class QuantizedWeight(ExactBuffers):
     @torch.inference_mode(False)
     def _hold(self, weight: QuantizedTensor, copy: bool = False) -> None:
         """A copy belongs to this module alone, and a state dict can be loaded into it in any mode."""
-        weight = prepare(weight)
+        # Contiguous first, so that the only gaps are those that `prepare` makes.
+        weight = prepare(pytree.tree_map(lambda part: (part.clone() if copy else part).contiguous(), weight))
         for name, part in _stored_parts(weight).items():
-            self.register_buffer(name, part.clone() if copy else part)
+            self.register_buffer(name, part)
         self.format, self.layout, self.group_size = weight.format, weight.layout, weight.group_size
         self.dtype, self.shapes = weight.dtype, (tuple(weight.data.shape), tuple(weight.scale.shape))
 
@@ -84,7 +85,8 @@ class QuantizedWeight(ExactBuffers):
         super()._apply(fn, recurse)
         self.dtype = dtype if dtype in FLOAT_DTYPES else self.dtype
         if self.data.device != device:
-            self._hold(self.tensor())
+            weight, preferred = self.tensor(), fp8_dtype_after_move(device, self.data.device)
+            self._hold(weight.to(fp8_dtype=None if weight.format is Format.NVFP4 else preferred))
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -92,7 +94,9 @@ class QuantizedWeight(ExactBuffers):
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         weight = self.tensor().with_layout(LINEAR)
-        destination.update({prefix + name: getattr(weight, name) for name, _ in self.named_buffers()})
+        destination.update(
+            {prefix + name: getattr(weight, name).contiguous() for name, _ in self.named_buffers()}
+        )
 
     def _load_from_state_dict(
         self,

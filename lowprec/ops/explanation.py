@@ -11,8 +11,8 @@ from lowprec.dispatch import Explanation, choose
 from lowprec.envconfig import state
 from lowprec.errors import ArgumentError
 from lowprec.formats import Format
-from lowprec.interfaces import Problem
-from lowprec.ops import decoding, products, quantization
+from lowprec.interfaces import Problem, Sequences
+from lowprec.ops import attention, decoding, products, quantization
 from lowprec.platform import target_of
 from lowprec.tensor import QuantizedTensor
 
@@ -41,12 +41,30 @@ def _linear(x: torch.Tensor, w: QuantizedTensor, bias: Any, **options: Any) -> l
     return [product.quantize, product]
 
 
+def _write_kv(
+    key: Any, value: Any, key_cache: Any, value_cache: Any, slots: Any, **scales: Any
+) -> list[Problem]:
+    cache = attention.checked_cache("key", key, key_cache, value_cache, **scales)
+    attention.check_new_tokens(key, value, key_cache, value_cache, slots)
+    return [attention.write_problem(target_of(key.device), cache)]
+
+
+def _paged_attention(**arguments: Any) -> list[Problem]:
+    query, keys, values, tables, kv_lens, k_scale, v_scale, starts, *options = arguments.values()
+    cache = attention.checked_cache("query", query, keys, values, k_scale, v_scale)
+    sequences = attention.checked_sequences(query, keys, Sequences(tables, kv_lens, starts))
+    _, causal, window = attention.checked_options(query, *options)
+    return [attention.attention_problem(target_of(query.device), query, cache, sequences, causal, window)]
+
+
 _PROBLEMS: dict[Callable[..., Any], Callable[..., list[Problem]]] = {
     quantization.quantize: _quantize,
     quantization.silu_mul_quantize: lambda x, format, options: _quantize(x, format, gated=True, **options),
     QuantizedTensor.dequantize: _dequantize,
     products.scaled_mm: _scaled_mm,
     products.linear: _linear,
+    attention.write_kv: _write_kv,
+    attention.paged_attention: _paged_attention,
 }
 
 

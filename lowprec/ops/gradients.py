@@ -1,4 +1,4 @@
-"""The backward pass of a product: to the bias, and to an input that was not quantized."""
+"""Backward passes. A product's reaches the bias, and an input that was not quantized; the rest raise."""
 
 from typing import Any
 
@@ -32,7 +32,12 @@ def _backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ..
         if ctx.input_format is None:
             results[_INPUT] = gradient.to(dtype) @ w.dequantize(dtype)
         else:
-            results[_INPUT] = torch.ops.lowprec.refuse_gradient(gradient, w.shape[-1], ctx.input_format)
+            results[_INPUT] = torch.ops.lowprec.refuse_gradient(
+                gradient,
+                (*gradient.shape[:-1], w.shape[-1]),
+                f"No gradient passes through activations quantized to {ctx.input_format}. To train through "
+                "this layer, use a recipe with 16-bit activations, such as nvfp4_w4a16 or fp8_w8a16.",
+            )
     return tuple(results)
 
 
@@ -40,17 +45,29 @@ def register(operator: str) -> None:
     torch.library.register_autograd(operator, _backward, setup_context=_remember)
 
 
-def _refuse(gradient: torch.Tensor, k: int, format: str) -> torch.Tensor:
-    raise UnsupportedError(
-        f"No gradient passes through activations quantized to {format}. To train through this layer, use a "
-        "recipe with 16-bit activations, such as nvfp4_w4a16 or fp8_w8a16."
-    )
+def refuse(operator: str, message: str) -> None:
+    """The operator's forward pass runs with gradients enabled, and its backward pass raises."""
+
+    def remember(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
+        ctx.shapes = [each.shape if isinstance(each, torch.Tensor) else None for each in inputs]
+
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        return tuple(
+            torch.ops.lowprec.refuse_gradient(gradient, shape, message) if needed else None
+            for shape, needed in zip(ctx.shapes, ctx.needs_input_grad, strict=True)
+        )
+
+    torch.library.register_autograd(operator, backward, setup_context=remember)
+
+
+def _raise(gradient: torch.Tensor, shape: list[int], message: str) -> torch.Tensor:
+    raise UnsupportedError(message)
 
 
 # torch.compile traces the backward pass with the forward one. As an operator, this raises only if it runs.
 define(
     "refuse_gradient",
-    "(Tensor gradient, SymInt k, str format) -> Tensor",
-    _refuse,
-    lambda gradient, k, format: gradient.new_empty((*gradient.shape[:-1], k)),
+    "(Tensor gradient, SymInt[] shape, str message) -> Tensor",
+    _raise,
+    lambda gradient, shape, message: gradient.new_empty(shape),
 )

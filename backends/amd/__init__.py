@@ -1,0 +1,1 @@
+"""What only AMD has: AITER, and padded weights."""

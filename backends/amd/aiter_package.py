@@ -1,0 +1,78 @@
+"""Finding AITER. Importing it runs rocminfo and may start a build, so that comes last."""
+
+import importlib
+import importlib.util
+import re
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from lowprec.envconfig import state
+from lowprec.envconfig.settings import Settings
+from lowprec.interfaces import unmet
+from lowprec.platform import Target
+
+NAME = "aiter"
+LINEAR, FP8BMM, MHA = (f"vllm_rocm_use_aiter_{part}" for part in ("linear", "fp8bmm", "mha"))
+_CHIPS = ("gfx942", "gfx950")
+_OLDEST = (0, 1, 7)
+# PyPI's `aiter` is a library of asynchronous iterators, and has neither.
+_OWN_FILES = ("jit/core.py", "ops/quant.py")
+
+
+def switched_off(settings: Settings, flag: str | None = None) -> list[str]:
+    flags = ("vllm_rocm_use_aiter", flag) if flag else ("vllm_rocm_use_aiter",)
+    return [f"{name.upper()} is off" for name in flags if not getattr(settings, name)]
+
+
+def wrong_chip(target: Target) -> list[str]:
+    return unmet(
+        (target.arch in _CHIPS, f"AITER's kernels are for {' and '.join(_CHIPS)}, not {target.arch}")
+    )
+
+
+def _version() -> tuple[int, ...] | None:
+    try:
+        release = re.match(r"(\d+)\.(\d+)\.(\d+)", metadata.version("amd-aiter") or "")
+    except metadata.PackageNotFoundError:
+        return None
+    # A clone without its tags calls itself 0.0.0 or 0.1.devN.
+    return tuple(map(int, release.groups())) if release and release[0] != "0.0.0" else None
+
+
+def not_installed() -> list[str]:
+    """From its files alone."""
+    try:
+        spec = importlib.util.find_spec(NAME)
+    except ValueError:
+        spec = None
+    if spec is None:
+        return ["AITER is not installed; get it from github.com/ROCm/aiter"]
+    folders = [Path(folder) for folder in spec.submodule_search_locations or ()]
+    if not any(all((folder / file).is_file() for file in _OWN_FILES) for folder in folders):
+        return [f"the aiter at {spec.origin or folders[0]} is not AMD's AITER, but an unrelated package"]
+    version = _version()
+    if version is not None and version < _OLDEST:
+        return ["AITER {}.{}.{} is too old; install {}.{}.{} or later".format(*version, *_OLDEST)]
+    return []
+
+
+def function(name: str, module: str = NAME) -> Any:
+    return getattr(importlib.import_module(module), name)
+
+
+def unavailable(name: str, module: str = NAME) -> list[str]:
+    """Why `function` would fail. A failed import is remembered: a second try would fail for another cause."""
+    findings = state.current().findings
+    if reasons := not_installed() or findings.get(NAME):
+        return list(reasons)
+    try:
+        importlib.import_module(NAME)
+    except Exception as error:
+        findings[NAME] = [f"the installed AITER is broken ({type(error).__name__}: {error})"]
+        return list(findings[NAME])
+    try:
+        function(name, module)
+    except Exception as error:
+        return [f"the installed AITER has no working {name} ({type(error).__name__}: {error})"]
+    return []

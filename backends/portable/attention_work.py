@@ -1,0 +1,152 @@
+"""Which queries and keys an attention program takes, worked out on the device from the lengths.
+
+A row is one query head of one token. The rows of a sequence that share a KV head are cut into tiles, and
+the keys that a tile sees into chunks. Each chunk has a slot, which is one program for each KV head.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+
+@dataclass(frozen=True)
+class Shape:
+    """What an attention kernel is compiled for."""
+
+    kv_heads: int
+    group: int  # query heads for each KV head
+    head_size: int
+    width: int  # the head size, padded
+    page: int
+    causal: bool
+    window: int | None
+    fnuz: bool
+    fp8_products: bool
+    rows: int  # of a tile
+    kept: int  # the rows of a tile that can be real
+    keys: int  # of one step
+    least_chunk: int
+    leaves: int  # sequences of up to this many rows are another launch's; 0: this is that launch
+    scanned: int  # room for all the sequences, which share `splits` slots by length; 0: `splits` a tile
+
+
+class Batch(NamedTuple):
+    kv_lens: tl.tensor
+    cu_query_lens: tl.tensor  # None for decode
+    sequences: tl.tensor
+    tokens: tl.tensor
+    capacity: tl.tensor  # the keys that one row of the block tables has room for
+    splits: tl.tensor
+
+
+class Work(NamedTuple):
+    sequence: tl.tensor
+    first_token: tl.tensor
+    first_row: tl.tensor
+    rows: tl.tensor  # of the whole sequence
+    history: tl.tensor  # the keys before the sequence's first query
+    first_key: tl.tensor
+    end_key: tl.tensor
+    span: tl.tensor  # the keys to go through; 0 only if the tile is not this launch's
+    is_bad: tl.tensor  # the length is out of range
+
+
+@triton.jit
+def _first_token(batch: Batch, sequence: tl.tensor) -> tl.tensor:
+    return tl.minimum(tl.maximum(tl.load(batch.cu_query_lens + sequence), 0), batch.tokens).to(tl.int32)
+
+
+@triton.jit
+def _first_tile(batch: Batch, sequence: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    """One spare tile for each sequence lets it start without a sum over those before it."""
+    return _first_token(batch, sequence) * S.group // S.rows + sequence
+
+
+@triton.jit
+def work_of_tile(batch: Batch, tile: tl.tensor, S: tl.constexpr) -> Work:
+    zero = 0 * tile
+    sequence, first_row = tile, zero
+    if S.leaves:
+        sequence, above = zero, zero + batch.sequences
+        while above - sequence > 1:
+            middle = (sequence + above) // 2
+            reached = _first_tile(batch, middle, S) <= tile
+            sequence, above = tl.where(reached, middle, sequence), tl.where(reached, above, middle)
+        first_row = tl.maximum(tile - _first_tile(batch, sequence, S), 0) * S.rows
+    if batch.cu_query_lens is None:
+        first_token, tokens = sequence, zero + 1
+    else:
+        first_token = _first_token(batch, sequence)
+        tokens = _first_token(batch, sequence + 1) - first_token
+    rows = tokens * S.group
+    is_ours = (first_row < rows) & (rows > S.leaves if S.leaves else rows <= S.rows)
+
+    length = tl.load(batch.kv_lens + sequence)
+    is_bad = (length < 0) | (length > batch.capacity)
+    end_key = tl.where(is_bad, 0, length).to(tl.int32)
+    history, first_key = end_key - tokens, zero
+    if S.causal:
+        end_key = tl.minimum(end_key, history + (first_row + S.rows - 1) // S.group + 1)
+    if S.window is not None:
+        first_key = tl.maximum(history + first_row // S.group + 1 - S.window, 0)
+    span = tl.where(is_ours, tl.maximum(end_key - (first_key & -16), 1), 0)
+    return Work(sequence, first_token, first_row, rows, history, first_key, end_key, span, is_bad)
+
+
+@triton.jit
+def _shares(batch: Batch, S: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Each sequence and its count of chunks. They add up to no more than `splits` + `sequences`."""
+    index = tl.arange(0, S.scanned)
+    spans = work_of_tile(batch, tl.minimum(index, batch.sequences - 1), S).span
+    spans = tl.where(index < batch.sequences, spans, 0)
+    # An integer sum, so that the merging kernel gets the same counts.
+    rate = tl.minimum(
+        batch.splits / tl.maximum(tl.sum(spans.to(tl.int64)), 1).to(tl.float32), 1 / S.least_chunk
+    )
+    return index, tl.where(spans > 0, tl.maximum(tl.fma(spans.to(tl.float32), rate, 0.01).to(tl.int32), 1), 0)
+
+
+@triton.jit
+def slots_of_tile(batch: Batch, tile: tl.tensor, work: Work, S: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The first slot of a tile, and how many it has."""
+    if S.scanned:
+        index, counts = _shares(batch, S)
+        first, count = tl.sum(tl.where(index < tile, counts, 0)), tl.sum(tl.where(index == tile, counts, 0))
+    else:
+        count = tl.minimum(tl.maximum(work.span // S.least_chunk, 1), batch.splits)
+        first, count = tile * batch.splits, tl.where(work.span > 0, count, 0)
+    return first, count
+
+
+@triton.jit
+def work_of_slot(batch: Batch, slot: tl.tensor, S: tl.constexpr) -> tuple[Work, tl.tensor, tl.tensor]:
+    """The slot's tile, which of its chunks it has, and how many there are. Spare slots are past the last."""
+    if S.scanned:
+        _, counts = _shares(batch, S)
+        tile = tl.minimum(tl.sum((tl.cumsum(counts) <= slot).to(tl.int32)), batch.sequences - 1)
+    else:
+        tile = slot // batch.splits
+    work = work_of_tile(batch, tile, S)
+    first, count = slots_of_tile(batch, tile, work, S)
+    return work, slot - first, count
+
+
+@triton.jit
+def keys_of_chunk(
+    work: Work, chunk: tl.tensor, chunks: tl.tensor, S: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Its start, a multiple of 16, and its end."""
+    size = (work.span + chunks * S.keys - 1) // (chunks * S.keys) * S.keys
+    start = (work.first_key & -16) + chunk * size
+    return start, tl.minimum(start + size, work.end_key)
+
+
+@triton.jit
+def token_and_head(
+    work: Work, row: tl.tensor, kv_head: tl.tensor, S: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Of a row of the tile."""
+    row += work.first_row
+    return (work.first_token + row // S.group).to(tl.int64), (kv_head * S.group + row % S.group).to(tl.int64)

@@ -1,0 +1,159 @@
+"""The FP8 functions."""
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from lowprec import checks, ops
+from lowprec.backends.reference.numerics import divide, finite_magnitudes
+from lowprec.compat.buffers import check_buffer, delivered
+from lowprec.errors import ArgumentError
+from lowprec.formats import FN, FP8_AMAX_FLOOR, FP8_MAX, Format, convert_fp8, resolve_group_size
+from lowprec.ops import products, quantization
+from lowprec.platform import target_of
+from lowprec.tensor import QuantizedTensor
+
+Pair = tuple[torch.Tensor, torch.Tensor]
+_TMA_FLOATS = 4
+
+
+def _with_static_scale(x: torch.Tensor, scale: Any, group_shape: tuple[int, int] | None) -> torch.Tensor:
+    if not isinstance(scale, torch.Tensor) or scale.numel() == 1:
+        return ops.quantize(x, "fp8_tensor", scale=scale).data
+    if group_shape is None and scale.ndim != 2:
+        raise ArgumentError(f"scale has shape {tuple(scale.shape)}; say what it spans with group_shape.")
+    spans = group_shape or [size // max(count, 1) for size, count in zip(x.shape, scale.shape, strict=True)]
+    height, width = (size if span == -1 else span for size, span in zip(x.shape, spans, strict=True))
+    counts = (len(x) // max(height, 1), x.shape[1] // max(width, 1))
+    fits = scale.shape == counts or (scale.ndim == 1 and 1 in counts and len(scale) == math.prod(counts))
+    if not fits or (counts[0] * height, counts[1] * width) != x.shape:
+        raise ArgumentError(
+            f"scale has shape {tuple(scale.shape)}, which does not cover {tuple(x.shape)} in groups of "
+            f"{(height, width)}."
+        )
+    return ops.quantize(
+        x, "fp8_group", group_size=width, scale=scale.reshape(counts).repeat_interleave(height, 0)
+    ).data
+
+
+def scaled_fp8_quant(
+    input: torch.Tensor,
+    scale: torch.Tensor | None = None,
+    num_token_padding: int | None = None,
+    scale_ub: torch.Tensor | None = None,
+    use_per_token_if_dynamic: bool = False,
+    output: torch.Tensor | None = None,
+    group_shape: tuple[int, int] | None = None,
+) -> Pair:
+    """Codes and their scale. `scale_ub` caps a token's amax, and `num_token_padding` is a least row count."""
+    checks.check_rank("input", input, "M, K")
+    checks.check_float_tensor("input", input)
+    missing = max((num_token_padding or 0) - len(input), 0)
+    if scale is not None:
+        data = _with_static_scale(input, scale, group_shape)
+        data = F.pad(data.view(torch.uint8), (0, 0, 0, missing)).view(data.dtype) if missing else data
+        return delivered("output", output, data), scale
+    x = F.pad(input, (0, 0, 0, missing)) if missing else input
+    if use_per_token_if_dynamic and scale_ub is not None:
+        bound, x = checks.as_scale("scale_ub", scale_ub, (), x.device), x.float()
+        x = torch.where(x.isfinite(), x.clamp(-bound, bound), x)
+    q = ops.quantize(x, "fp8_token" if use_per_token_if_dynamic else "fp8_tensor")
+    return delivered("output", output, q.data), q.scale
+
+
+def _check_groups(x: torch.Tensor, group_size: int) -> None:
+    checks.check_float_tensor("x", x)
+    if x.shape[-1] % (resolve_group_size(Format.FP8_GROUP, group_size) or 1):
+        raise ArgumentError(f"x has {x.shape[-1]} columns, which group_size={group_size} does not divide.")
+
+
+def _up_to_power_of_2(scale: torch.Tensor) -> torch.Tensor:
+    return ((scale.view(torch.int32) + 0x7FFFFF) & 0x7F800000).view(torch.float32)
+
+
+def per_token_group_quant_fp8(
+    x: torch.Tensor,
+    group_size: int,
+    eps: float = FP8_AMAX_FLOOR,
+    dtype: torch.dtype | None = None,
+    column_major_scales: bool = False,
+    tma_aligned_scales: bool = False,
+    out_q: torch.Tensor | None = None,
+    use_ue8m0: bool | None = None,
+) -> Pair:
+    """Codes, and float32 scales of [..., K / group_size]. `use_ue8m0` rounds those up to powers of two."""
+    _check_groups(x, group_size)
+    given = None
+    if use_ue8m0 or eps != FP8_AMAX_FLOOR:
+        dtype = dtype or target_of(x.device).fp8_dtype
+        checks.check_fp8_dtype("dtype", dtype)
+        amax = finite_magnitudes(x.detach()).unflatten(-1, (-1, group_size)).amax(-1).float()
+        given = divide(amax.clamp(min=checks.as_scale("eps", eps, (), x.device)), FP8_MAX[dtype])
+        given = _up_to_power_of_2(given) if use_ue8m0 else given
+    q = ops.quantize(x, "fp8_group", group_size=group_size, fp8_dtype=dtype, scale=given)
+    scale = q.scale
+    if column_major_scales and x.ndim > 1:
+        rows = x.shape[-2]
+        spare = -rows % _TMA_FLOATS if tma_aligned_scales else 0
+        scale = scale.new_ones(*scale.mT.shape[:-1], rows + spare)[..., :rows].mT.copy_(scale)
+    return delivered("out_q", out_q, q.data), scale
+
+
+def group_fp8_quant(x: torch.Tensor, group_size: int = 128, transpose_scale: bool = False) -> Pair:
+    """`transpose_scale` stores the scales column by column, and their shape and strides do not show it."""
+    checks.check_rank("x", x, "M, K")
+    data, scale = per_token_group_quant_fp8(x, group_size)
+    return data, scale.t().contiguous().view(scale.shape) if transpose_scale else scale
+
+
+def _batched_weight(WQ: torch.Tensor, w_scale: checks.Scale) -> QuantizedTensor:
+    checks.check_rank("WQ", WQ, "B, N, K")
+    if isinstance(w_scale, torch.Tensor) and w_scale.numel() != 1:
+        each = w_scale[:, None, None] if w_scale.ndim == 1 else w_scale
+        each = checks.as_scale("w_scale", each, (len(WQ), 1, 1), WQ.device)
+        return QuantizedTensor.from_parts(WQ, each.expand(-1, WQ.shape[1], 1), "fp8_token")
+    return QuantizedTensor.from_parts(WQ, checks.as_scale("w_scale", w_scale, (1,), WQ.device), "fp8_tensor")
+
+
+def triton_fp8_bmm(
+    X: torch.Tensor,
+    WQ: torch.Tensor,
+    w_scale: torch.Tensor,
+    group_size: int = 128,
+    bias: torch.Tensor | None = None,
+    dtype: torch.dtype | None = torch.bfloat16,
+    splitK: int | None = None,
+    YQ: torch.Tensor | None = None,
+    transpose_bm: bool | None = False,
+    config: dict[str, Any] | None = None,
+    *,
+    transpose_bm_in: bool | None = False,
+) -> torch.Tensor:
+    """X [B, M, K], quantized by groups, times WQ [B, N, K] with one scale or one for each batch.
+
+    The two `transpose` options put M first in the result and in X. `config` names tiles, and is not used.
+    """
+    if splitK is not None:
+        raise ArgumentError(f"splitK must be None, as in AITER, not {splitK!r}.")
+    checks.check_rank("X", X, "B, M, K")
+    x, w = X.transpose(0, 1) if transpose_bm_in else X, _batched_weight(WQ, w_scale)
+    products.check_operands("X", x, w, bias)
+    request = quantization.checked_request(x, "fp8_group", fp8_dtype=WQ.dtype, group_size=group_size)
+    dtype = products.resolve_out_dtype(x, dtype)
+    shape = (x.shape[1], len(x), WQ.shape[1]) if transpose_bm else (*x.shape[:2], WQ.shape[1])
+    out = x.new_empty(shape, dtype=dtype) if YQ is None else YQ
+    check_buffer("YQ", out, shape, dtype, x.device)
+    products.linear_as(x, request, w, bias, dtype, out.transpose(0, 1) if transpose_bm else out)
+    return out
+
+
+def normalize_e4m3fn_to_e4m3fnuz(
+    weight: torch.Tensor, weight_scale: torch.Tensor, input_scale: torch.Tensor | None = None
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
+    """The same values in fnuz, with both scales doubled. `weight` is left as it is, and NaN stays NaN."""
+    checks.check_tensor("weight", weight)
+    if weight.dtype != FN:
+        raise ArgumentError(f"weight must be {FN}, not {weight.dtype}.")
+    return *convert_fp8(weight, weight_scale), None if input_scale is None else input_scale * 2

@@ -1,0 +1,35 @@
+"""What vLLM asks about the platform. The answers are for the current GPU, and import nothing."""
+
+import torch
+
+from lowprec import checks
+from lowprec.backends.amd import aiter_package, padding
+from lowprec.envconfig.state import reload, settings
+from lowprec.platform import Target, target_of
+
+
+def _target() -> Target:
+    has_gpu = torch.cuda.is_available()
+    return target_of(torch.device("cuda", torch.cuda.current_device()) if has_gpu else torch.device("cpu"))
+
+
+def fp8_dtype() -> torch.dtype:
+    return _target().fp8_dtype
+
+
+def is_aiter_found_and_supported() -> bool:
+    """Whatever the flags say."""
+    return not (aiter_package.wrong_chip(_target()) or aiter_package.not_installed())
+
+
+def is_fp8bmm_enabled() -> bool:
+    return not aiter_package.switched_off(settings(), aiter_package.FP8BMM) and is_aiter_found_and_supported()
+
+
+def refresh_env_variables() -> None:
+    reload()
+
+
+def maybe_pad_fp8_weight(weight: torch.Tensor) -> torch.Tensor:
+    checks.check_tensor("weight", weight)
+    return padding.padded(weight, target_of(weight.device), settings())
