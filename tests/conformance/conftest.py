@@ -8,6 +8,7 @@ from lowprec.backends import BACKENDS
 from lowprec.errors import UnsupportedError
 from lowprec.interfaces import Implementation
 from lowprec.platform import parse_target, real_target
+from tests.paged import batch
 from tests.support import DEVICE, gaussian
 
 # These run every case. Any other backend may refuse one, and the test is skipped with its reason.
@@ -28,15 +29,25 @@ class PlannedFor(Implementation):
         return self.implementation.plan(problem._replace(target=self.target))
 
 
+def _small_call(operation):
+    x, paged = gaussian(16, 128), batch([3])
+    with lowprec.override(lowprec_backend="reference"):
+        q = lowprec.quantize(x, "fp8_tensor")
+    token, caches = paged.query[:, :2], (paged.key_cache, paged.value_cache)
+    return {
+        "dequantize": (q.dequantize,),
+        "scaled_mm": (lowprec.scaled_mm, q, q),
+        "write_kv": (lowprec.write_kv, token, token, *caches, paged.kv_lens),
+        "paged_attention": (lowprec.paged_attention, *vars(paged).values()),
+    }.get(operation) or (getattr(lowprec, operation), x, q.format)
+
+
 def _backends(operation):
     def runs(name):
-        with lowprec.override(lowprec_backend="reference"):
-            x = gaussian(16, 128)
-            q = lowprec.quantize(x, "fp8_tensor")
-        call = {"dequantize": (q.dequantize,), "scaled_mm": (lowprec.scaled_mm, q, q)}.get(operation)
         with lowprec.override(lowprec_backend=f"{operation}={name}"):
-            return lowprec.explain(*call or (getattr(lowprec, operation), x, q.format)).backend == name
+            return lowprec.explain(*call).backend == name
 
+    call = _small_call(operation)
     names = [name for name in BACKENDS if runs(name)]
     if "triton" in names:
         names.append(pytest.param("triton-as-gfx90a", marks=pytest.mark.amd))
@@ -61,6 +72,7 @@ def _fixture(operation):
 
 quantizer, dequantizer, multiplier = _fixture("quantize"), _fixture("dequantize"), _fixture("scaled_mm")
 fused_quantizer = _fixture("silu_mul_quantize")
+kv_writer, attention = _fixture("write_kv"), _fixture("paged_attention")
 
 
 @pytest.fixture

@@ -1,0 +1,199 @@
+import pytest
+import torch
+
+import lowprec
+from tests.paged import assert_attention_close, batch, indices, starts_of
+from tests.support import BF16, DEVICE, FN, FNUZ, FP16, FP32, NAN
+
+pytestmark = pytest.mark.usefixtures("attention")
+DECODE, PREFILL, MIXED = ([1, 17, 150], None), ([70, 33], [70, 33]), ([40, 150, 9, 5, 70], [1, 37, 0, 5, 3])
+every_kind = pytest.mark.parametrize("lengths", [DECODE, PREFILL, MIXED], ids=["decode", "prefill", "mixed"])
+# Queries and weights each lose up to 1/16.
+FP8_PRODUCTS_ERROR = 0.12
+
+
+@every_kind
+@pytest.mark.parametrize("window", [None, 1, 21])
+def test_each_row_matches_float64(lengths, window):
+    batch(*lengths).check(window=window)
+
+
+@pytest.mark.parametrize("window", [None, 9])
+def test_without_the_causal_mask_a_query_sees_later_keys(window):
+    batch([50, 3, 20], [30, 8, 1]).check(causal=False, window=window)
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "head_size", "page", "dtype", "fp8_dtype"),
+    [
+        (1, 1, 128, 1, FP16, FN),
+        (7, 1, 96, 5, BF16, FNUZ),
+        (6, 2, 256, 48, BF16, FN),
+        (20, 1, 80, 256, FP32, FN),
+        (71, 1, 64, 16, FP16, FNUZ),
+        (3, 3, 17, 3, BF16, FN),
+    ],
+)
+@pytest.mark.parametrize("lengths", [([37, 2], None), ([45, 6], [18, 1])], ids=["decode", "mixed"])
+def test_any_heads_sizes_and_types_work(lengths, heads, kv_heads, head_size, page, dtype, fp8_dtype):
+    options = {"head_size": head_size, "page": page, "dtype": dtype, "fp8_dtype": fp8_dtype}
+    batch(*lengths, heads=heads, kv_heads=kv_heads, **options).check(softmax_scale=0.2)
+
+
+@pytest.mark.parametrize("lengths", [([1100, 0, 300], None), ([2200, 400], [20, 2])], ids=["decode", "mixed"])
+def test_a_split_context_gives_the_same_bits_each_time(lengths):
+    paged = batch(*lengths, heads=2, kv_heads=1)
+    assert paged.check().equal(paged.run())
+
+
+def test_many_sequences_work():
+    batch([1 + 37 * i % 300 for i in range(1100 if DEVICE == "cuda" else 34)], heads=1, kv_heads=1).check()
+
+
+@pytest.mark.parametrize("order", [(0, 2, 1, 3), (0, 2, 3, 1)], ids=["HND", "columns apart"])
+def test_a_cache_may_be_a_view_of_another_layout(order):
+    paged = batch([40, 19], [12, 1])
+    expected, back = paged.check(), torch.tensor(order).argsort().tolist()
+    paged.key_cache, paged.value_cache = (
+        cache.view(torch.uint8).permute(order).contiguous().permute(back).view(FN)
+        for cache in (paged.key_cache, paged.value_cache)
+    )
+    assert_attention_close(paged.run(), expected.cpu().double())
+
+
+def test_queries_and_indices_may_be_strided_or_int64():
+    paged = batch([40, 19], [12, 1])
+    expected = paged.run()
+    for name in ("query", "block_tables", "kv_lens", "cu_query_lens"):
+        part = getattr(paged, name)
+        part = part if part.is_floating_point() else part.long()
+        setattr(paged, name, part.repeat_interleave(2, -1).repeat_interleave(2, 0)[::2][..., ::2])
+    assert paged.run().equal(expected)
+
+
+@pytest.mark.parametrize("lengths", [([20], None), ([20], [20])], ids=["decode", "prefill"])
+def test_scales_given_as_numbers_are_applied(lengths):
+    paged = batch(*lengths)
+    paged.query, paged.k_scale, paged.v_scale = paged.query / 8, 0.25, 2.0
+    paged.check()
+
+
+@pytest.mark.parametrize("size", [1e-20, 1e20])
+def test_queries_beyond_float16_keep_their_precision(size):
+    paged = batch([40, 30], [12, 1])
+    paged.query, paged.k_scale = paged.query * size, paged.k_scale / size
+    paged.check()
+
+
+def test_a_query_with_no_key_and_a_token_of_no_sequence_give_zero():
+    assert not batch([5, 0]).check()[1].any()
+    paged = batch([3, 0, 9], [20, 2, 12])
+    paged.cu_query_lens[-1] = 24
+    out = paged.check()
+    assert not out[:17].any() and not out[20:22].any() and not out[24:].any()
+
+
+def test_pages_that_the_window_has_left_are_not_read():
+    paged = batch([100, 100], [1, 20])
+    expected = paged.exact(window=10)
+    paged.key_cache.view(torch.uint8)[paged.block_tables[:, 4].long(), :7] = 0x7F
+    paged.block_tables[:, :4] = -1
+    assert_attention_close(paged.run(window=10), expected)
+
+
+def test_nan_in_one_sequence_stays_there():
+    paged = batch([20, 20, 20], [1, 12, 1])
+    expected = paged.exact()
+    paged.value_cache.view(torch.uint8)[paged.block_tables[1, 0].long(), 0] = 0x7F
+    paged.query[0] = NAN
+    out = paged.run()
+    assert out[:13].isnan().all()
+    assert_attention_close(out[13:], expected[13:])
+
+
+@pytest.mark.parametrize("query_lens", [None, [1, 12]], ids=["decode", "prefill"])
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("block_tables", -1),
+        ("block_tables", 8),
+        ("block_tables", 2**32),
+        ("kv_lens", -3),
+        ("kv_lens", 2**32 + 5),
+    ],
+)
+def test_an_index_out_of_range_raises_or_gives_nan(attention, query_lens, name, value):
+    paged = batch([40, 40], query_lens)
+    expected, indices = paged.exact(), getattr(paged, name).long()
+    indices[(1,) * indices.ndim] = value
+    if attention == "reference":
+        with pytest.raises(ValueError, match=rf"{name}\[1\].* {value}"):
+            paged.run(**{name: indices})
+    else:
+        out = paged.run(**{name: indices})
+        assert out[1:].isnan().all()
+        assert_attention_close(out[:1], expected[:1])
+
+
+def test_empty_batches_give_empty_results():
+    paged = batch([4], [0])
+    assert paged.run().shape == (0, 4, 64)
+    nothing = {"block_tables": paged.block_tables[:0], "kv_lens": indices([])}
+    assert paged.run(cu_query_lens=starts_of([]), **nothing).shape == (0, 4, 64)
+
+
+@pytest.fixture(params=["gfx942", "gfx950"])
+def fp8_products(request):
+    with (
+        lowprec.testing.pretend(request.param) as target,
+        lowprec.override(vllm_rocm_fp8_mfma_page_attn=True),
+    ):
+        yield target.fp8_dtype
+
+
+def one_strong_key(fp8_dtype):
+    paged = batch([4096], heads=1, kv_heads=1, fp8_dtype=fp8_dtype)
+    keys = torch.zeros(paged.key_cache.shape, device=DEVICE)
+    keys[paged.block_tables[0, 3].long(), 5, 0, 0] = 8
+    paged.key_cache, paged.value_cache = keys.to(fp8_dtype), torch.ones_like(keys).to(fp8_dtype)
+    out = paged.run(query=torch.ones_like(paged.query), k_scale=1.0, v_scale=1.0, softmax_scale=1.0)
+    return out.float()
+
+
+def test_small_probabilities_all_count():
+    assert (one_strong_key(FN) == 1).all()
+
+
+@pytest.mark.amd
+def test_small_probabilities_all_count_in_fp8_products(fp8_products):
+    assert (one_strong_key(fp8_products) == 1).all()
+
+
+@pytest.mark.amd
+@pytest.mark.parametrize("lengths", [DECODE, ([45, 6], [18, 1])], ids=["decode", "mixed"])
+def test_the_fp8_products_flag_trades_accuracy(fp8_products, lengths):
+    paged = batch(*lengths, fp8_dtype=fp8_products)
+    rough = paged.check(FP8_PRODUCTS_ERROR)
+    with lowprec.override(vllm_rocm_fp8_mfma_page_attn=False):
+        assert not paged.check().equal(rough)
+
+
+@pytest.mark.parametrize("arch", ["sm_90", "gfx90a"])
+def test_the_fp8_products_flag_does_nothing_without_amds_fp8_unit(arch):
+    paged = batch([20])
+    expected = paged.run()
+    with lowprec.testing.pretend(arch), lowprec.override(vllm_rocm_fp8_mfma_page_attn=True):
+        assert paged.run().equal(expected)
+
+
+@pytest.mark.gpu
+def test_a_page_past_two_gibibytes_is_written_and_read():
+    paged, last = batch([16], [16], heads=16, kv_heads=8, head_size=128), 2**17 + 5
+    expected, (key, value) = paged.exact(), (part.to(DEVICE, FP32) for part in paged.history(0))
+    paged.key_cache, paged.value_cache = torch.empty(2, last + 1, 16, 8, 128, dtype=FN, device=DEVICE)
+    slots = indices(range(16 * last, 16 * last + 16))
+    with lowprec.override(lowprec_backend="auto"):
+        lowprec.write_kv(key, value, paged.key_cache, paged.value_cache, slots, paged.k_scale, paged.v_scale)
+    paged.block_tables[:] = last
+    assert_attention_close(paged.run(), expected)
+    assert_attention_close(paged.run(query=paged.query[-1:], cu_query_lens=None), expected[-1:])
