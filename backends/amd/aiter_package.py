@@ -9,6 +9,7 @@ from typing import Any
 
 from lowprec.envconfig import state
 from lowprec.envconfig.settings import Settings
+from lowprec.errors import UnsupportedError
 from lowprec.interfaces import unmet
 from lowprec.platform import Target
 
@@ -58,7 +59,16 @@ def not_installed() -> list[str]:
 
 
 def function(name: str, module: str = NAME) -> Any:
-    return getattr(importlib.import_module(module), name)
+    """A first call builds the kernel. If that fails, older releases end the program."""
+    kernel = getattr(importlib.import_module(module), name)
+
+    def call(*arguments: Any, **options: Any) -> Any:
+        try:
+            return kernel(*arguments, **options)
+        except SystemExit as error:
+            raise UnsupportedError(f"AITER could not build {name} ({error}).") from error
+
+    return call
 
 
 def unavailable(name: str, module: str = NAME) -> list[str]:
@@ -68,11 +78,11 @@ def unavailable(name: str, module: str = NAME) -> list[str]:
         return list(reasons)
     try:
         importlib.import_module(NAME)
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         findings[NAME] = [f"the installed AITER is broken ({type(error).__name__}: {error})"]
         return list(findings[NAME])
     try:
         function(name, module)
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         return [f"the installed AITER has no working {name} ({type(error).__name__}: {error})"]
     return []
