@@ -1,7 +1,8 @@
 """AITER's attention, on a 16-bit copy of the keys and values that a call needs.
 
-Its paged kernel could read FP8 pages, but it then rounds the probabilities to FP8, where small ones
-vanish, and it multiplies the stale slots of a last page by zero, which NaN survives.
+Its paged kernel could read FP8 pages, but it then takes one scale for all heads, and rounds the queries
+and the probabilities to FP8, where small ones vanish. In any type it multiplies the stale slots of a
+last page by zero, which NaN survives.
 """
 
 from functools import partial
@@ -31,10 +32,15 @@ class _Copy(NamedTuple):
     is_bad: torch.Tensor  # for each sequence: its length or one of its pages is out of range
 
 
+def _working_dtype(problem: AttentionProblem) -> torch.dtype:
+    """Rounding a scaled key or query to bfloat16 would put a sharp softmax off by several percent."""
+    return torch.float16 if problem.cache_dtype.itemsize == 1 else problem.dtype
+
+
 def _copy(
     problem: AttentionProblem, cache: Cache, sequences: Sequences, queries: torch.Tensor | int, multiple: int
 ) -> _Copy:
-    """The keys that each sequence's queries can see, packed, with zeros up to a multiple of `multiple`."""
+    """The codes that each sequence's queries can see, packed, with zeros up to a multiple of `multiple`."""
     tables, ends = sequences.block_tables, sequences.kv_lens.long()
     capacity = tables.shape[1] * problem.page_size
     is_bad = (ends < 0) | (ends > capacity)
@@ -48,10 +54,10 @@ def _copy(
         longest, total = torch.stack((lengths.max(), starts[-1])).tolist()
     sequence, index = gather.owners(starts, max(total, multiple))
     at = gather.places(cache.keys, tables, sequence, (ends - lengths)[sequence] + index)
-    is_real = index < lengths[sequence]
+    is_real, dtype = index < lengths[sequence], _working_dtype(problem)
+    bits = (gather.as_bits(pages)[at.page, at.slot] for pages in (cache.keys, cache.values))
     keys, values = (
-        gather.gathered(pages, at, scale, problem.dtype).masked_fill_(~is_real[:, None, None], 0)
-        for pages, scale in ((cache.keys, cache.k_scale), (cache.values, cache.v_scale))
+        part.masked_fill_(~is_real[:, None, None], 0).view(problem.cache_dtype).to(dtype) for part in bits
     )
     is_bad = is_bad.int().index_add_(0, sequence, (at.is_bad & is_real).int()) > 0
     return _Copy(dense(keys), dense(values), starts, lengths, max(longest, 1), is_bad)
@@ -77,7 +83,7 @@ def _decode(
         function(
             out=out,
             workspace_buffer=workspace,
-            query=dense(query),
+            query=query,
             key_cache=keys,
             value_cache=values,
             scale=softmax_scale,
@@ -111,9 +117,11 @@ def _varlen(
     counts = starts.diff()
     copy = _copy(problem, cache, sequences, counts, 1)
     most = 1 if problem.is_decode else tokens if is_capturing(query.device) else max(int(counts.max()), 1)
+    # A lone query's copy holds its window and no more.
+    behind = -1 if problem.window is None or problem.is_decode else problem.window - 1
     with made_current(query.device):
         out = function(
-            q=dense(query.detach()),
+            q=query,
             k=copy.keys,
             v=copy.values,
             cu_seqlens_q=starts.int(),
@@ -122,13 +130,31 @@ def _varlen(
             max_seqlen_k=copy.longest,
             softmax_scale=softmax_scale,
             causal=problem.causal,
-            window_size=(-1 if problem.window is None else problem.window - 1, -1, 0),
+            window_size=(behind, -1, 0),
         )
     sequence, index = gather.owners(starts, tokens)
     is_query = (index >= 0) & (index < counts[sequence])
     sees_keys = (counts[sequence] - index if problem.causal else 1) <= copy.lengths[sequence]
     out.masked_fill_(~(is_query & sees_keys)[:, None, None], 0)
     return out.masked_fill_((is_query & copy.is_bad[sequence])[:, None, None], torch.nan)
+
+
+def _with_scales(
+    run: Any,
+    problem: AttentionProblem,
+    query: torch.Tensor,
+    cache: Cache,
+    sequences: Sequences,
+    softmax_scale: float,
+) -> torch.Tensor:
+    """The codes stay exact: the keys' scales go into the queries, and the values' into the result."""
+
+    def scaled(x: torch.Tensor, scale: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        by_kv_head = x.unflatten(1, (problem.kv_heads, -1)) * scale[:, None, None]
+        return dense(by_kv_head.flatten(1, 2).to(dtype))
+
+    out = run(scaled(query, cache.k_scale, _working_dtype(problem)), cache, sequences, softmax_scale)
+    return scaled(out, cache.v_scale, problem.dtype)
 
 
 def _entry_point(problem: AttentionProblem) -> tuple[str, Any]:
@@ -147,6 +173,7 @@ class AiterAttention(PagedAttention):
         return unmet(
             (not problem.fp8_products, "VLLM_ROCM_FP8_MFMA_PAGE_ATTN asks for FP8 products"),
             (problem.dtype.itemsize == 2, "its attention takes only 16-bit queries"),
+            (problem.window != 1 or problem.is_decode, "it takes a window of one key for no window"),
             (
                 problem.head_size % 8 == 0 and problem.head_size <= _LARGEST_HEAD_SIZE,
                 f"its head sizes are multiples of 8 up to {_LARGEST_HEAD_SIZE}",
@@ -155,4 +182,4 @@ class AiterAttention(PagedAttention):
 
     def plan(self, problem: AttentionProblem) -> AttentionPlan:
         name, run = _entry_point(problem)
-        return partial(run, aiter.function(name), problem)
+        return partial(_with_scales, partial(run, aiter.function(name), problem), problem)
