@@ -24,6 +24,8 @@ def _with_static_scale(x: torch.Tensor, scale: Any, group_shape: tuple[int, int]
         return ops.quantize(x, "fp8_tensor", scale=scale).data
     if group_shape is None and scale.ndim != 2:
         raise ArgumentError(f"scale has shape {tuple(scale.shape)}; say what it spans with group_shape.")
+    if group_shape is not None and (len(group_shape) != 2 or any(n < 1 and n != -1 for n in group_shape)):
+        raise ArgumentError(f"group_shape must be two sizes, each positive or -1, not {group_shape!r}.")
     spans = group_shape or [size // max(count, 1) for size, count in zip(x.shape, scale.shape, strict=True)]
     height, width = (size if span == -1 else span for size, span in zip(x.shape, spans, strict=True))
     counts = (len(x) // max(height, 1), x.shape[1] // max(width, 1))
@@ -63,10 +65,12 @@ def scaled_fp8_quant(
     return delivered("output", output, q.data), q.scale
 
 
-def _check_groups(x: torch.Tensor, group_size: int) -> None:
-    checks.check_float_tensor("x", x)
-    if x.shape[-1] % (resolve_group_size(Format.FP8_GROUP, group_size) or 1):
-        raise ArgumentError(f"x has {x.shape[-1]} columns, which group_size={group_size} does not divide.")
+def _checked_group_size(name: str, x: torch.Tensor, group_size: int) -> int:
+    checks.check_float_tensor(name, x)
+    size = resolve_group_size(Format.FP8_GROUP, group_size) or 1
+    if x.shape[-1] % size:
+        raise ArgumentError(f"{name} has {x.shape[-1]} columns, which group_size={size} does not divide.")
+    return size
 
 
 def _up_to_power_of_2(scale: torch.Tensor) -> torch.Tensor:
@@ -84,7 +88,7 @@ def per_token_group_quant_fp8(
     use_ue8m0: bool | None = None,
 ) -> Pair:
     """Codes, and float32 scales of [..., K / group_size]. `use_ue8m0` rounds those up to powers of two."""
-    _check_groups(x, group_size)
+    group_size = _checked_group_size("x", x, group_size)
     given = None
     if use_ue8m0 or eps != FP8_AMAX_FLOOR:
         dtype = dtype or target_of(x.device).fp8_dtype
@@ -101,10 +105,11 @@ def per_token_group_quant_fp8(
     return delivered("out_q", out_q, q.data), scale
 
 
-def group_fp8_quant(x: torch.Tensor, group_size: int = 128, transpose_scale: bool = False) -> Pair:
+def group_fp8_quant(input_2d: torch.Tensor, group_size: int = 128, transpose_scale: bool = False) -> Pair:
     """`transpose_scale` stores the scales column by column, and their shape and strides do not show it."""
-    checks.check_rank("x", x, "M, K")
-    data, scale = per_token_group_quant_fp8(x, group_size)
+    checks.check_rank("input_2d", input_2d, "M, K")
+    _checked_group_size("input_2d", input_2d, group_size)
+    data, scale = per_token_group_quant_fp8(input_2d, group_size)
     return data, scale.t().contiguous().view(scale.shape) if transpose_scale else scale
 
 
@@ -133,7 +138,8 @@ def triton_fp8_bmm(
 ) -> torch.Tensor:
     """X [B, M, K], quantized by groups, times WQ [B, N, K] with one scale or one for each batch.
 
-    The two `transpose` options put M first in the result and in X. `config` names tiles, and is not used.
+    The two `transpose` options put M first in the result and in X. A given `YQ` sets the result's dtype.
+    `config` names tiles, and is not used.
     """
     if splitK is not None:
         raise ArgumentError(f"splitK must be None, as in AITER, not {splitK!r}.")
@@ -142,6 +148,9 @@ def triton_fp8_bmm(
     products.check_operands("X", x, w, bias)
     request = quantization.checked_request(x, "fp8_group", fp8_dtype=WQ.dtype, group_size=group_size)
     dtype = products.resolve_out_dtype(x, dtype)
+    if YQ is not None:
+        checks.check_float_tensor("YQ", YQ)
+        dtype = YQ.dtype
     shape = (x.shape[1], len(x), WQ.shape[1]) if transpose_bm else (*x.shape[:2], WQ.shape[1])
     out = x.new_empty(shape, dtype=dtype) if YQ is None else YQ
     check_buffer("YQ", out, shape, dtype, x.device)
@@ -156,4 +165,7 @@ def normalize_e4m3fn_to_e4m3fnuz(
     checks.check_tensor("weight", weight)
     if weight.dtype != FN:
         raise ArgumentError(f"weight must be {FN}, not {weight.dtype}.")
+    checks.check_tensor("weight_scale", weight_scale)
+    if input_scale is not None:
+        checks.check_tensor("input_scale", input_scale)
     return *convert_fp8(weight, weight_scale), None if input_scale is None else input_scale * 2
