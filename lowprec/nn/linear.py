@@ -22,6 +22,11 @@ def autocast_dtype(x: torch.Tensor) -> torch.dtype | None:
     return torch.get_autocast_dtype(device) if is_on else None
 
 
+def _rescaled(scale: torch.Tensor, old: torch.dtype, new: torch.dtype) -> torch.Tensor:
+    """fnuz reaches half as far as fn, so it needs twice the scale to cover the same inputs."""
+    return scale if new == old else scale * (FP8_MAX[old] / FP8_MAX[new])
+
+
 class Linear(ExactBuffers):
     """`lowprec.linear` as a layer. It takes the same arguments, less the input."""
 
@@ -71,24 +76,29 @@ class Linear(ExactBuffers):
         data = self.qweight.data
         return data.dtype if data.dtype in FP8_DTYPES else target_of(data.device).fp8_dtype
 
-    def _rescaled(self, scale: torch.Tensor, old: torch.dtype) -> torch.Tensor:
-        """fnuz reaches half as far as fn, so it needs twice the scale to cover the same inputs."""
-        new = self._input_fp8_dtype()
-        return scale if new == old else scale * (FP8_MAX[old] / FP8_MAX[new])
+    def _rescale_input(self, old: torch.dtype, new: torch.dtype) -> None:
+        if self.input_scale is not None:
+            self.input_scale = _rescaled(self.input_scale, old, new)
+        self._scaled_for = new
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
         old = self._scaled_for or self._input_fp8_dtype()
         super()._apply(fn, recurse)
-        if self.input_scale is not None:
-            self.input_scale = self._rescaled(self.input_scale, old)
-        self._scaled_for = self._input_fp8_dtype()
+        self._rescale_input(old, self._input_fp8_dtype())
         return self
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Any], prefix: str, local_metadata: dict[str, Any], *arguments: Any
+    ) -> None:
         scale, data = state_dict.get(prefix + "input_scale"), state_dict.get(prefix + "qweight.data")
-        if isinstance(scale, torch.Tensor) and isinstance(data, torch.Tensor) and data.dtype in FP8_DTYPES:
-            state_dict[prefix + "input_scale"] = self._rescaled(scale, data.dtype)
-        super()._load_from_state_dict(state_dict, prefix, *arguments)
+        has_fp8_weight = self.qweight.format is not Format.NVFP4
+        if has_fp8_weight and isinstance(data, torch.Tensor) and data.dtype in FP8_DTYPES:
+            assign = local_metadata.get("assign_to_params_buffers", False)
+            new = self.qweight.fp8_dtype_after_load(data, assign)
+            self._rescale_input(self._scaled_for or self._input_fp8_dtype(), new)
+            if isinstance(scale, torch.Tensor):
+                state_dict[prefix + "input_scale"] = _rescaled(scale, data.dtype, new)
+        super()._load_from_state_dict(state_dict, prefix, local_metadata, *arguments)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         checks.check_float_tensor("x", x)

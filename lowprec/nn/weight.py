@@ -79,7 +79,7 @@ class QuantizedWeight(ExactBuffers):
         return QuantizedTensor(data, scale, global_scale, self.format, layout, self.group_size, self.dtype)
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
-        device = self.data.device
+        device, strides = self.data.device, self.data.stride()
         # Models cast a layer's input to `weight.dtype`, so that follows a cast although no byte does.
         dtype = fn(torch.empty(0, dtype=self.dtype, device=device)).dtype
         super()._apply(fn, recurse)
@@ -87,6 +87,8 @@ class QuantizedWeight(ExactBuffers):
         if self.data.device != device:
             weight, preferred = self.tensor(), fp8_dtype_after_move(device, self.data.device)
             self._hold(weight.to(fp8_dtype=None if weight.format is Format.NVFP4 else preferred))
+        elif self.data.stride() != strides:
+            self._hold(self.tensor())
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -124,12 +126,16 @@ class QuantizedWeight(ExactBuffers):
         except ArgumentError as error:
             raise ArgumentError(f"Cannot load {prefix}* as {self.format.value}: {error}") from None
 
+    def fp8_dtype_after_load(self, data: torch.Tensor, assign: bool) -> torch.dtype:
+        """Assigning `data` moves the weight to its device."""
+        return (fp8_dtype_after_move(self.data.device, data.device) if assign else None) or self.data.dtype
+
     def _load(self, parts: dict[str, Any], assign: bool) -> None:
         held = self.tensor()
         new = QuantizedTensor.from_parts(
             **parts, format=held.format, group_size=held.group_size, shape=held.shape, dtype=held.dtype
         )
-        fp8_dtype = None if held.global_scale is not None else held.data.dtype
+        fp8_dtype = None if held.global_scale is not None else self.fp8_dtype_after_load(new.data, assign)
         new = new.to(None if assign else held.device, fp8_dtype=fp8_dtype)
         if assign:
             self._hold(new)
