@@ -58,7 +58,8 @@ def assert_within_budget(
     """
     bounds = {"atol": atol, "rtol": rtol, "hard_atol": hard_atol or 0.0, "hard_rtol": hard_rtol or 0.0}
     for name, value in (bounds | {"share": share, "share_past_hard": share_past_hard}).items():
-        if not 0 <= value <= (most := 1 if "share" in name else math.inf):
+        most = 1 if "share" in name else math.inf
+        if not 0 <= value <= most:
             raise ArgumentError(f"{name} must be from 0 to {most}, not {value}.")
     ours, theirs = _values("actual", actual), _values("expected", expected)
     if ours.shape != theirs.shape:
