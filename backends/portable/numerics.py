@@ -192,10 +192,10 @@ def decode_e4m3(codes: tl.tensor, FNUZ: tl.constexpr, SM: tl.constexpr) -> tl.te
         wide = codes.to(tl.uint16)
         bits = ((wide & 0x80) << 8) | ((wide & 0x7F) << 7)
         if FNUZ:
-            bits, rebias = tl.where(wide == FNUZ_NAN, 0x7E00, bits), 2.0**7
+            bits = tl.where(wide == FNUZ_NAN, 0x7E00, bits)
         else:
-            bits, rebias = tl.where((wide & 0x7F) == FN_NAN, 0x7E00, bits), 2.0**8
-        values = bits.to(tl.uint16).to(tl.float16, bitcast=True) * tl.full((), rebias, tl.float16)
+            bits = tl.where((wide & 0x7F) == FN_NAN, 0x7E00, bits)
+        values = bits.to(tl.uint16).to(tl.float16, bitcast=True) * (2.0**7 if FNUZ else 2.0**8)
     return values
 
 

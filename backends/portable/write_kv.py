@@ -33,9 +33,11 @@ def _store(
 @triton.jit
 def _write_kv_kernel(
     key: tl.tensor,
-    key_strides: tuple[tl.tensor, tl.tensor],
+    key_token: tl.tensor,
+    key_head: tl.tensor,
     value: tl.tensor,
-    value_strides: tuple[tl.tensor, tl.tensor],
+    value_token: tl.tensor,
+    value_head: tl.tensor,
     k_cache: Pages,
     v_cache: Pages,
     slots: tl.tensor,
@@ -53,8 +55,8 @@ def _write_kv_kernel(
     heads, columns = (tl.program_id(1) * HEIGHT + tl.arange(0, HEIGHT))[:, None], tl.arange(0, WIDTH)[None, :]
     inside, heads = (heads < KV_HEADS) & (columns < HEAD_SIZE), tl.minimum(heads, KV_HEADS - 1).to(tl.int64)
     place = tl.load(slots + token)
-    k = tl.load(key + token * key_strides[0] + heads * key_strides[1] + columns, mask=inside, other=0.0)
-    v = tl.load(value + token * value_strides[0] + heads * value_strides[1] + columns, mask=inside, other=0.0)
+    k = tl.load(key + token * key_token + heads * key_head + columns, mask=inside, other=0.0)
+    v = tl.load(value + token * value_token + heads * value_head + columns, mask=inside, other=0.0)
     page, slot = place // PAGE, place % PAGE
     inside &= (place >= 0) & (page < k_cache.page_count)
     _store(k, k_cache, page, slot, heads, columns, inside, FNUZ, SM)
@@ -70,7 +72,7 @@ def write_kv(
         _write_kv_kernel,
         (len(key), ceil_div(problem.kv_heads, height)),
         problem.target,
-        *(key, key.stride()[:2], value, value.stride()[:2], *pages_of(cache), slots.contiguous()),
+        *(key, *key.stride()[:2], value, *value.stride()[:2], *pages_of(cache), slots.contiguous()),
         *(
             cache.keys.shape[1],
             problem.kv_heads,

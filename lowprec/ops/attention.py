@@ -13,7 +13,8 @@ from lowprec.errors import ArgumentError
 from lowprec.formats import FP8_DTYPES
 from lowprec.interfaces import AttentionProblem, Cache, Sequences, WriteKVProblem
 from lowprec.ops import gradients
-from lowprec.ops.library import define, is_traced
+from lowprec.ops.library import define, define_composite, is_traced
+from lowprec.ops.mutation import write_safely
 from lowprec.platform import Target, real_target, target_of
 
 CACHE_AXES = "pages, page size, KV heads, head size"
@@ -236,14 +237,18 @@ def _with_scales_checked(body: Any, first_scale: int) -> Any:
     return checked
 
 
+def _traced_write(key: torch.Tensor, value: torch.Tensor, slots: torch.Tensor, *parts: torch.Tensor) -> None:
+    write_safely(
+        lambda *caches: torch.ops.lowprec.write_pages(key, value, slots, *caches, *parts[2:]), *parts[:2]
+    )
+
+
 _SCALES = "Tensor k_scale, Tensor v_scale"
-define(
-    "write_kv",
-    f"(Tensor key, Tensor value, Tensor slots, Tensor(a!) key_cache, Tensor(b!) value_cache, {_SCALES}) -> "
-    "()",
-    _with_scales_checked(_write, 5),
-    lambda *arguments: None,
+_WRITE = (
+    f"(Tensor key, Tensor value, Tensor slots, Tensor(a!) key_cache, Tensor(b!) value_cache, {_SCALES}) -> ()"
 )
+define("write_pages", _WRITE, _with_scales_checked(_write, 5), lambda *arguments: None)
+define_composite("write_kv", _WRITE, _traced_write)
 define(
     "paged_attention",
     f"(Tensor query, Tensor key_cache, Tensor value_cache, {_SCALES}, Tensor block_tables, Tensor kv_lens, "

@@ -14,6 +14,12 @@ def define(name: str, signature: str, body: Callable[..., Any], fake: Callable[.
     torch.library.register_fake(f"lowprec::{name}", fake, lib=_library)
 
 
+def define_composite(name: str, signature: str, body: Callable[..., Any]) -> None:
+    """An operator that the compiler replaces with what its body calls."""
+    _library.define(name + signature, tags=(torch.Tag.pt2_compliant_tag,))
+    _library.impl(name, body, "CompositeImplicitAutograd")
+
+
 def is_traced(tensor: torch.Tensor) -> bool:
     """Whether a call must go through its operator. Eager calls skip that, which saves host time."""
     return torch.compiler.is_compiling() or type(tensor) is not torch.Tensor or tensor.is_meta

@@ -4,6 +4,7 @@ The real plans run on meta tensors, with each launch replaced by a compile. It p
 process of its own because Triton cannot compile once it has been imported as an interpreter.
 """
 
+import itertools
 import json
 import re
 import sys
@@ -14,14 +15,18 @@ from triton.backends.compiler import GPUTarget
 
 import lowprec
 from lowprec.backends import portable
-from lowprec.ops import decoding, products, quantization
+from lowprec.interfaces import Cache, Sequences
+from lowprec.layouts import AITER_TILES
+from lowprec.ops import attention, decoding, products, quantization
 from lowprec.recipes import RECIPES
+from lowprec.tensor import rearranged
 from tests.support import prepared
 
 INSTRUCTIONS = re.compile(
     r"\b(?:wgmma\.mma_async|mma\.sync|tcgen05\.mma|v_mfma|v_wmma|cvt\.rn\.satfinite)[\w.:]*"
 )
 SIDE = 4096
+FP8_ATTENTION = ("gfx942", "gfx950", "gfx1201")
 PRODUCTS = [
     *(
         (recipe, m, torch.bfloat16)
@@ -80,6 +85,51 @@ def cases(target):
             yield f"{recipe} {m} {dtype} {each.layout}", plan, (a, each, None)
 
 
+def fused_cases(target):
+    for activations, weights, x, w in (
+        *(
+            ("fp8_group", "fp8_tensor", empty(m).view(8, m, -1), empty(128).view(8, 128, -1))
+            for m in (1, 256)
+        ),
+        ("nvfp4", "nvfp4", empty(16), empty(SIDE)),
+    ):
+        w = lowprec.quantize(w, weights)
+        request = products.activation_request(x, w, None, activations, None, None)
+        problem = products.linear_problem(target, x, request, w, None, x.dtype)
+        if portable.fuses(problem):
+            name = f"fused_{'w4a4' if weights == 'nvfp4' else 'w8a8'} {x.shape[-2]}"
+            yield (
+                name,
+                portable.TritonMM().plan(problem),
+                (x, None, w, None, x.new_empty(*x.shape[:-1], w.shape[-2])),
+            )
+    a, w = (lowprec.quantize(empty(rows), "fp8_token") for rows in (64, SIDE))
+    w = rearranged(w, AITER_TILES)
+    yield (
+        "tiled_w8a8 64",
+        portable.TritonMM().plan(products.mm_problem(target, a, w, None, a.dtype)),
+        (a, w, None),
+    )
+
+
+def attention_cases(target):
+    """A mixed batch launches every kernel. The widest heads need the most shared memory."""
+    indices = torch.empty(SIDE, dtype=torch.int32, device="meta")
+    variants = [(128, target.fp8_dtype, False), (256, target.fp8_dtype, False), (256, torch.bfloat16, False)]
+    for head_size, dtype, fp8_products in variants + [(128, target.fp8_dtype, True)] * (
+        target.arch in FP8_ATTENTION
+    ):
+        query, pages = empty(64).view(64, -1, head_size), empty(SIDE, dtype).view(-1, 16, 4, head_size)
+        cache = Cache(pages, pages, *[query.new_empty(4, dtype=torch.float32)] * 2)
+        sequences = Sequences(indices.view(2, -1), indices[:2], indices[:3])
+        problem = attention.attention_problem(target, query, cache, sequences, True, None)
+        plan = portable.TritonAttention().plan(problem._replace(fp8_products=fp8_products))
+        yield f"attention{'_w8a8' * fp8_products} {head_size} {dtype}", plan, (query, cache, sequences, 1.0)
+        if head_size == 128 and not fp8_products:
+            plan = portable.TritonKVWriter().plan(attention.write_problem(target, cache))
+            yield "quantize kv", plan, (query[:, :4], query[:, :4], cache, indices[:64])
+
+
 def main(arch):
     report, kernels = {}, []
 
@@ -89,7 +139,9 @@ def main(arch):
     triton.JITFunction.__getitem__ = compile_only
     with lowprec.testing.pretend(arch) as target:
         triton.runtime.driver.set_active(Driver(target))
-        for name, plan, arguments in cases(target):
+        for name, plan, arguments in itertools.chain(
+            cases(target), fused_cases(target), attention_cases(target)
+        ):
             plan(*arguments)
             code = "\n".join(kernel.asm["ptx" if target.sm else "amdgcn"] for kernel in kernels)
             shared = max(kernel.metadata.shared for kernel in kernels)
