@@ -7,6 +7,7 @@ from lowprec.errors import LowprecError, LowprecWarning
 from lowprec.formats import Format
 from lowprec.interfaces import PagedAttention, Quantizer, ScaledMM
 from lowprec.nn.conversion import quantize_model
+from lowprec.nn.generation import fp8_cache
 from lowprec.ops import (
     explain,
     linear,
@@ -31,6 +32,7 @@ __all__ = [
     "ScaledMM",
     "compat",
     "explain",
+    "fp8_cache",
     "linear",
     "nn",
     "override",

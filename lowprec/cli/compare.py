@@ -15,11 +15,12 @@ from rich.table import Table
 
 import lowprec
 from lowprec.cli import evaluation, output
-from lowprec.errors import ArgumentError, UnsupportedError
+from lowprec.errors import ArgumentError, UnsupportedError, suggest
 from lowprec.recipes import parse_recipe
 
 _DEFAULT_RECIPES = ("fp8_w8a8", "nvfp4_w4a16", "nvfp4_w4a4")
 _ORIGINAL = "original"
+_CACHES = ("fp8",)
 _MIB = 2**20
 _MARKED_ENCODINGS = {
     "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
@@ -96,17 +97,18 @@ def _print_table(results: list[evaluation.Result], title: str) -> None:
         backends = ", ".join(sorted({name for names in r.backends.values() for name in names}))
         speeds = f"{r.prefill_tokens_per_second:.0f}", f"{r.decode_tokens_per_second:.1f}"
         table.add_row(
-            r.recipe, f"{r.weight_bytes / _MIB:.1f}", f"{r.perplexity:.2f}", f"{r.kl:.4f}", *speeds, backends
+            r.label, f"{r.weight_bytes / _MIB:.1f}", f"{r.perplexity:.2f}", f"{r.kl:.4f}", *speeds, backends
         )
     console = output.console()
     console.print(table)
     for r in results:
-        console.print(f"{r.recipe}: {r.sample!r}")
+        console.print(f"{r.label}: {r.sample!r}")
 
 
 def compare(
     model: Annotated[str, typer.Argument(help="A Hugging Face causal language model: its name or folder.")],
     recipe: Annotated[list[str] | None, typer.Option(help="A recipe to try; repeatable.")] = None,
+    kv: Annotated[str | None, typer.Option(help="Also run each with this KV cache: fp8.")] = None,
     text: Annotated[Path | None, typer.Option(help="The text to score. Default: a built-in essay.")] = None,
     max_tokens: Annotated[int, typer.Option(min=2, help="Score no more tokens than this.")] = 4096,
     json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
@@ -115,6 +117,9 @@ def compare(
     recipes = list(dict.fromkeys(recipe or _DEFAULT_RECIPES))
     for name in recipes:
         parse_recipe(name)
+    if kv not in (None, *_CACHES):
+        raise ArgumentError(f"Unknown --kv {kv!r}: {suggest(kv, _CACHES)}")
+    caches = (None, kv) if kv else (None,)
     lowprec.settings()  # a bad flag should not wait for a download
     content, device = read_text(text), "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -128,14 +133,18 @@ def compare(
         windows = _windows(content, tokenizer, config, max_tokens, device)
         network = _load_model(model, device)
         original = evaluation.original_logits(network, windows)
-        results = [evaluation.measure(_ORIGINAL, network, tokenizer, windows, original)]
+        results = [
+            evaluation.measure(_ORIGINAL, network, tokenizer, windows, original, each) for each in caches
+        ]
         for name in recipes:
             # Loading again, not copying, keeps one model in memory.
             del network
             network = lowprec.quantize_model(_load_model(model, device), name)
             if not any(isinstance(module, lowprec.nn.Linear) for module in network.modules()):
                 raise ArgumentError(f"{model} has no layer that {name} can quantize.")
-            results.append(evaluation.measure(name, network, tokenizer, windows, original))
+            results += [
+                evaluation.measure(name, network, tokenizer, windows, original, each) for each in caches
+            ]
 
     tokens = sum(len(window) for window in windows)
     if json:

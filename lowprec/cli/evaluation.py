@@ -1,5 +1,6 @@
 """Measuring a causal language model against its unquantized self."""
 
+import inspect
 import math
 import sys
 import time
@@ -23,6 +24,7 @@ _LARGEST_LOSS = math.log(sys.float_info.max)
 @dataclass(frozen=True)
 class Result:
     recipe: str
+    kv: str | None
     weight_bytes: int
     perplexity: float
     kl: float
@@ -30,6 +32,10 @@ class Result:
     decode_tokens_per_second: float
     backends: dict[str, list[str]]
     sample: str
+
+    @property
+    def label(self) -> str:
+        return f"{self.recipe}, {self.kv} KV" if self.kv else self.recipe
 
 
 def context_length(config: Any) -> int:
@@ -69,14 +75,21 @@ def _watching_backends(model: torch.nn.Module) -> Iterator[dict[str, set[str]]]:
             hook.remove()
 
 
-def _logits(model: Any, window: torch.Tensor) -> torch.Tensor:
+def _cache_options(model: Any, kv: str | None) -> dict[str, Any]:
+    """transformers renames the argument, and lets an unknown one pass."""
+    name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+    return {name: lowprec.fp8_cache(model), "use_cache": True} if kv else {}
+
+
+def _logits(model: Any, window: torch.Tensor, kv: str | None = None) -> torch.Tensor:
     """The predictions for each token of the window but its first."""
-    return model(window[None], use_cache=False).logits[0, :-1]
+    return model(window[None], **{"use_cache": False} | _cache_options(model, kv)).logits[0, :-1]
 
 
-def _continue(model: Any, prompt: torch.Tensor, count: int) -> torch.Tensor:
+def _continue(model: Any, prompt: torch.Tensor, count: int, kv: str | None) -> torch.Tensor:
     """Greedy, and always `count` tokens, so that every model is timed on the same work."""
     options = {"max_new_tokens": count, "min_new_tokens": count, "do_sample": False, "pad_token_id": 0}
+    options |= _cache_options(model, kv)
     return model.generate(prompt[None], attention_mask=torch.ones_like(prompt)[None], **options)[0]
 
 
@@ -85,16 +98,21 @@ def original_logits(model: Any, windows: list[torch.Tensor]) -> list[torch.Tenso
 
 
 def measure(
-    name: str, model: Any, tokenizer: Any, windows: list[torch.Tensor], original: list[torch.Tensor]
+    name: str,
+    model: Any,
+    tokenizer: Any,
+    windows: list[torch.Tensor],
+    original: list[torch.Tensor],
+    kv: str | None = None,
 ) -> Result:
     device, totals = windows[0].device, {"loss": 0.0, "kl": 0.0}
     room = context_length(model.config) // 2
     prompt, sample_tokens = windows[0][: min(PROMPT_TOKENS, room)], min(SAMPLE_TOKENS, room)
     # The first calls compile kernels, so they are the ones that are watched and not timed.
     with _watching_backends(model) as backends:
-        _continue(model, prompt, min(2, sample_tokens))
+        _continue(model, prompt, min(2, sample_tokens), kv)
         for window, expected in zip(windows, original, strict=True):
-            ours = _logits(model, window).float().log_softmax(-1)
+            ours = _logits(model, window, kv).float().log_softmax(-1)
             theirs = expected.to(device).float().log_softmax(-1)
             totals["loss"] += F.nll_loss(ours, window[1:], reduction="sum").item()
             totals["kl"] += (theirs.exp() * (theirs - ours)).masked_fill(theirs.isneginf(), 0).sum().item()
@@ -105,12 +123,13 @@ def measure(
         )
 
     start = _now(device)
-    _logits(model, windows[0])
+    _logits(model, windows[0], kv)
     middle = _now(device)
-    sample = _continue(model, prompt, sample_tokens)
+    sample = _continue(model, prompt, sample_tokens, kv)
     end = _now(device)
     return Result(
         recipe=name,
+        kv=kv,
         weight_bytes=_weight_bytes(model),
         perplexity=math.exp(totals["loss"] / predicted),
         kl=totals["kl"] / predicted,
