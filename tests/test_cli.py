@@ -7,7 +7,8 @@ import pytest
 import torch
 
 import lowprec
-from lowprec.bench import cases, report
+from lowprec.bench import attention, batched, cases, report
+from lowprec.bench.results import Comparison, ProductResult
 from lowprec.cli import main
 from lowprec.cli.compare import read_text
 from tests.support import DEVICE, Sevens, needs_triton
@@ -147,11 +148,43 @@ def test_bench_says_that_it_needs_a_gpu(fail, monkeypatch):
 
 def test_speedups_are_geometric_means_of_the_peers_time_over_ours(tmp_path):
     times = [{"lowprec": 1.0, "bf16": 2.0}, {"lowprec": 2.0, "bf16": 16.0}]
-    results = [cases.ProductResult("fp8_w8a8", 1, 16, 16, "triton", each, 0.0, 8.0) for each in times]
+    results = [ProductResult("fp8_w8a8", 1, 16, 16, "triton", each, 0.0, 8.0) for each in times]
     (speedup,) = report.speedups(results)
     assert (speedup.peer, speedup.geometric_mean, speedup.worst) == ("bf16", pytest.approx(4), 2)
     report.plot(results, "title", tmp_path / "plot.png")
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_comparison_counts_towards_each_of_its_groups():
+    results = [
+        Comparison("a", ("all", "few"), "triton", {"lowprec": 1.0, "bf16": 2.0}, 0.0),
+        Comparison("b", ("all",), "triton", {"lowprec": 2.0, "bf16": 16.0}, 0.0),
+    ]
+    means = {each.group: each.geometric_mean for each in report.group_speedups(results)}
+    assert means == pytest.approx({"all": 4, "few": 2})
+
+
+def test_bench_names_its_sections(fail):
+    assert "did you mean 'attention'" in fail("bench", "--only", "atention")
+
+
+@pytest.mark.gpu
+def test_bench_times_the_batched_product_and_attention(run, tmp_path, monkeypatch):
+    monkeypatch.setattr(batched, "CASES", [((128, 128, 512), 16)])
+    monkeypatch.setattr(attention, "CASES", [(1, 4096, 4096)])
+    run("bench", "--only", "batched", "--only", "attention", "--out", str(tmp_path))
+    speedups = json.loads((tmp_path / "bench.json").read_text())["group_speedups"]
+    assert [each["group"] for each in speedups] == ["batched", "batched, B=128, M to 16", "prefill"]
+
+
+def test_compare_shows_what_an_fp8_cache_costs(run, fail, folder, text):
+    arguments = ("compare", folder, "--recipe", "fp8_w8a16", "--text", text, "--json", "--kv")
+    rows = json.loads(run(*arguments, "fp8"))["results"]
+    assert [(row["recipe"], row["kv"]) for row in rows] == [
+        (recipe, kv) for recipe in ("original", "fp8_w8a16") for kv in (None, "fp8")
+    ]
+    assert rows[0]["kl"] == 0 < rows[1]["kl"] < 1e-3
+    assert "Unknown --kv 'int4'" in fail(*arguments, "int4")
 
 
 @pytest.mark.gpu

@@ -1,8 +1,8 @@
-"""What is timed. Every result is checked first."""
+"""The quantizers and the products that are timed."""
 
 import copy
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -11,6 +11,18 @@ import torch.nn.functional as F
 
 from lowprec import ops
 from lowprec.bench import peers
+from lowprec.bench.results import (
+    BF16,
+    COPY,
+    HUMMING,
+    OURS,
+    TORCH,
+    W4A16,
+    ProductResult,
+    QuantizeResult,
+    checked_error,
+    gaussian,
+)
 from lowprec.bench.timing import copies_past_cache, median_microseconds
 from lowprec.envconfig.state import override
 from lowprec.errors import LowprecError
@@ -20,14 +32,10 @@ from lowprec.platform import real_target
 from lowprec.recipes import RECIPES
 from lowprec.tensor import QuantizedTensor
 
-OURS, COPY, BF16, TORCH, HUMMING, W4A16 = "lowprec", "copy", "bf16", "torch", "humming", "our w4a16"
 # Llama-3-8B's fused QKV, output, fused gate and up, and down projections, as (N, K).
 SHAPES = ((6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336))
 ROWS = (1, 16, 64, 256, 4096)
 QUANTIZE_SIDE = 8192
-_ROW_ERROR = 5e-3
-# Peers may round twice. This only has to show that they compute the same product.
-_PEER_ROW_ERROR = 2e-2
 
 _FUSED = "silu_mul, "
 # The GPU's exp may differ from torch's in the last place, and so move a rare code.
@@ -40,9 +48,13 @@ QUANTIZERS: dict[str, dict[str, Any]] = {
     "fp8_token": {"format": "fp8_token"},
     "fp8_token, fnuz": {"format": "fp8_token", "fp8_dtype": FNUZ},
     "fp8_group": {"format": "fp8_group"},
+    "fp8_group, fnuz": {"format": "fp8_group", "fp8_dtype": FNUZ},
     "fp8_block": {"format": "fp8_block"},
+    "fp8_block, fnuz": {"format": "fp8_block", "fp8_dtype": FNUZ},
     "fp8_tensor, scale given": {"format": "fp8_tensor", "scale": 2.0**-6},
+    "fp8_tensor, scale given, fnuz": {"format": "fp8_tensor", "scale": 2.0**-6, "fp8_dtype": FNUZ},
     "fp8_tensor": {"format": "fp8_tensor"},
+    "fp8_tensor, fnuz": {"format": "fp8_tensor", "fp8_dtype": FNUZ},
     "nvfp4, scale given": {"format": "nvfp4", "global_scale": 400.0},
     **{
         f"nvfp4, scale given, {layout}": {"format": "nvfp4", "global_scale": 400.0, "layout": layout}
@@ -55,31 +67,6 @@ QUANTIZERS: dict[str, dict[str, Any]] = {
     f"{_FUSED}fp8_token": {"format": "fp8_token"},
     f"{_FUSED}fp8_group": {"format": "fp8_group"},
 }
-
-
-@dataclass(frozen=True)
-class QuantizeResult:
-    case: str
-    backend: str | None
-    microseconds: float
-    terabytes_per_second: float
-    share_of_copy: float
-
-
-@dataclass(frozen=True)
-class ProductResult:
-    recipe: str
-    m: int
-    n: int
-    k: int
-    backend: str | None
-    microseconds: dict[str, float]
-    row_error: float
-    bits_per_weight: float
-
-
-def _random(*shape: int) -> torch.Tensor:
-    return torch.randn(shape, device="cuda", dtype=torch.bfloat16)
 
 
 def _check_bytes(case: str, call: Callable[[], QuantizedTensor]) -> QuantizedTensor:
@@ -98,7 +85,7 @@ def _check_bytes(case: str, call: Callable[[], QuantizedTensor]) -> QuantizedTen
 def _quantizer(case: str, given: dict[str, Any]) -> QuantizeResult:
     operation, halves = (ops.silu_mul_quantize, 2) if case.startswith(_FUSED) else (ops.quantize, 1)
     shape = (QUANTIZE_SIDE, halves * QUANTIZE_SIDE)
-    inputs = [_random(*shape) for _ in range(copies_past_cache(2 * shape[0] * shape[1]))]
+    inputs = [gaussian(*shape) for _ in range(copies_past_cache(2 * shape[0] * shape[1]))]
     destination, size = torch.empty_like(inputs[0]), inputs[0].nbytes
     options: dict[str, Any] = {
         key: torch.tensor(value, device="cuda") if isinstance(value, float) else value
@@ -118,13 +105,6 @@ def quantizers() -> Iterator[QuantizeResult]:
     return (_quantizer(case, given) for case, given in QUANTIZERS.items())
 
 
-def _checked_error(name: str, case: str, result: Any, expected: torch.Tensor) -> float:
-    error = ((result.double() - expected).norm(dim=1) / expected.norm(dim=1)).max().item()
-    if not error < (_ROW_ERROR if name == OURS else _PEER_ROW_ERROR):
-        raise LowprecError(f"{name} has a row error of {error:.2g} in {case}; it was not timed.")
-    return error
-
-
 def _torch_can_run(a: QuantizedTensor, w: QuantizedTensor) -> bool:
     with override(lowprec_backend=TORCH):
         fits = ops.explain(ops.scaled_mm, a, w).backend is not None
@@ -134,14 +114,14 @@ def _torch_can_run(a: QuantizedTensor, w: QuantizedTensor) -> bool:
 def products(recipe: str, n: int, k: int, rows: Sequence[int]) -> Iterator[ProductResult]:
     """Activations are quantized beforehand, for us as for torch; only STATIC_W4A4 times that step too."""
     weight_format, activation_format = RECIPES[recipe]
-    floats = [_random(n, k) for _ in range(copies_past_cache(2 * n * k))]
+    floats = [gaussian(n, k) for _ in range(copies_past_cache(2 * n * k))]
     w = ops.quantize(floats[0], weight_format)
     weights = [ops.prepare(copy.deepcopy(w)) for _ in range(copies_past_cache(w.nbytes))]
     has_humming = recipe == "nvfp4_w4a16" and peers.humming_version() and real_target(w.device).sm
     humming = peers.humming_nvfp4(w, len(weights)) if has_humming else []
     exact_weight = w.dequantize().double()
     for m in rows:
-        x = _random(m, k)
+        x = gaussian(m, k)
         a = x if activation_format is None else ops.quantize(x, activation_format)
         rivals: dict[str, list[Any]] = {OURS: [partial(ops.scaled_mm, a, each) for each in weights]}
         if isinstance(a, QuantizedTensor) and _torch_can_run(a, w):
@@ -150,19 +130,19 @@ def products(recipe: str, n: int, k: int, rows: Sequence[int]) -> Iterator[Produ
             rivals[HUMMING] = [partial(layer, x) for layer in humming]
         expected = (a.dequantize() if isinstance(a, QuantizedTensor) else a).double() @ exact_weight.T
         case = f"{recipe} at M={m}, N={n}, K={k}"
-        errors = {name: _checked_error(name, case, calls[-1](), expected) for name, calls in rivals.items()}
+        errors = {name: checked_error(name, case, calls[-1](), expected) for name, calls in rivals.items()}
         rivals[BF16] = [partial(F.linear, x, each) for each in floats]
-        _checked_error(BF16, case, rivals[BF16][0](), x.double() @ floats[0].double().T)
+        checked_error(BF16, case, rivals[BF16][0](), x.double() @ floats[0].double().T)
         backend, bits = ops.explain(ops.scaled_mm, a, weights[0]).backend, 8 * weights[0].nbytes / (n * k)
         yield ProductResult(recipe, m, n, k, backend, median_microseconds(rivals), errors[OURS], bits)
         if isinstance(a, QuantizedTensor) and a.group_size and TORCH in rivals:
             turned = replace(a, scale=a.scale.t().contiguous().t())
             rivals[OURS] = [partial(ops.scaled_mm, turned, each) for each in weights]
-            error = _checked_error(OURS, case, rivals[OURS][0](), expected)
+            error = checked_error(OURS, case, rivals[OURS][0](), expected)
             yield ProductResult(COLUMN_MAJOR, m, n, k, backend, median_microseconds(rivals), error, bits)
         if isinstance(a, QuantizedTensor) and a.global_scale is not None:
             options: dict[str, Any] = {"activations": a.format, "input_global_scale": a.global_scale}
             rivals[OURS] = [partial(ops.linear, x, each, **options) for each in weights]
             rivals[W4A16] = [partial(ops.linear, x, each) for each in weights]
-            error = _checked_error(OURS, case, rivals[OURS][0](), expected)
+            error = checked_error(OURS, case, rivals[OURS][0](), expected)
             yield ProductResult(STATIC_W4A4, m, n, k, backend, median_microseconds(rivals), error, bits)

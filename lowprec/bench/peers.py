@@ -1,6 +1,7 @@
-"""Other libraries' products, each set up in its own best form before the clock starts."""
+"""Other libraries' kernels, each set up in its own best form before the clock starts."""
 
 import copy
+import importlib.util
 from collections.abc import Callable
 from functools import partial
 from importlib import metadata
@@ -11,6 +12,8 @@ import torch.nn.functional as F
 
 from lowprec.formats import Format
 from lowprec.tensor import QuantizedTensor
+
+_FLASHINFER_WORKSPACE_BYTES = 2**27
 
 
 def torch_fp8(a: QuantizedTensor, w: QuantizedTensor) -> Callable[[], torch.Tensor]:
@@ -49,3 +52,26 @@ def _with_own_weights(layer: torch.nn.Module) -> torch.nn.Module:
     twin = copy.copy(layer)
     twin._parameters = copy.deepcopy(layer._parameters)
     return twin
+
+
+def has_flashinfer() -> bool:
+    return importlib.util.find_spec("flashinfer") is not None
+
+
+def flashinfer_decode(
+    query: torch.Tensor, keys: torch.Tensor, tables: torch.Tensor, scale: float
+) -> Callable[[tuple[torch.Tensor, ...]], torch.Tensor]:
+    """Its tensor-core decode over full pages, planned for these lengths. It takes keys and values."""
+    from flashinfer import BatchDecodeWithPagedKVCacheWrapper
+
+    (sequences, width), (_, page_size, kv_heads, head_size) = tables.shape, keys.shape
+    workspace = keys.new_zeros(_FLASHINFER_WORKSPACE_BYTES, dtype=torch.uint8)
+    wrapper = BatchDecodeWithPagedKVCacheWrapper(workspace, "NHD", use_tensor_cores=True)
+    starts = width * torch.arange(sequences + 1, dtype=torch.int32, device=keys.device)
+    wrapper.plan(
+        *(starts, tables.flatten(), tables.new_full((sequences,), page_size)),
+        *(query.shape[1], kv_heads, head_size, page_size),
+        q_data_type=query.dtype,
+        kv_data_type=keys.dtype,
+    )
+    return partial(wrapper.run, query, k_scale=scale, v_scale=scale)

@@ -1,5 +1,6 @@
 """The benchmark's results as tables, JSON and a plot."""
 
+import itertools
 import statistics
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -10,7 +11,7 @@ from typing import Any
 from rich import box
 from rich.table import Table
 
-from lowprec.bench.cases import BF16, HUMMING, OURS, TORCH, W4A16, ProductResult, QuantizeResult
+from lowprec.bench.results import BF16, HUMMING, OURS, TORCH, W4A16, Comparison, ProductResult, QuantizeResult
 
 _PEERS = (BF16, TORCH, HUMMING, W4A16)
 _COLOURS = {BF16: "tab:blue", TORCH: "tab:orange", HUMMING: "tab:green", W4A16: "tab:red"}
@@ -38,15 +39,50 @@ def speedups(products: Sequence[ProductResult]) -> list[Speedup]:
     return [Speedup(*key, statistics.geometric_mean(values), min(values)) for key, values in ratios.items()]
 
 
+@dataclass(frozen=True)
+class GroupSpeedup:
+    group: str
+    peer: str
+    geometric_mean: float
+    worst: float
+
+
+def group_speedups(comparisons: Sequence[Comparison]) -> list[GroupSpeedup]:
+    ratios = defaultdict(list)
+    for result in comparisons:
+        for group, peer in itertools.product(result.groups, sorted(result.microseconds.keys() - {OURS})):
+            ratios[group, peer].append(result.microseconds[peer] / result.microseconds[OURS])
+    return [GroupSpeedup(*key, statistics.geometric_mean(each), min(each)) for key, each in ratios.items()]
+
+
 def as_json(
-    machine: dict[str, Any], quantizers: Sequence[QuantizeResult], products: Sequence[ProductResult]
+    machine: dict[str, Any],
+    quantizers: Sequence[QuantizeResult],
+    products: Sequence[ProductResult],
+    comparisons: Sequence[Comparison],
 ) -> dict[str, Any]:
     sections: dict[str, Sequence[Any]] = {
         "quantize": quantizers,
         "products": products,
         "speedups": speedups(products),
+        "comparisons": comparisons,
+        "group_speedups": group_speedups(comparisons),
     }
     return {"machine": machine} | {name: [asdict(row) for row in rows] for name, rows in sections.items()}
+
+
+def comparison_tables(comparisons: Sequence[Comparison]) -> Iterator[Table]:
+    table = Table("case", "backend", "us", "peers, us", "row error", "of a copy", box=box.SIMPLE_HEAD)
+    for c in comparisons:
+        others = ", ".join(f"{name} {time:.1f}" for name, time in c.microseconds.items() if name != OURS)
+        share = "" if c.share_of_copy is None else f"{c.share_of_copy:.0%}"
+        table.add_row(c.case, c.backend, f"{c.microseconds[OURS]:.1f}", others, f"{c.row_error:.1e}", share)
+    yield table
+
+    table = Table("cases", "peer", "our speed: geometric mean (worst)", box=box.SIMPLE_HEAD)
+    for s in group_speedups(comparisons):
+        table.add_row(s.group, s.peer, f"{s.geometric_mean:.2f} ({s.worst:.2f})")
+    yield table
 
 
 def tables(quantizers: Sequence[QuantizeResult], products: Sequence[ProductResult]) -> Iterator[Table]:

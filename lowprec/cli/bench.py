@@ -4,17 +4,20 @@ import importlib.util
 import json
 import re
 import sys
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import torch
 import typer
 
-from lowprec.bench import cases, report
+from lowprec.bench import attention, batched, cases, report
 from lowprec.cli import output
-from lowprec.errors import ArgumentError, UnsupportedError
+from lowprec.errors import ArgumentError, UnsupportedError, suggest
 from lowprec.formats import NVFP4_BLOCK
 from lowprec.recipes import RECIPES, parse_recipe
+
+_SECTIONS = ("quantize", "products", "batched", "attention")
 
 
 def _parse_shape(text: str) -> tuple[int, int]:
@@ -34,34 +37,52 @@ def bench(
         list[str] | None, typer.Option(help="A weight's NxK; repeatable. Default: Llama-3-8B's.")
     ] = None,
     rows: Annotated[list[int] | None, typer.Option(min=1, help="A row count; repeatable.")] = None,
+    only: Annotated[
+        list[str] | None, typer.Option(help=f"One of {', '.join(_SECTIONS)}; repeatable.")
+    ] = None,
     out: Annotated[Path, typer.Option(help="The folder for bench.txt, .json and .png.")] = Path(
         "bench-results"
     ),
 ) -> None:
-    """Time lowprec beside a device copy, bf16, torch's FP8 and, if installed, Humming."""
+    """Time lowprec beside a device copy, bf16, torch's FP8 and, if installed, Humming and FlashInfer."""
     recipes = list(dict.fromkeys(recipe or RECIPES))
     for name in recipes:
         parse_recipe(name)
     shapes = [_parse_shape(text) for text in shape] if shape else cases.SHAPES
+    # An option that chooses among the products leaves out what it cannot narrow.
+    sections = only or _SECTIONS[: 2 if recipe or shape or rows else None]
+    if unknown := [name for name in sections if name not in _SECTIONS]:
+        raise ArgumentError(f"Unknown --only {unknown[0]!r}: {suggest(unknown[0], _SECTIONS)}")
     if not torch.cuda.is_available():
         raise UnsupportedError("bench needs a GPU, and torch finds none.")
     out.mkdir(parents=True, exist_ok=True)
     torch.manual_seed(0)
     with torch.no_grad(), output.progress() as progress:
-        quantizers = list(progress.track(cases.quantizers(), len(cases.QUANTIZERS), description="Quantize"))
-        layers = progress.track(
-            [(name, *size) for name in recipes for size in shapes], description="Products"
+
+        def run(section: str, results: Iterator[Any], count: int) -> list[Any]:
+            return list(progress.track(results, count, description=section)) if section in sections else []
+
+        quantizers = run("quantize", cases.quantizers(), len(cases.QUANTIZERS))
+        layers = (
+            list(cases.products(name, *size, rows or cases.ROWS)) for name in recipes for size in shapes
         )
-        products = [result for layer in layers for result in cases.products(*layer, rows or cases.ROWS)]
+        products = [
+            result for layer in run("products", layers, len(recipes) * len(shapes)) for result in layer
+        ]
+        comparisons = run("batched", batched.comparisons(), len(batched.CASES))
+        comparisons += run("attention", attention.comparisons(), len(attention.CASES))
 
     gpu = torch.cuda.get_device_name()
-    results = report.as_json({"gpu": gpu, **output.versions()}, quantizers, products)
+    results = report.as_json({"gpu": gpu, **output.versions()}, quantizers, products, comparisons)
     (out / "bench.json").write_text(json.dumps(results, indent=1))
     console = output.console()
     console.record = True
     console.print(", ".join(f"{name} {value}" for name, value in results["machine"].items()))
-    console.print(*report.tables(quantizers, products))
+    tables = (*report.tables(quantizers, products), *report.comparison_tables(comparisons))
+    console.print(*(table for table in tables if table.rows))
     console.save_text(str(out / "bench.txt"))
+    if not products:
+        return
     if importlib.util.find_spec("matplotlib"):
         report.plot(products, f"{gpu}: geometric mean over the shapes", out / "bench.png")
     else:

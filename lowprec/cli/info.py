@@ -15,8 +15,20 @@ from lowprec.formats import Format
 from lowprec.platform import Target, parse_target, real_target
 from lowprec.recipes import RECIPES
 
-_WIDTH = 4096
+_WIDTH, _HEAD_SIZE, _PAGE = 4096, 128, 16
 _ROWS = (1, 4096)
+
+
+def _attention_choices(x: torch.Tensor) -> Iterator[dict[str, Any]]:
+    tokens, indices = x.view(len(x), -1, _HEAD_SIZE), x.new_empty(len(x), dtype=torch.int32)
+    cache = lowprec.quantize(tokens, "fp8_tensor").data.unflatten(0, (-1, _PAGE))
+    choice = lowprec.explain(lowprec.write_kv, tokens, tokens, cache, cache, indices)
+    yield {"operation": "write_kv", "case": "fp8"} | asdict(choice)
+    for case, query, starts in (("decode", tokens[:1], None), ("prefill", tokens, indices[:2])):
+        choice = lowprec.explain(
+            lowprec.paged_attention, query, cache, cache, indices[None], indices[:1], cu_query_lens=starts
+        )
+        yield {"operation": "paged_attention", "case": case} | asdict(choice)
 
 
 def _choices() -> Iterator[dict[str, Any]]:
@@ -34,6 +46,12 @@ def _choices() -> Iterator[dict[str, Any]]:
         for rows in _ROWS:
             choice = lowprec.explain(lowprec.linear, x[:rows], w, activations=recipe.activations)
             yield {"operation": "scaled_mm", "case": f"{name}, M={rows}"} | asdict(choice)
+    batches = x.view(-1, _HEAD_SIZE, _WIDTH)
+    choice = lowprec.explain(
+        lowprec.linear, batches, lowprec.quantize(batches, "fp8_tensor"), activations="fp8_group"
+    )
+    yield {"operation": "scaled_mm", "case": "fp8, batched"} | asdict(choice)
+    yield from _attention_choices(x)
 
 
 def _describe(device: str, name: str, target: Target) -> dict[str, Any]:

@@ -33,5 +33,13 @@ def versions() -> dict[str, str]:
     installed = {
         package.name.lower(): package.version for package in metadata.distributions() if package.name
     }
-    wanted = ("torch", "triton", "triton-rocm", "pytorch-triton-rocm", "humming-kernels")
+    wanted = (
+        "torch",
+        "triton",
+        "triton-rocm",
+        "pytorch-triton-rocm",
+        "humming-kernels",
+        "flashinfer-python",
+        "amd-aiter",
+    )
     return found | {name: installed[name] for name in wanted if name in installed}

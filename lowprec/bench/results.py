@@ -1,0 +1,56 @@
+"""What a case reports, and the check that comes before its clock."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from lowprec.errors import LowprecError
+
+OURS, COPY, BF16, TORCH, HUMMING, W4A16 = "lowprec", "copy", "bf16", "torch", "humming", "our w4a16"
+FLASHINFER = "flashinfer"
+_ROW_ERROR = 5e-3
+# Peers may round twice. This only has to show that they compute the same thing.
+_PEER_ROW_ERROR = 2e-2
+
+
+@dataclass(frozen=True)
+class QuantizeResult:
+    case: str
+    backend: str | None
+    microseconds: float
+    terabytes_per_second: float
+    share_of_copy: float
+
+
+@dataclass(frozen=True)
+class ProductResult:
+    recipe: str
+    m: int
+    n: int
+    k: int
+    backend: str | None
+    microseconds: dict[str, float]
+    row_error: float
+    bits_per_weight: float
+
+
+@dataclass(frozen=True)
+class Comparison:
+    case: str
+    groups: tuple[str, ...]  # the means that it counts towards
+    backend: str | None
+    microseconds: dict[str, float]
+    row_error: float
+    share_of_copy: float | None = None
+
+
+def gaussian(*shape: int) -> torch.Tensor:
+    return torch.randn(shape, device="cuda", dtype=torch.bfloat16)
+
+
+def checked_error(name: str, case: str, result: Any, expected: torch.Tensor) -> float:
+    error = ((result.double() - expected).norm(dim=-1) / expected.norm(dim=-1)).max().item()
+    if not error < (_ROW_ERROR if name == OURS else _PEER_ROW_ERROR):
+        raise LowprecError(f"{name} has a row error of {error:.2g} in {case}; it was not timed.")
+    return error
