@@ -53,7 +53,3 @@ def as_bits(tensor: torch.Tensor) -> torch.Tensor:
 def scaled(codes: torch.Tensor, scale: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """[..., heads, head size] times each head's scale, rounded once."""
     return codes.to(dtype, copy=codes.itemsize > 1).mul_(scale[:, None])
-
-
-def gathered(cache: torch.Tensor, at: Places, scale: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    return scaled(as_bits(cache)[at.page, at.slot].view(cache.dtype), scale, dtype)

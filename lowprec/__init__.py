@@ -1,4 +1,4 @@
-"""NVFP4 and FP8 quantization and matrix products for PyTorch."""
+"""NVFP4 and FP8 quantization, matrix products and attention for PyTorch."""
 
 from lowprec import compat, nn, testing
 from lowprec.dispatch import register_backend

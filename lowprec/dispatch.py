@@ -92,11 +92,14 @@ def _as_asked(backend: Backend, problem: Problem, snapshot: state.Snapshot) -> P
     if not isinstance(problem, MMProblem) or problem.quantize is None:
         return problem
     if backend.fuses(problem):
-        quantizer = choose(problem.quantize, snapshot).backend
-        is_free = quantizer in BACKENDS and not _forced(problem.quantize, snapshot.settings)
-        if is_free or _table.get(quantizer or "") is backend:
+        forced = _forced(problem.quantize, snapshot.settings)
+        if _table[forced] is backend if forced else choose(problem.quantize, snapshot).backend in BACKENDS:
             return problem
     return problem.unfused
+
+
+def is_fused(problem: MMProblem, name: str | None, snapshot: state.Snapshot) -> bool:
+    return name is not None and _as_asked(_table[name], problem, snapshot) == problem
 
 
 def choose(problem: Problem, snapshot: state.Snapshot) -> Explanation:

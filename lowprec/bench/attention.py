@@ -1,5 +1,6 @@
 """Paged attention with Llama-3-8B's heads, over pages in random order."""
 
+import math
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -9,6 +10,7 @@ import torch.nn.functional as F
 
 from lowprec import ops
 from lowprec.bench import peers
+from lowprec.bench.cases import QUANTIZE_SIDE
 from lowprec.bench.results import BF16, COPY, FLASHINFER, OURS, Comparison, checked_error, gaussian
 from lowprec.bench.timing import copies_past_cache, median_microseconds
 from lowprec.envconfig.state import override
@@ -18,6 +20,8 @@ HEADS, KV_HEADS, HEAD_SIZE, PAGE = 32, 8, 128, 16
 # (sequences, context, new tokens of each).
 CASES = ((1, 32768, 1), (16, 4096, 1), (64, 4096, 1), (256, 1024, 1), (1, 4096, 4096))
 _SCALE = 2.0**-5
+# The quantizers' yardstick. A copy of the largest caches is slower than this, which would flatter us.
+_COPIED = (QUANTIZE_SIDE, QUANTIZE_SIDE)
 
 
 def _caches(tokens: int) -> list[torch.Tensor]:
@@ -30,8 +34,8 @@ def _caches(tokens: int) -> list[torch.Tensor]:
 def _sdpa(query: torch.Tensor, cache: torch.Tensor, table: torch.Tensor) -> Any:
     """torch's attention over one sequence's dense bf16 keys and values."""
     keys, values = (cache.bfloat16() * _SCALE)[:, table].flatten(1, 2)
-    parts = [part.transpose(0, 1).contiguous()[None] for part in (query, keys, values)]
-    return lambda: F.scaled_dot_product_attention(*parts, is_causal=True, enable_gqa=True)[0].transpose(0, 1)
+    q, k, v = (part.transpose(0, 1).contiguous()[None] for part in (query, keys, values))
+    return lambda: F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)[0].transpose(0, 1)
 
 
 def _compare(sequences: int, context: int, new: int) -> Comparison:
@@ -42,9 +46,8 @@ def _compare(sequences: int, context: int, new: int) -> Comparison:
         None if new == 1 else tables.new_tensor([0, new]),
     )
     rest = (tables, tables.new_full((sequences,), context), scale, scale, starts)
-    rivals: dict[str, list[Any]] = {
-        OURS: [partial(ops.paged_attention, query, *cache, *rest) for cache in caches]
-    }
+    calls = [partial(ops.paged_attention, query, cache[0], cache[1], *rest) for cache in caches]
+    rivals: dict[str, list[Any]] = {OURS: calls}
     if new > 1:
         rivals[BF16] = [_sdpa(query, cache, tables[0]) for cache in caches]
     elif peers.has_flashinfer() and real_target(query.device).sm:
@@ -53,14 +56,15 @@ def _compare(sequences: int, context: int, new: int) -> Comparison:
     kind = "decode" if new == 1 else "prefill"
     case = f"{kind} {sequences} x {context}"
     with override(lowprec_backend="reference"):
-        expected = ops.paged_attention(query.float(), *caches[0], *rest).double()
+        expected = ops.paged_attention(query.float(), *calls[0].args[1:]).double()
     errors = {name: checked_error(name, case, calls[0](), expected) for name, calls in rivals.items()}
     if new == 1:
-        rivals[COPY] = [partial(torch.empty_like(caches[0]).copy_, cache) for cache in caches]
+        sources = [gaussian(*_COPIED) for _ in range(copies_past_cache(2 * math.prod(_COPIED)))]
+        rivals[COPY] = [partial(torch.empty_like(sources[0]).copy_, source) for source in sources]
     times = median_microseconds(rivals)
     # A copy reads and writes.
-    share = times.pop(COPY) / 2 / times[OURS] if new == 1 else None
-    backend = ops.explain(ops.paged_attention, query, *caches[0], *rest).backend
+    share = caches[0].nbytes / times[OURS] / (2 * sources[0].nbytes / times.pop(COPY)) if new == 1 else None
+    backend = ops.explain(ops.paged_attention, *calls[0].args).backend
     return Comparison(case, (kind,), backend, times, errors[OURS], share)
 
 

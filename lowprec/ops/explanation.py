@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from lowprec import checks
-from lowprec.dispatch import Explanation, choose
+from lowprec.dispatch import Explanation, choose, is_fused
 from lowprec.envconfig import state
 from lowprec.errors import ArgumentError
 from lowprec.formats import Format
@@ -38,7 +38,12 @@ def _linear(x: torch.Tensor, w: QuantizedTensor, bias: Any, **options: Any) -> l
         return [products.mm_problem(target, x, w, bias, x.dtype)]
     product = products.linear_problem(target, x, request, w, bias, x.dtype)
     assert product.quantize is not None
-    return [product.quantize, product]
+    snapshot = state.current()
+    return (
+        [product]
+        if is_fused(product, choose(product, snapshot).backend, snapshot)
+        else [product.quantize, product]
+    )
 
 
 def _write_kv(

@@ -238,7 +238,7 @@ def exactly_quantizable(*shape, fp8_dtype):
 def test_the_batched_product_quantizes_its_own_input(aiter, chip, bias_shape):
     x, w = exactly_quantizable(3, 5, 160, fp8_dtype=FP8_OF[chip]), quantized(uneven(3, 40, 160), "fp8_tensor")
     bias = bias_shape and 30 * gaussian(*bias_shape)
-    with lowprec.override(lowprec_backend="scaled_mm=aiter"):
+    with lowprec.override(lowprec_backend="aiter"):
         out = lowprec.linear(x, w, bias, "fp8_group")
     assert_rows_close(out, exact_product(x, w, bias))
     assert kernels(aiter) == {BATCHED}
