@@ -65,12 +65,6 @@ def test_a_refused_write_changes_nothing():
     assert raw(paged.key_cache).equal(before)
 
 
-@pytest.mark.parametrize("starts", [[1, 2, 3], [0, 3, 2], [0, 1, 4]])
-def test_the_reference_names_bad_query_starts(starts):
-    with lowprec.override(lowprec_backend="reference"), pytest.raises(ValueError, match="must rise from 0"):
-        batch([5, 5], [1, 2]).run(cu_query_lens=indices(starts))
-
-
 def test_a_head_too_wide_for_the_kernel_is_explained():
     with lowprec.testing.pretend("sm_90"):
         choice = batch([5], head_size=320).explain()

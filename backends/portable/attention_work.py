@@ -50,7 +50,7 @@ class Work(NamedTuple):
     first_key: tl.tensor
     end_key: tl.tensor
     span: tl.tensor  # the keys to go through; 0 only if the tile is not this launch's
-    is_bad: tl.tensor  # the length is out of range
+    is_bad: tl.tensor  # the length or the queries are out of range
 
 
 @triton.jit
@@ -76,15 +76,18 @@ def work_of_tile(batch: Batch, tile: tl.tensor, S: tl.constexpr) -> Work:
             sequence, above = tl.where(reached, middle, sequence), tl.where(reached, above, middle)
         first_row = tl.maximum(tile - _first_tile(batch, sequence, S), 0) * S.rows
     if batch.cu_query_lens is None:
-        first_token, tokens = sequence, zero + 1
+        first_token, tokens, is_bad = sequence, zero + 1, zero != 0
     else:
         first_token = _first_token(batch, sequence)
         tokens = _first_token(batch, sequence + 1) - first_token
+        starts = batch.cu_query_lens + sequence
+        floor = tl.maximum(tl.load(starts - tl.minimum(sequence, 1)), 0)
+        is_bad = (tl.load(starts) < floor) | (tl.load(starts + 1) > batch.tokens)
     rows = tokens * S.group
     is_ours = (first_row < rows) & (rows > S.leaves if S.leaves else rows <= S.rows)
 
     length = tl.load(batch.kv_lens + sequence)
-    is_bad = (length < 0) | (length > batch.capacity)
+    is_bad |= (length < 0) | (length > batch.capacity)
     end_key = tl.where(is_bad, 0, length).to(tl.int32)
     history, first_key = end_key - tokens, zero
     if S.causal:

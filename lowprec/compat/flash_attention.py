@@ -22,9 +22,10 @@ def _refuse_unless_neutral(**options: tuple[object, object]) -> None:
 
 
 def _mask(causal: bool, window_size: Sequence[int]) -> tuple[bool, int | None]:
-    if len(window_size) not in (2, 3) or any(window_size[2:]) or (window_size[1] > 0 and not causal):
+    is_window = isinstance(window_size, tuple | list) and len(window_size) in (2, 3)
+    if not is_window or any(window_size[2:]) or (window_size[1] > 0 and not causal):
         raise ArgumentError(
-            f"window_size={tuple(window_size)} is not implemented: use (left, -1) or (left, 0), with no sink."
+            f"window_size={window_size!r} is not implemented: use (left, -1) or (left, 0), with no sink."
         )
     left, right = window_size[:2]
     return causal or right == 0, None if left < 0 else left + 1
@@ -93,9 +94,10 @@ def flash_attn_varlen_func(
         )
         checks.check_device(name, x.device, "q", q.device)
         if (x.shape, x.dtype) != (k.shape, q.dtype):
+            advice = " For an FP8 cache, call lowprec.paged_attention." * (x.itemsize == 1)
             raise ArgumentError(
-                f"{name} is {x.dtype} of shape {tuple(x.shape)}, and must be {q.dtype} of {tuple(k.shape)}. "
-                "For an FP8 cache, call lowprec.paged_attention."
+                f"{name} is {x.dtype} of shape {tuple(x.shape)}, and must be {q.dtype} of "
+                f"{tuple(k.shape)}.{advice}"
             )
     for name, starts in (("cu_seqlens_q", cu_seqlens_q), ("cu_seqlens_k", cu_seqlens_k)):
         checks.check_indices(name, starts, "sequences + 1", "q", q.device)

@@ -6,7 +6,7 @@ import torch
 
 from lowprec.errors import ArgumentError, UnsupportedError
 
-_ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
+_ATTENTION_LAYERS = {"full_attention", "sliding_attention"}
 
 
 def _obstacles(model: Any) -> list[str]:
@@ -17,6 +17,8 @@ def _obstacles(model: Any) -> list[str]:
         "its attention cannot be replaced": not (
             model._supports_sdpa and model._can_set_attn_implementation()
         ),
+        "it attends to another input": getattr(config, "cross_attention_layers", None),
+        "it caches latent vectors": getattr(config, "kv_lora_rank", None),
         "it caps its attention scores": getattr(config, "attn_logit_softcapping", None),
         f"it has layers of the kind {min(others, default='')}": others,
     }

@@ -135,6 +135,16 @@ def test_an_index_out_of_range_raises_or_gives_nan(attention, query_lens, name, 
         assert_attention_close(out[:1], expected[:1])
 
 
+@pytest.mark.parametrize("starts", [[0, 3, 2, 5], [0, 2, 4, 9], [0, 1, -1, 5]])
+def test_bad_query_starts_raise_or_give_nan(attention, starts):
+    paged = batch([9, 9, 9], [2, 2, 1])
+    if attention == "reference":
+        with pytest.raises(ValueError, match="must rise from 0"):
+            paged.run(cu_query_lens=indices(starts))
+    else:
+        assert paged.run(cu_query_lens=indices(starts))[4].isnan().all()
+
+
 def test_empty_batches_give_empty_results():
     paged = batch([4], [0])
     assert paged.run().shape == (0, 4, 64)
