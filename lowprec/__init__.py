@@ -1,6 +1,7 @@
 """NVFP4 and FP8 quantization, matrix products and attention for PyTorch."""
 
 from lowprec import compat, nn, testing
+from lowprec.checkpoints import load, save
 from lowprec.dispatch import register_backend
 from lowprec.envconfig.state import override, reload, settings
 from lowprec.errors import LowprecError, LowprecWarning
@@ -18,6 +19,7 @@ from lowprec.ops import (
     silu_mul_quantize,
     write_kv,
 )
+from lowprec.sharding import concat
 from lowprec.tensor import QuantizedTensor
 
 __version__ = "0.1.0"
@@ -31,9 +33,11 @@ __all__ = [
     "Quantizer",
     "ScaledMM",
     "compat",
+    "concat",
     "explain",
     "fp8_cache",
     "linear",
+    "load",
     "nn",
     "override",
     "paged_attention",
@@ -42,6 +46,7 @@ __all__ = [
     "quantize_model",
     "register_backend",
     "reload",
+    "save",
     "scaled_mm",
     "settings",
     "silu_mul_quantize",

@@ -64,7 +64,7 @@ def check_writable(name: str, value: torch.Tensor) -> None:
         raise ArgumentError(f"{name} is an expanded view, whose elements share memory; allocate it in full.")
 
 
-def _is_usable(scale: Any) -> Any:
+def is_usable_scale(scale: Any) -> Any:
     """Whether a scale and its reciprocal are both positive, normal float32 numbers."""
     # Literals, because torch.compile would take named floats for inputs.
     return (scale >= 2.0**-126) & (scale <= 2.0**126)
@@ -75,7 +75,7 @@ def _bad_scale(name: str, value: float) -> ArgumentError:
 
 
 def check_scale_number(name: str, value: Any) -> None:
-    if not _is_usable(value):
+    if not is_usable_scale(value):
         raise _bad_scale(name, value)
 
 
@@ -83,7 +83,7 @@ def check_scale_values(name: str, scale: torch.Tensor | None) -> None:
     """Refuse zero, negative, NaN and Inf. Scales on a GPU pass unread."""
     if scale is None or not scale.is_cpu or type(scale) is not torch.Tensor or torch.compiler.is_compiling():
         return
-    bad = ~_is_usable(scale)
+    bad = ~is_usable_scale(scale)
     if bad.any():
         raise _bad_scale(name, scale[bad][0].item())
 

@@ -115,6 +115,8 @@ def choose(problem: Problem, snapshot: state.Snapshot) -> Explanation:
             rejected[name] = ["LOWPREC_DISABLED_BACKENDS names it"]
         elif implementation is None:
             rejected[name] = [f"it does not implement {operation}"]
+        elif getattr(problem, "searches", False) and not getattr(implementation, "searches", False):
+            rejected[name] = ["it does not implement method='search'"]
         elif reasons := implementation.why_not(asked, settings):
             rejected[name] = list(reasons)
         elif failure := snapshot.findings.get((name, known_answers.small(asked))):

@@ -22,6 +22,8 @@ FP8_BLOCK = 128
 NVFP4_MAX = E2M1_MAX * E4M3_MAX
 NVFP4_AMAX_FLOOR = 1e-12
 NVFP4_BLOCK = 16
+# The scale bytes that a search tries, from the nearest one. The first wins a tie.
+NVFP4_SEARCH_STEPS = (0, -2, -1, 1, 2, 3, 4, 5, 6)
 
 
 def ceil_div(count: int, size: int) -> int:

@@ -38,6 +38,7 @@ class QuantizeProblem(NamedTuple):
     static: bool  # the caller gives the scale
     gated: bool = False  # quantize silu(x[..., :k]) * x[..., k:]; a Quantizer is never asked that
     prefers_column_major: bool = False  # a hint: the product that follows reads group scales that way
+    searches: bool = False  # NVFP4 by method="search"; asked only of a Quantizer whose `searches` is true
 
     @property
     def operation(self) -> str:
@@ -191,6 +192,7 @@ class Quantizer(Implementation[QuantizeProblem, QuantizePlan]):
     """Plans `run(x, scale) -> QuantizedTensor`. `scale` is the caller's (global, for NVFP4) or None."""
 
     operation = "quantize"
+    searches: ClassVar[bool] = False
 
 
 class SiluMulQuantizer(Implementation[QuantizeProblem, QuantizePlan]):

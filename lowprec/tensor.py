@@ -1,5 +1,6 @@
 """QuantizedTensor: codes, their scales, and what is needed to read them."""
 
+import importlib
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -122,6 +123,13 @@ class QuantizedTensor:
                 data, scale = torch.ops.lowprec.rearrange(*flatten(self), layout)
                 return nvfp4_tensor(data, scale, self.global_scale, layout, self.shape, self.dtype)
         return rearranged(self, layout)
+
+    def shard(self, dim: int, rank: int, world_size: int) -> "QuantizedTensor":
+        """A copy of one of `world_size` equal parts along `dim`, with the same values.
+
+        A cut through FP8 blocks or groups gives smaller groups, whose scales repeat.
+        """
+        return importlib.import_module("lowprec.sharding").shard(self, dim, rank, world_size)
 
     def __repr__(self) -> str:
         return (

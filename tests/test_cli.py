@@ -9,46 +9,10 @@ import torch
 import lowprec
 from lowprec.bench import attention, batched, cases, report
 from lowprec.bench.results import Comparison, ProductResult
-from lowprec.cli import main
-from lowprec.cli.compare import read_text
+from lowprec.cli.texts import read_text
+from tests.commands import TEXT
 from tests.support import DEVICE, Sevens, needs_triton
-from tests.tiny_models import save_with_tokenizer, tiny_gpt2, tiny_llama
-
-TEXT = "The tide rose.\nThen, à l'aube, it fell again."
-
-
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    torch.manual_seed(0)
-    return save_with_tokenizer(tiny_llama(), tmp_path_factory.mktemp("llama"))
-
-
-@pytest.fixture
-def text(tmp_path):
-    (tmp_path / "text.txt").write_text(TEXT, encoding="utf-8")
-    return str(tmp_path / "text.txt")
-
-
-@pytest.fixture
-def run(capsys):
-    def stdout_of(*arguments):
-        capsys.readouterr()
-        assert main(arguments) == 0
-        return capsys.readouterr().out
-
-    return stdout_of
-
-
-@pytest.fixture
-def fail(capsys):
-    def one_line_of(*arguments):
-        capsys.readouterr()
-        assert main(arguments) != 0
-        captured = capsys.readouterr()
-        assert (captured.out, len(captured.err.splitlines())) == ("", 1), captured
-        return captured.err
-
-    return one_line_of
+from tests.tiny_models import save_with_tokenizer, tiny_gpt2
 
 
 @needs_triton

@@ -31,6 +31,19 @@ def sliding_qwen():
     return transformers.Qwen2ForCausalLM(transformers.Qwen2Config(**SIZES, **HEADS, **window)).eval()
 
 
+def key_sharing_gemma():
+    sizes = SIZES | {
+        "num_hidden_layers": 4,
+        "vocab_size_per_layer_input": 256,
+        "hidden_size_per_layer_input": 16,
+    }
+    layers = {"layer_types": ["sliding_attention", "full_attention"] * 2, "num_kv_shared_layers": 2}
+    config = transformers.Gemma3nTextConfig(
+        **sizes, **HEADS, **layers, head_dim=32, activation_sparsity_pattern=[0.0] * 4
+    )
+    return transformers.Gemma3nForCausalLM(config).eval()
+
+
 def attentive(build=tiny_llama):
     """Fresh weights are so small that attention hardly moves the logits."""
     model = build().to(DEVICE)
@@ -117,6 +130,26 @@ def test_beam_search_scores_what_it_returns():
     )
 
 
+def test_layers_that_share_keys_store_them_once():
+    model, text = key_sharing_gemma().to(DEVICE), tokens(1, 10)
+    cache = lowprec.fp8_cache(model)
+    assert_rows_close(model(text, past_key_values=cache).logits, model(text).logits, 2 * CACHE_ERROR)
+    assert cache.get_seq_length() == 10
+
+
+@pytest.mark.parametrize("arch", ["sm_90", "gfx942"])
+def test_calibrated_scales_are_the_ones_used(arch):
+    model, text = attentive(), tokens(1, 12)
+    lowprec.quantize_model(model, "fp8_w8a16", calibration=[text])
+    with lowprec.testing.pretend(arch):
+        expected = model(text).logits
+        assert_rows_close(model(text, past_key_values=lowprec.fp8_cache(model)).logits, expected, CACHE_ERROR)
+        model.model.layers[0].self_attn.kv_scales.v_scale /= 100
+        assert (
+            model(text, past_key_values=lowprec.fp8_cache(model)).logits - expected
+        ).norm() > expected.norm() / 4
+
+
 def test_other_caches_run_as_before():
     model, prompt = attentive(), tokens(2, 9)
     mask = torch.ones_like(prompt)
@@ -131,6 +164,8 @@ def test_what_the_cache_cannot_do_raises():
     both_ways = torch.ones(1, 1, 4, 4, dtype=torch.bool, device=DEVICE)
     with pytest.raises(lowprec.LowprecError, match="another pattern"):
         model(text, attention_mask=both_ways, past_key_values=lowprec.fp8_cache(model))
+    with pytest.raises(lowprec.LowprecError, match="both directions"):
+        model(text, is_causal=False, past_key_values=lowprec.fp8_cache(model))
     cache = lowprec.fp8_cache(model)
     model(text, past_key_values=cache)
     with pytest.raises(ValueError, match="holds 1 sequences, not 2"):

@@ -78,6 +78,8 @@ def fuses(problem: MMProblem) -> bool:
 
 
 class TritonQuantizer(Quantizer):
+    searches = True
+
     def why_not(self, problem: QuantizeProblem, settings: Settings) -> list[str]:
         return cannot_launch(problem.target)
 

@@ -135,13 +135,18 @@ def encode_words(x: tl.tensor, multiplier: tl.tensor, CONVERTS: tl.constexpr, SM
 
 
 @triton.jit
+def multiplier_of(scale: tl.tensor, g: tl.tensor) -> tl.tensor:
+    # Dividing by zero would send the whole warp down the slow path.
+    multiplier = tl.div_rn(1.0, tl.where(scale == 0, 1.0, scale * tl.div_rn(1.0, g)))
+    return tl.where(scale == 0, 0.0, multiplier)
+
+
+@triton.jit
 def block_scale(amax: tl.tensor, g: tl.tensor, SM: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Each block's scale as a byte and as a number, and what takes its values to E2M1's range."""
     codes = encode_e4m3(g * (amax * _ONE_SIXTH), False, SM)
     rounded = decode_e4m3(codes, False, SM).to(tl.float32)
-    # Dividing by zero would send the whole warp down the slow path.
-    multiplier = tl.div_rn(1.0, tl.where(rounded == 0, 1.0, rounded * tl.div_rn(1.0, g)))
-    return codes, rounded, tl.where(rounded == 0, 0.0, multiplier)
+    return codes, rounded, multiplier_of(rounded, g)
 
 
 @triton.jit

@@ -9,6 +9,7 @@ from lowprec.backends.portable.launch import launch, tile_columns, wait_for_prev
 from lowprec.backends.portable.numerics import FN_NAN, load_input, sm_of
 from lowprec.backends.portable.nvfp4_decoder import scale_offsets
 from lowprec.backends.portable.nvfp4_encoder import block_amax, block_scale, encode_words
+from lowprec.backends.portable.nvfp4_search import best_scale
 from lowprec.backends.portable.tensor_scale import tensor_scale
 from lowprec.formats import NVFP4_BLOCK, ceil_div
 from lowprec.interfaces import QuantizePlan, QuantizeProblem
@@ -34,6 +35,7 @@ def _quantize_nvfp4_kernel(
     COLUMNS: tl.constexpr,
     LAYOUT: tl.constexpr,
     CONVERTS: tl.constexpr,
+    SEARCHES: tl.constexpr,
     SM: tl.constexpr,
 ) -> None:
     """One program writes ROWS by COLUMNS scales, padding too, and their codes. A row has BLOCKS blocks.
@@ -60,6 +62,8 @@ def _quantize_nvfp4_kernel(
     amax = block_amax(low, high, SM)
     finite = amax < float("inf")
     codes, _, multiplier = block_scale(amax, g, SM)
+    if SEARCHES:
+        codes, multiplier = best_scale(low, high, codes, g, SM)
     packed = encode_words(high, multiplier, CONVERTS, SM).to(tl.uint64) << 32
     packed |= encode_words(low, multiplier, CONVERTS, SM).to(tl.uint64)
 
@@ -94,7 +98,7 @@ def plan(problem: QuantizeProblem) -> QuantizePlan:
             (ceil_div(padded_m, tile_rows) * ceil_div(blocks, columns),),
             target,
             *(rows, data, scale, given, copy, len(rows), padded_m, rows.stride(0)),
-            *(blocks, k if problem.gated else None, tile_rows, columns, layout, converts),
+            *(blocks, k if problem.gated else None, tile_rows, columns, layout, converts, problem.searches),
             num_warps=threads // target.warp_size,
             enable_fp_fusion=False,
         )

@@ -64,11 +64,14 @@ def _silu_mul(x: torch.Tensor) -> torch.Tensor:
 
 
 def quantize_plan(problem: QuantizeProblem) -> QuantizePlan:
-    quantize = (nvfp4 if problem.format is Format.NVFP4 else fp8).quantize
+    is_nvfp4 = problem.format is Format.NVFP4
+    quantize = partial(nvfp4.quantize, searches=problem.searches) if is_nvfp4 else fp8.quantize
     return lambda x, scale: quantize(_silu_mul(x) if problem.gated else x, scale, problem.result)
 
 
 class ReferenceQuantizer(Quantizer):
+    searches = True
+
     def why_not(self, problem: QuantizeProblem, settings: Settings) -> list[str]:
         return []
 

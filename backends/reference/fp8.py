@@ -64,8 +64,12 @@ def _codes(q: QuantizedTensor) -> torch.Tensor:
     return decode_e4m3(rearranged(q, LINEAR).data)
 
 
+def spread_scales(q: QuantizedTensor) -> torch.Tensor:
+    return _spread(q.scale, q.format, q.group_size, q.shape)
+
+
 def dequantize(q: QuantizedTensor) -> torch.Tensor:
-    return _codes(q).mul_(_spread(q.scale, q.format, q.group_size, q.shape))
+    return _codes(q).mul_(spread_scales(q))
 
 
 def factors(q: QuantizedTensor) -> tuple[torch.Tensor, torch.Tensor | None]:

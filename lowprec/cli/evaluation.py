@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 
 import lowprec
-from lowprec.errors import UnsupportedError
+from lowprec.errors import ArgumentError, UnsupportedError
 
 PROMPT_TOKENS = 12
 SAMPLE_TOKENS = 16
@@ -113,6 +113,10 @@ def measure(
         _continue(model, prompt, min(2, sample_tokens), kv)
         for window, expected in zip(windows, original, strict=True):
             ours = _logits(model, window, kv).float().log_softmax(-1)
+            if ours.shape != expected.shape:
+                raise ArgumentError(
+                    f"{name} has {ours.shape[1]} tokens, and the original {expected.shape[1]}."
+                )
             theirs = expected.to(device).float().log_softmax(-1)
             totals["loss"] += F.nll_loss(ours, window[1:], reduction="sum").item()
             totals["kl"] += (theirs.exp() * (theirs - ours)).masked_fill(theirs.isneginf(), 0).sum().item()

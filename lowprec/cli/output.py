@@ -7,6 +7,7 @@ from typing import Any
 from rich.console import Console
 from rich.progress import Progress
 
+MIB = 2**20
 _PIPE_WIDTH = 160
 
 

@@ -2,6 +2,7 @@
 
 from lowprec.nn.conversion import prepare_qat
 from lowprec.nn.linear import Linear
+from lowprec.nn.parallel import ColumnParallelLinear, RowParallelLinear
 from lowprec.nn.qat import QATLinear
 
-__all__ = ["Linear", "QATLinear", "prepare_qat"]
+__all__ = ["ColumnParallelLinear", "Linear", "QATLinear", "RowParallelLinear", "prepare_qat"]

@@ -1,6 +1,9 @@
 """Replacing a model's linear layers with ours."""
 
+from collections import defaultdict
 from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
+from functools import reduce
 from typing import Any, TypeVar
 
 import torch
@@ -8,15 +11,25 @@ from rich.console import Console
 from rich.progress import track
 
 from lowprec import ops
-from lowprec.errors import ArgumentError
-from lowprec.formats import Format
+from lowprec.backends.reference.numerics import divide
+from lowprec.backends.reference.nvfp4 import global_scale_for
+from lowprec.envconfig.settings import AUTO, forced_backend
+from lowprec.envconfig.state import override, settings
+from lowprec.errors import ArgumentError, suggest
+from lowprec.formats import E4M3_MAX, FP8_AMAX_FLOOR, FP8_MAX, Format
+from lowprec.nn import gptq
+from lowprec.nn.blocks import Walk, block_of
+from lowprec.nn.calibration import Batch, Ranges, batches_of, evaluating
+from lowprec.nn.kv_scales import KVScales
 from lowprec.nn.linear import Linear
 from lowprec.nn.qat import QATLinear
-from lowprec.nn.survey import DEFAULT_SKIP, Survey, conv1d_class, matrix
-from lowprec.ops.quantization import check_method
+from lowprec.nn.siblings import shared_global_scales
+from lowprec.nn.survey import DEFAULT_SKIP, Survey, conv1d_class, log, matrix
 from lowprec.recipes import Recipe, parse_recipe
+from lowprec.tensor import QuantizedTensor
 
 ModelT = TypeVar("ModelT", bound=torch.nn.Module)
+_METHODS = ("nearest", "search", "gptq")
 
 
 def _check_weight(name: str, weight: torch.Tensor) -> None:
@@ -26,38 +39,145 @@ def _check_weight(name: str, weight: torch.Tensor) -> None:
         raise ArgumentError(f"The weight of {name} holds NaN or Inf; mend it, or name the layer in skip.")
 
 
+def check_method(method: str, is_calibrated: bool) -> None:
+    if method not in _METHODS:
+        raise ArgumentError(f"Unknown method {method!r}: {suggest(method, _METHODS)}")
+    if method == "gptq" and not is_calibrated:
+        raise ArgumentError("method 'gptq' needs calibration data; a few thousand tokens will do.")
+
+
+def _own_quantizers(format: Format, method: str) -> AbstractContextManager[Any]:
+    """A weight outlives the flags. AITER's 240 is lost on other chips, and only our own quantizers search."""
+    forced = forced_backend(settings(), "quantize", format)
+    searches = method == "search" and format is Format.NVFP4
+    exempt = forced == "aiter" or (searches and forced not in (None, "triton", "reference"))
+    if not (exempt or settings().vllm_rocm_use_aiter):
+        return nullcontext()
+    return override(vllm_rocm_use_aiter=False, **({"lowprec_backend": AUTO} if exempt else {}))
+
+
+def _progress(items: list[Any], description: str) -> Iterable[Any]:
+    return track(items, description, console=Console(stderr=True))
+
+
 def _swap(model: torch.nn.Module, names: list[str], new: dict[Any, Any]) -> None:
     for name in names:
         old = model.get_submodule(name)
         model.set_submodule(name, new.get(old, old).train(old.training))
 
 
-def _quantize_group(model: torch.nn.Module, names: list[str], recipe: Recipe, method: str) -> None:
-    old: list[Any] = [model.get_submodule(name) for name in names]
-    weight = ops.quantize(matrix(old[0]), recipe.weights, method=method)
-    new = {layer: Linear(weight, layer.bias, recipe.activations) for layer in old}
-    for layer in new.values():
-        layer.qweight = new[old[0]].qweight
-    _swap(model, names, new)
+class _Conversion:
+    """One call of `quantize_model`. A group is the names of the layers that share one weight."""
+
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        recipe: Recipe,
+        method: str,
+        groups: list[list[str]],
+        shares_scales: bool,
+    ) -> None:
+        self.model, self.recipe, self.method, self.groups = model, recipe, method, groups
+        self.input_amax: dict[str, torch.Tensor] = {}
+        weights = {names[0]: matrix(model.get_submodule(names[0])) for names in groups}
+        for name, weight in weights.items():
+            _check_weight(name, weight)
+        shares = recipe.weights is Format.NVFP4 and shares_scales
+        self.global_scales = shared_global_scales(weights) if shares else {}
+
+    def _layers(self, groups: list[list[str]]) -> dict[str, torch.nn.Module]:
+        return {name: self.model.get_submodule(name) for names in groups for name in names}
+
+    def calibrate(self, batches: list[Batch]) -> None:
+        ranges = Ranges(self.model, self._layers(self.groups), batches)
+        if unreached := [names[0] for names in self.groups if not ranges.inputs.keys() & set(names)]:
+            log.warning("No calibration batch reached %s, so it is quantized without.", ", ".join(unreached))
+        self.input_amax = ranges.inputs
+        for name, amax in ranges.kv.items():
+            scales = divide(amax.clamp(min=FP8_AMAX_FLOOR), E4M3_MAX)
+            self.model.get_submodule(name).kv_scales = KVScales(scales[0], scales[1])
+
+    def _static_scale(self, name: str, weight: QuantizedTensor) -> dict[str, torch.Tensor]:
+        amax = self.input_amax.get(name)
+        if amax is not None and self.recipe.activations is Format.NVFP4:
+            return {"input_global_scale": global_scale_for(amax)}
+        if amax is not None and self.recipe.activations is Format.FP8_TENSOR:
+            return {"input_scale": divide(amax.clamp(min=FP8_AMAX_FLOOR), FP8_MAX[weight.data.dtype])}
+        return {}
+
+    def replace(self, names: list[str], hessian: torch.Tensor | None = None) -> None:
+        old: dict[Any, str] = {self.model.get_submodule(name): name for name in names}
+        values, refines = matrix(next(iter(old))), hessian is not None and bool(hessian.trace() > 0)
+        method = "nearest" if refines or self.method == "nearest" else "search"
+        with _own_quantizers(self.recipe.weights, method):
+            weight = ops.quantize(
+                values, self.recipe.weights, global_scale=self.global_scales.get(names[0]), method=method
+            )
+        if refines and hessian is not None:
+            weight = gptq.refine(values, weight, hessian)
+        new = {
+            layer: Linear(weight, layer.bias, self.recipe.activations, **self._static_scale(name, weight))
+            for layer, name in old.items()
+        }
+        for layer in new.values():
+            layer.qweight = new[next(iter(old))].qweight
+        _swap(self.model, names, new)
+
+    def replace_block_by_block(self, batches: list[Batch], description: str) -> None:
+        """Each block sees the inputs that the quantized ones before it give."""
+        blocks = defaultdict(list)
+        for names in self.groups:
+            blocks[block_of(self.model, names[0])].append(names)
+        walk = Walk(self.model, list(blocks), batches)
+        for block in _progress(walk.order, description):
+            hessians = walk.hessians(block, self._layers(blocks[block]))
+            for names in blocks[block]:
+                parts = [hessians.pop(name) for name in names if name in hessians]
+                self.replace(names, reduce(torch.add, parts) if parts else None)
+            walk.advance(block)
+
+
+def convert(
+    model: torch.nn.Module,
+    recipe: str,
+    skip: Iterable[str],
+    method: str,
+    calibration: Iterable[Any] | None,
+    shares_scales: bool,
+) -> None:
+    formats, description = parse_recipe(recipe), f"Quantizing to {recipe}"
+    check_method(method, calibration is not None)
+    survey = Survey(model, formats.weights, skip)
+    conversion = _Conversion(model, formats, method, survey.groups, shares_scales)
+    with evaluating(model):
+        if calibration is not None and survey.groups:
+            batches = batches_of(calibration, next(model.parameters()).device)
+            conversion.calibrate(batches)
+        if method == "gptq" and survey.groups:
+            conversion.replace_block_by_block(batches, description)
+        else:
+            for names in _progress(survey.groups, description):
+                conversion.replace(names)
+    survey.report("quantize_model")
 
 
 def quantize_model(
-    model: ModelT, recipe: str, skip: Iterable[str] = DEFAULT_SKIP, method: str = "nearest"
+    model: ModelT,
+    recipe: str,
+    skip: Iterable[str] = DEFAULT_SKIP,
+    method: str = "search",
+    calibration: Iterable[Any] | None = None,
 ) -> ModelT:
     """Replace the linear layers of `model` with `lowprec.nn.Linear`, in place, and return it.
 
     `skip` holds names or glob patterns of layers, or of modules that contain them. Each layer that is
     left as it was is logged with the reason. Layers are replaced one by one, so that memory is freed on
     the way; after a failure each is whole, quantized or not, and another call finishes the work.
+
+    `calibration` holds batches to call the model with. It gives static activation and KV scales, and
+    `method="gptq"` needs it.
     """
-    formats = parse_recipe(recipe)
-    check_method(method)
-    survey = Survey(model, formats.weights, skip)
-    for names in survey.groups:
-        _check_weight(names[0], matrix(model.get_submodule(names[0])))
-    for names in track(survey.groups, f"Quantizing to {recipe}", console=Console(stderr=True)):
-        _quantize_group(model, names, formats, method)
-    survey.report("quantize_model")
+    convert(model, recipe, skip, method, calibration, shares_scales=method != "nearest")
     return model
 
 

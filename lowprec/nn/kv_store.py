@@ -4,7 +4,8 @@ import torch
 
 from lowprec import ops
 from lowprec.backends.reference.numerics import finite_magnitudes
-from lowprec.formats import FP8_MAX, ceil_div
+from lowprec.formats import E4M3_MAX, FP8_MAX, ceil_div
+from lowprec.nn.kv_scales import KVScales
 from lowprec.nn.masks import Step
 from lowprec.platform import target_of
 
@@ -15,15 +16,21 @@ _LEAST_SCALE = 2.0**-40
 
 
 class KVStore:
-    """Each head's scales are powers of two that grow with its values, so nothing saturates.
+    """Unless the model brings scales, each head's are powers of two that grow with its values.
 
     Growing changes only the exponents of the stored codes.
     """
 
-    def __init__(self, batch: int, kv_heads: int, head_size: int, device: torch.device) -> None:
+    def __init__(
+        self, batch: int, kv_heads: int, head_size: int, device: torch.device, static: KVScales | None
+    ) -> None:
         self.dtype = target_of(device).fp8_dtype
         self.codes = torch.empty(2, batch, 0, kv_heads, head_size, dtype=torch.uint8, device=device)
         self.scales = torch.full((2, kv_heads), _LEAST_SCALE, dtype=torch.float32, device=device)
+        self.is_static = static is not None
+        if static is not None:
+            self.scales[0], self.scales[1] = static.k_scale, static.v_scale
+            self.scales *= E4M3_MAX / FP8_MAX[self.dtype]
 
     def select(self, rows: torch.Tensor) -> None:
         self.codes = self.codes[:, rows.to(self.codes.device)].contiguous()
@@ -46,7 +53,7 @@ class KVStore:
         self, query: torch.Tensor, pair: torch.Tensor, step: Step, softmax_scale: float | None
     ) -> torch.Tensor:
         """`pair` is the keys and values of the real new tokens, [2, tokens, KV heads, head size]."""
-        if len(query):
+        if len(query) and not self.is_static:
             self._fit_scales(pair)
         self._make_room(step.longest)
         _, batch, room, *head = self.codes.shape

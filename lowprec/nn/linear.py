@@ -58,7 +58,7 @@ class Linear(ExactBuffers):
         for name, scale in (("input_scale", input_scale), ("input_global_scale", input_global_scale)):
             kept = None if scale is None else checks.as_scale(name, scale, (), weight.device).clone()
             self.register_buffer(name, kept)
-        self._scaled_for = self._input_fp8_dtype()
+        self._scaled_for = self.input_fp8_dtype()
 
     @classmethod
     def from_linear(cls, layer: torch.nn.Linear, recipe: str) -> "Linear":
@@ -72,7 +72,7 @@ class Linear(ExactBuffers):
     def weight(self) -> QuantizedTensor:
         return self.qweight.tensor()
 
-    def _input_fp8_dtype(self) -> torch.dtype:
+    def input_fp8_dtype(self) -> torch.dtype:
         data = self.qweight.data
         return data.dtype if data.dtype in FP8_DTYPES else target_of(data.device).fp8_dtype
 
@@ -82,9 +82,9 @@ class Linear(ExactBuffers):
         self._scaled_for = new
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
-        old = self._scaled_for or self._input_fp8_dtype()
+        old = self._scaled_for or self.input_fp8_dtype()
         super()._apply(fn, recurse)
-        self._rescale_input(old, self._input_fp8_dtype())
+        self._rescale_input(old, self.input_fp8_dtype())
         return self
 
     def _load_from_state_dict(
@@ -95,7 +95,7 @@ class Linear(ExactBuffers):
         if has_fp8_weight and isinstance(data, torch.Tensor) and data.dtype in FP8_DTYPES:
             assign = local_metadata.get("assign_to_params_buffers", False)
             new = self.qweight.fp8_dtype_after_load(data, assign)
-            self._rescale_input(self._scaled_for or self._input_fp8_dtype(), new)
+            self._rescale_input(self._scaled_for or self.input_fp8_dtype(), new)
             if isinstance(scale, torch.Tensor):
                 state_dict[prefix + "input_scale"] = _rescaled(scale, data.dtype, new)
         super()._load_from_state_dict(state_dict, prefix, local_metadata, *arguments)

@@ -59,7 +59,8 @@ class PagedCache(Cache):  # type: ignore[misc]
         self, key: torch.Tensor, value: torch.Tensor, layer_idx: int, *args: Any, **kwargs: Any
     ) -> Any:
         self.layers.extend(_Layer() for _ in range(layer_idx + 1 - len(self.layers)))
-        return (_NewTokens(self, self.layers[layer_idx], key, value),) * 2
+        layer = self.layers[layer_idx]
+        return (_NewTokens(self, layer, layer.positions, key, value),) * 2
 
     def batch_select_indices(self, indices: torch.Tensor) -> None:
         if self._is_real is not None:
@@ -92,21 +93,30 @@ class PagedCache(Cache):  # type: ignore[misc]
         return step
 
 
+def _unreadable(use: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"The model uses its cached keys ({use}), which only lowprec's attention can read. Use the model "
+        "that fp8_cache was given, with the attention that it set; if you did, this model cannot."
+    )
+
+
 @dataclass
 class _NewTokens:
     cache: PagedCache
     layer: _Layer
+    past: int  # layers that share keys pass the same tokens again
     key: torch.Tensor
     value: torch.Tensor
 
     def __getattr__(self, name: str) -> NoReturn:
-        raise UnsupportedError(
-            f"The model reads .{name} of its cached keys, which only lowprec's attention can read. Use the "
-            "model that fp8_cache was given, with the attention that it set; if you did, this model cannot."
-        )
+        raise _unreadable(name)
 
     def __getitem__(self, index: Any) -> NoReturn:
-        self.__getattr__("__getitem__")
+        raise _unreadable("indexing")
+
+    @classmethod
+    def __torch_function__(cls, function: Any, *arguments: Any, **options: Any) -> NoReturn:
+        raise _unreadable(function.__name__)
 
 
 def _attention(
@@ -114,16 +124,22 @@ def _attention(
 ) -> tuple[torch.Tensor, None]:
     if not isinstance(key, _NewTokens):
         return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
-    cache, layer, key, value = key.cache, key.layer, key.key, key.value
+    cache, layer, past, key, value = key.cache, key.layer, key.past, key.key, key.value
+    is_causal = (
+        getattr(module, "is_causal", True) if options.get("is_causal") is None else options["is_causal"]
+    )
     lacking = {name: options.get(name) is not None for name in _UNSUPPORTED_OPTIONS} | {
         "dropout": options.get("dropout"),
-        "attention in both directions": not getattr(module, "is_causal", True),
+        "attention in both directions": not is_causal,
+        "queries that are not the new tokens": query.shape[2] != key.shape[2],
         "keys and values of different sizes": key.shape != value.shape,
     }
     if names := [name for name, asked in lacking.items() if asked]:
         raise UnsupportedError(f"The FP8 cache does not implement {', '.join(names)}; use another cache.")
-    step, (batch, kv_heads, new, head_size) = cache.step(attention_mask, layer.positions, key), key.shape
-    layer.store = layer.store or KVStore(batch, kv_heads, head_size, key.device)
+    step, (batch, kv_heads, new, head_size) = cache.step(attention_mask, past, key), key.shape
+    layer.store = layer.store or KVStore(
+        batch, kv_heads, head_size, key.device, getattr(module, "kv_scales", None)
+    )
     pair, query = torch.stack((key, value)).detach().transpose(2, 3), query.transpose(1, 2)
     if len(step.rows) == batch * new:
         out = layer.store.attend(query.flatten(0, 1), pair.flatten(1, 2), step, options.get("scaling"))
@@ -132,7 +148,7 @@ def _attention(
         out[real] = layer.store.attend(
             query[real], pair[:, step.rows, step.columns], step, options.get("scaling")
         )
-    layer.positions += new
+    layer.positions = past + new
     return out.view(query.shape), None
 
 

@@ -31,7 +31,7 @@ def matrix(layer: Any) -> torch.Tensor:
     return layer.weight.t() if conv1d_class(layer) else layer.weight
 
 
-def _matches(name: str, patterns: Iterable[str]) -> bool:
+def matches(name: str, patterns: Iterable[str]) -> bool:
     """Whether a pattern fits some run of whole parts of the dotted name."""
     return any(fnmatchcase(f".{name}.", f"*.{pattern}.*") for pattern in patterns)
 
@@ -62,7 +62,7 @@ def _obstacle(layer: Any, parent: torch.nn.Module, format: Format) -> str | None
     return None
 
 
-def _kept_in_float32(model: torch.nn.Module) -> list[str]:
+def kept_in_float32(model: torch.nn.Module) -> list[str]:
     """Layers that overflow in a float16 transformers model. It widens their input only for a plain weight."""
     return [
         pattern
@@ -89,7 +89,7 @@ class Survey:
         self.groups = self._by_weight(model, self._candidates(model, format))
 
     def _candidates(self, model: torch.nn.Module, format: Format) -> dict[str, Any]:
-        layers, in_float32 = {}, _kept_in_float32(model)
+        layers, in_float32 = {}, kept_in_float32(model)
         for name, module in model.named_modules(remove_duplicate=False):
             if not (isinstance(module, torch.nn.Linear | Linear) or conv1d_class(module)):
                 # Fused experts, for one, can be most of a model.
@@ -99,9 +99,9 @@ class Survey:
                 self.skipped |= {
                     full: "it is not in a linear layer" for full, weight in others if weight.ndim > 1
                 }
-            elif _matches(name, self.patterns):
+            elif matches(name, self.patterns):
                 self.skipped[name] = "skip names it"
-            elif _matches(name, in_float32):
+            elif matches(name, in_float32):
                 self.skipped[name] = "the model keeps it in float32"
             elif reason := _obstacle(module, model.get_submodule(name.rpartition(".")[0]), format):
                 self.skipped[name] = reason
@@ -130,7 +130,7 @@ class Survey:
         for reason, names in by_reason.items():
             log.warning("%s skipped %s: %s.", function, ", ".join(names), reason)
         for pattern in self.patterns:
-            if pattern not in DEFAULT_SKIP and not any(_matches(name, [pattern]) for name in self.skipped):
+            if pattern not in DEFAULT_SKIP and not any(matches(name, [pattern]) for name in self.skipped):
                 log.warning("%s: %r in skip matches no linear layer.", function, pattern)
         count = sum(map(len, self.groups))
         log.log(logging.INFO if count else logging.WARNING, "%s replaced %d layers.", function, count)

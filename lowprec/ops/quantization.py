@@ -17,7 +17,7 @@ from lowprec.ops.library import define, is_traced
 from lowprec.platform import Target, pretended_target, real_target
 from lowprec.tensor import QuantizedTensor, check_nvfp4_width, nvfp4_tensor
 
-METHODS = ("nearest",)
+METHODS = ("nearest", "search")
 
 
 class Request(NamedTuple):
@@ -29,19 +29,27 @@ class Request(NamedTuple):
     fp8_dtype: torch.dtype | None  # None: the real device's
     group_size: int | None
     gated: bool
+    searches: bool = False
 
     def shape(self, x: torch.Tensor) -> tuple[int, ...]:
         return _values_shape(x, self.gated)
 
 
-REQUEST_SCHEMA = "Tensor? scale, str? format, str? layout, ScalarType? fp8_dtype, int? group, bool? gated"
+REQUEST_SCHEMA = (
+    "Tensor? scale, str? format, str? layout, ScalarType? fp8_dtype, int? group, bool? gated, "
+    "bool? searches=False"
+)
 
 
 def _values_shape(x: torch.Tensor, gated: bool) -> tuple[int, ...]:
     return (*x.shape[:-1], x.shape[-1] // 2 if gated else x.shape[-1])
 
 
-def check_method(method: str) -> None:
+def _check_method(method: str) -> None:
+    if method == "gptq":
+        raise ArgumentError(
+            "method 'gptq' needs a layer's inputs; pass it to quantize_model, with calibration."
+        )
     if method not in METHODS:
         raise ArgumentError(f"Unknown method {method!r}: {suggest(method, METHODS)}")
 
@@ -63,7 +71,7 @@ def checked_request(
     format = parse_format(format)
     checks.check_float_tensor("x", x)
     check_layout(layout, format)
-    check_method(method)
+    _check_method(method)
     group_size = resolve_group_size(format, group_size)
     if gated and x.shape[-1] % 2:
         raise ArgumentError(
@@ -88,14 +96,24 @@ def checked_request(
             checks.check_fp8_dtype("fp8_dtype", fp8_dtype)
         elif (pretended := pretended_target(x.device)) is not None:
             fp8_dtype = pretended.fp8_dtype
-    return Request(given, format.value, layout, fp8_dtype, group_size, gated)
+    return Request(
+        given,
+        format.value,
+        layout,
+        fp8_dtype,
+        group_size,
+        gated,
+        method == "search" and format is Format.NVFP4,
+    )
 
 
 def quantize_problem(target: Target, x: torch.Tensor, request: Request) -> QuantizeProblem:
-    given, format, layout, fp8_dtype, group_size, gated = request
+    given, format, layout, fp8_dtype, group_size, gated, searches = request
     stored = torch.uint8 if format == Format.NVFP4 else fp8_dtype or target.fp8_dtype
     result = Operand(parse_format(format), stored, layout, group_size)
-    return QuantizeProblem(x.device, target, x.dtype, result, request.shape(x)[-1], given is not None, gated)
+    return QuantizeProblem(
+        x.device, target, x.dtype, result, request.shape(x)[-1], given is not None, gated, searches=searches
+    )
 
 
 def run_quantize(x: torch.Tensor, request: Request) -> QuantizedTensor:
@@ -129,7 +147,8 @@ def quantize(
 ) -> QuantizedTensor:
     """Quantize `x` along its last dimension. The result is detached, and shares no memory with the arguments.
 
-    Scales are computed from `x` unless given: `global_scale` for NVFP4, `scale` for FP8.
+    Scales are computed from `x` unless given: `global_scale` for NVFP4, `scale` for FP8. With
+    `method="search"`, each NVFP4 block gets the nearby scale with the least squared error.
     """
     options: dict[str, Any] = {
         "layout": layout,

@@ -20,7 +20,7 @@ class PlannedFor(Implementation):
 
     def __init__(self, implementation, arch):
         self.implementation, self.target = implementation, parse_target(arch)
-        self.operation = implementation.operation
+        self.operation, self.searches = implementation.operation, getattr(implementation, "searches", False)
 
     def why_not(self, problem, settings):
         return self.implementation.why_not(problem._replace(target=self.target), settings)

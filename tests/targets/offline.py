@@ -64,6 +64,7 @@ def cases(target):
         quantizer(target, x, "nvfp4", gated=True, layout="128x4_shuffled"),
         (x, None),
     )
+    yield "quantize nvfp4 search", quantizer(target, x, "nvfp4", method="search"), (x, None)
     yield "silu_mul_quantize fp8_group", quantizer(target, x, "fp8_group", gated=True), (x, None)
     for format in lowprec.Format:
         yield f"quantize {format}", quantizer(target, x, format), (x, None)

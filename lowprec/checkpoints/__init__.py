@@ -1,0 +1,6 @@
+"""Reading and writing quantized checkpoints. transformers and safetensors are imported at the first use."""
+
+from lowprec.checkpoints.loading import load
+from lowprec.checkpoints.saving import save
+
+__all__ = ["load", "save"]

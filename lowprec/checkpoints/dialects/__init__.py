@@ -1,0 +1,55 @@
+"""The table of checkpoint dialects, by `quant_method`."""
+
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from lowprec.checkpoints.dialects.base import Dialect, Unquantized
+from lowprec.checkpoints.dialects.compressed_tensors import CompressedTensors
+from lowprec.checkpoints.dialects.fp8 import Fp8
+from lowprec.checkpoints.dialects.modelopt import ModelOpt
+from lowprec.checkpoints.dialects.quark import Quark
+from lowprec.checkpoints.files import CONFIG, read_json
+from lowprec.errors import ArgumentError
+
+DIALECTS: dict[str, type[Dialect]] = {
+    "compressed-tensors": CompressedTensors,
+    "modelopt": ModelOpt,
+    "fp8": Fp8,
+    "quark": Quark,
+}
+_FIELD, _MODELOPT_FILE = "quantization_config", "hf_quant_config.json"
+
+
+def _validated(kind: type[Dialect], section: Any, file: Path, field: str) -> Dialect:
+    try:
+        return kind.model_validate(section)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        place, cause = ".".join(map(str, (field, *fault["loc"]))), fault["msg"].removeprefix("Value error, ")
+        if fault["type"] == "missing":
+            raise ArgumentError(f"{file}: {place} is missing.") from None
+        value = "" if fault["type"] == "value_error" else f" is {fault['input']!r:.80}"
+        raise ArgumentError(f"{file}: {place}{value}, which lowprec cannot load: {cause}.") from None
+
+
+def dialect_of(folder: Path, config: dict[str, Any]) -> Dialect:
+    file, nested = folder / CONFIG, config.get("text_config")
+    section = (
+        config.get(_FIELD)
+        or config.get("compression_config")
+        or (isinstance(nested, dict) and nested.get(_FIELD))
+    )
+    if not section:
+        if not (file := folder / _MODELOPT_FILE).is_file():
+            return Unquantized()
+        return _validated(ModelOpt, read_json(file).get("quantization"), file, "quantization")
+    if not isinstance(section, dict):
+        raise ArgumentError(f"{file}: {_FIELD} must be an object, not {section!r:.80}.")
+    method = section.get("quant_method") or ("modelopt" if "quant_algo" in section else None)
+    if not isinstance(method, str) or method not in DIALECTS:
+        raise ArgumentError(
+            f"{file}: {_FIELD}.quant_method is {method!r}, but lowprec reads {', '.join(DIALECTS)}."
+        )
+    return _validated(DIALECTS[method], section, file, _FIELD)

@@ -1,0 +1,168 @@
+"""compressed-tensors, as llm-compressor writes it and as we do."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, PositiveInt, model_validator
+
+from lowprec.checkpoints.dialects.base import Dialect, Layer, Names, Patterns, Scheme, absent, matches_exactly
+from lowprec.formats import FP8_BLOCK, NVFP4_BLOCK, Format
+
+_NVFP4_FORMAT, _FP8_FORMAT, _FP8_WEIGHTS_FORMAT, _MIXED_FORMAT = (
+    "nvfp4-pack-quantized",
+    "float-quantized",
+    "naive-quantized",
+    "mixed-precision",
+)
+_Packing = Literal["nvfp4-pack-quantized", "float-quantized", "naive-quantized", "mixed-precision"]
+_WEIGHTS = {
+    "tensor": Format.FP8_TENSOR,
+    "channel": Format.FP8_TOKEN,
+    "group": Format.FP8_GROUP,
+    "block": Format.FP8_BLOCK,
+}
+_INPUTS = {"tensor": Format.FP8_TENSOR, "token": Format.FP8_TOKEN, "group": Format.FP8_GROUP}
+
+
+class _Numbers(BaseModel):
+    type: Literal["float"]
+    num_bits: Literal[4, 8]
+    strategy: str = "tensor"
+    symmetric: Literal[True] = True
+    dynamic: Literal[True, False, "local"] = False
+    group_size: PositiveInt | None = None
+    block_structure: Annotated[
+        tuple[PositiveInt, PositiveInt] | None,
+        BeforeValidator(lambda value: value.split("x") if isinstance(value, str) else value),
+    ] = None
+    actorder: Literal["weight", "static", False] | None = None
+
+    def format(self, strategies: Mapping[str, Format]) -> Format:
+        if self.num_bits == 4 and (self.strategy, self.group_size) == ("tensor_group", NVFP4_BLOCK):
+            return Format.NVFP4
+        if self.num_bits == 4 or self.strategy not in strategies:
+            raise ValueError(
+                f"it has {self.num_bits} bits with strategy {self.strategy!r} and group_size "
+                f"{self.group_size}"
+            )
+        return strategies[self.strategy]
+
+
+class _Group(BaseModel):
+    targets: Patterns
+    weights: _Numbers
+    input_activations: _Numbers | None = None
+    output_activations: Annotated[Any, absent("quantized outputs")] = None
+    format: _Packing | None = None
+
+    @model_validator(mode="after")
+    def _has_a_scheme(self) -> "_Group":
+        self.scheme()
+        return self
+
+    def scheme(self) -> Scheme:
+        weights, inputs = self.weights.format(_WEIGHTS), self.input_activations
+        block = {
+            Format.FP8_BLOCK: self.weights.block_structure,
+            Format.FP8_GROUP: (1, self.weights.group_size or 0),
+        }.get(weights)
+        if weights in (Format.FP8_BLOCK, Format.FP8_GROUP) and not (block and block[1]):
+            raise ValueError("its weights lack their block_structure or group_size")
+        if inputs is None:
+            return Scheme(weights, block=block)
+        activations, static = inputs.format(_INPUTS), inputs.dynamic is not True
+        if static and activations not in (Format.NVFP4, Format.FP8_TENSOR):
+            raise ValueError(f"its input_activations are static with strategy {inputs.strategy!r}")
+        if activations is Format.FP8_GROUP and inputs.group_size != (block[1] if block else FP8_BLOCK):
+            raise ValueError(f"its input_activations have group_size {inputs.group_size}, unlike its weights")
+        return Scheme(weights, activations, static, block)
+
+
+class _Cache(BaseModel):
+    type: Literal["float"]
+    num_bits: Literal[8]
+    strategy: Literal["tensor", "attn_head"] = "tensor"
+    symmetric: Literal[True] = True
+    dynamic: bool = False
+
+
+class _Sparsity(BaseModel):
+    format: Literal["dense"] = "dense"
+
+
+class CompressedTensors(Dialect):
+    title = "compressed-tensors"
+    names = Names(nvfp4_codes="weight_packed")
+
+    config_groups: Annotated[dict[str, _Group], BeforeValidator(lambda value: {} if value is None else value)]
+    ignore: Patterns = []
+    kv_cache_scheme: _Cache | None = None
+    transform_config: Annotated[Any, absent("rotations")] = None
+    sparsity_config: _Sparsity | None = None
+    moe_sparsity_config: Annotated[Any, absent("sparse experts")] = None
+    format: _Packing | Literal["dense"] | None = None
+
+    def scheme_of(self, layer: Layer) -> Scheme | None:
+        """A layer's own name goes before a regular expression, and that before its class."""
+
+        def rank(pattern: str) -> int | None:
+            if any(matches_exactly(pattern, name) for name in layer.names):
+                return int(pattern.startswith("re:"))
+            return 2 if pattern in layer.classes else None
+
+        if any(rank(pattern) is not None for pattern in self.ignore):
+            return None
+        groups = {target: group for group in self.config_groups.values() for target in group.targets}
+        fitting = [(place, target) for target in groups if (place := rank(target)) is not None]
+        return groups[min(fitting)[1]].scheme() if fitting else None
+
+    def has_fp8_cache(self) -> bool:
+        return self.kv_cache_scheme is not None and not self.kv_cache_scheme.dynamic
+
+
+def _numbers(
+    format: Format, strategies: Mapping[str, Format], dynamic: bool | str, **extent: Any
+) -> dict[str, Any]:
+    common = {"type": "float", "symmetric": True, "dynamic": dynamic}
+    if format is Format.NVFP4:
+        blocks = {"strategy": "tensor_group", "group_size": NVFP4_BLOCK, "scale_dtype": "torch.float8_e4m3fn"}
+        return common | {"num_bits": 4} | blocks
+    strategy = next(name for name, each in strategies.items() if each is format)
+    return common | {"num_bits": 8, "strategy": strategy} | extent.get(strategy, {})
+
+
+def _group(scheme: Scheme, targets: list[str]) -> dict[str, Any]:
+    weights, activations, static, block = scheme
+    groups = {"group_size": block[1] if block else FP8_BLOCK}
+    dynamic = "local" if static and activations is Format.NVFP4 else not static
+    is_w8a8 = activations not in (None, Format.NVFP4)
+    return {
+        "targets": targets,
+        "format": _NVFP4_FORMAT
+        if weights is Format.NVFP4
+        else _FP8_FORMAT
+        if is_w8a8
+        else _FP8_WEIGHTS_FORMAT,
+        # Without a scale_dtype, readers round FP8's scales to the model's type.
+        "weights": {"scale_dtype": "torch.float32"}
+        | _numbers(weights, _WEIGHTS, False, group=groups, block={"block_structure": block}),
+        "input_activations": activations and _numbers(activations, _INPUTS, dynamic, group=groups),
+        "output_activations": None,
+    }
+
+
+def describe(
+    targets: Mapping[Scheme, list[str]], ignore: list[str], cache_strategy: str | None
+) -> dict[str, Any]:
+    """The `quantization_config` for these layers."""
+    groups = [_group(scheme, names) for scheme, names in targets.items()]
+    formats = {group["format"] for group in groups}
+    cache = {"type": "float", "num_bits": 8, "strategy": cache_strategy, "symmetric": True, "dynamic": False}
+    return {
+        "quant_method": CompressedTensors.title,
+        "format": formats.pop() if len(formats) == 1 else _MIXED_FORMAT,
+        "quantization_status": "compressed",
+        "config_groups": {f"group_{index}": group for index, group in enumerate(groups)},
+        "ignore": ignore,
+        "kv_cache_scheme": cache if cache_strategy else None,
+    }

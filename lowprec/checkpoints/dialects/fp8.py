@@ -1,0 +1,36 @@
+"""The `fp8` method: DeepSeek's and Qwen's blocks, and AutoFP8's scale for each tensor."""
+
+from typing import Literal
+
+from pydantic import PositiveInt
+
+from lowprec.checkpoints.dialects.base import Dialect, Layer, Names, Patterns, Scheme, matches_within
+from lowprec.formats import Format
+
+
+class Fp8(Dialect):
+    title = "fp8"
+    # weight_scale_inv multiplies, whatever its name says.
+    names = Names(scale=("weight_scale_inv", "weight_scale"), input_scale=("input_scale", "activation_scale"))
+    omits_exemptions = True
+
+    fmt: Literal["e4m3"] = "e4m3"
+    activation_scheme: Literal["dynamic", "static"] = "dynamic"
+    weight_block_size: tuple[PositiveInt, PositiveInt] | None = None
+    modules_to_not_convert: Patterns = []
+    ignored_layers: Patterns = []
+    scale_fmt: Literal["float", "ue8m0"] | None = None
+    expert_dtype: Literal["fp8"] | None = None
+    kv_cache_scheme: Literal["static"] | None = None
+
+    def scheme_of(self, layer: Layer) -> Scheme | None:
+        if "Linear" not in layer.classes or matches_within(
+            self.modules_to_not_convert + self.ignored_layers, layer
+        ):
+            return None
+        static, block = self.activation_scheme == "static", self.weight_block_size
+        activations = Format.FP8_TENSOR if static or block is None else Format.FP8_GROUP
+        return Scheme(Format.FP8_BLOCK if block else Format.FP8_TENSOR, activations, static, block)
+
+    def has_fp8_cache(self) -> bool:
+        return self.kv_cache_scheme is not None

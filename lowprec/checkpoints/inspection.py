@@ -1,0 +1,86 @@
+"""What a checkpoint holds and what is wrong with it, with no model built."""
+
+import os
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from lowprec.checkpoints import layers
+from lowprec.checkpoints.dialects import dialect_of
+from lowprec.checkpoints.dialects.base import Dialect, Layer, Scheme
+from lowprec.checkpoints.files import CONFIG, Tensors, folder_of, read_json
+from lowprec.errors import ArgumentError
+from lowprec.formats import Format
+from lowprec.nn import siblings
+
+_PLAIN, _CACHE = "not quantized", "KV scales"
+_CACHE_SCALES = ("k_scale", "v_scale", "kv_scale", "output_scale")
+
+
+@dataclass
+class Part:
+    format: str
+    layers: list[str] = field(default_factory=list)
+    values: int = 0
+    nbytes: int = 0
+
+
+@dataclass
+class Inspection:
+    dialect: str
+    parts: list[Part]
+    faults: list[str]  # `load` refuses these
+    notes: list[str]
+
+
+def _scheme(dialect: Dialect, tensors: Tensors, prefix: str) -> Scheme | None:
+    if not layers.is_quantized(tensors, prefix, dialect.names):
+        return None
+    if scheme := dialect.scheme_of(Layer((prefix,))):
+        return scheme
+    name = layers.first_of(tensors, prefix, (dialect.names.nvfp4_codes, "weight", *dialect.names.scale))
+    raise tensors.error(name, f"is quantized, but {CONFIG} does not say how")
+
+
+def _stored_layer(dialect: Dialect, tensors: Tensors, prefix: str, scheme: Scheme) -> layers.StoredLayer:
+    is_nvfp4 = scheme.weights is Format.NVFP4
+    codes = f"{prefix}.{dialect.names.nvfp4_codes if is_nvfp4 else 'weight'}"
+    if (stored := tensors.read(codes)).ndim != 2:
+        raise tensors.error(codes, f"has shape {tuple(stored.shape)}, and is no matrix")
+    return layers.read_layer(
+        tensors, prefix, dialect.names, scheme, (len(stored), stored.shape[1] * (1 + is_nvfp4))
+    )
+
+
+def inspect(source: str | os.PathLike[str]) -> Inspection:
+    folder = folder_of(source)
+    dialect, tensors = dialect_of(folder, read_json(folder / CONFIG)), Tensors(folder)
+    modules, faults, dynamic = defaultdict(list), [], []
+    parts: dict[str, Part] = {}
+    global_scales: dict[str, float] = {}
+    for name in sorted(tensors.entries):
+        prefix, _, own = name.rpartition(".")
+        modules[name if own in _CACHE_SCALES else prefix].append(name)
+    for prefix, names in modules.items():
+        kind, values = _PLAIN, sum(tensors.entries[name].values for name in names)
+        try:
+            if prefix.endswith(_CACHE_SCALES):
+                kind = _CACHE
+                layers.read_scale(tensors, prefix, (values,))
+            elif scheme := _scheme(dialect, tensors, prefix):
+                kind = str(scheme)
+                weight, input_scale = _stored_layer(dialect, tensors, prefix, scheme)
+                values = weight.shape.numel()
+                dynamic += [prefix] if scheme.static and input_scale is None else []
+                global_scales |= {} if weight.global_scale is None else {prefix: float(weight.global_scale)}
+        except ArgumentError as error:
+            faults.append(str(error))
+        part = parts.setdefault(kind, Part(kind))
+        part.layers.append(prefix)
+        part.values += values
+        part.nbytes += sum(tensors.entries[name].nbytes for name in names)
+    notes = [f"{name} has no input scale, so it is scaled dynamically." for name in dynamic]
+    notes += [
+        f"{', '.join(family)} have different global scales, which vLLM merges wrongly."
+        for family in siblings.mismatched(global_scales)
+    ]
+    return Inspection(dialect.title, list(parts.values()), faults, notes)

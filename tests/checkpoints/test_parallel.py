@@ -1,0 +1,41 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+import lowprec
+from tests.checkpoints.conftest import SAMPLES
+from tests.checkpoints.test_save import quantized, tied_qwen
+from tests.test_package import python
+
+
+def test_two_processes_give_the_result_of_one(tmp_path):
+    model = quantized("nvfp4_w4a4", tied_qwen, skip=("o_proj", "v_proj"))
+    for name, parameter in model.named_parameters():
+        parameter.data += torch.randn_like(parameter) * name.endswith("bias")
+    lowprec.save(model, tmp_path / "qwen")
+
+    def run(rank):
+        return python(
+            "-m",
+            "tests.checkpoints.ranks",
+            rank,
+            tmp_path / "store",
+            tmp_path / "qwen",
+            GLOO_SOCKET_IFNAME="lo",
+        )
+
+    with ThreadPoolExecutor(2) as pool:
+        for result in pool.map(run, "01"):
+            assert result.returncode == 0, result.stderr[-3000:]
+
+
+def test_without_a_process_group_the_error_says_how_to_start():
+    with pytest.raises(lowprec.LowprecError, match="torchrun"):
+        lowprec.load(SAMPLES / "ct-nvfp4", tensor_parallel=True)
+
+
+def test_heads_that_the_ranks_cannot_share_are_named(monkeypatch):
+    monkeypatch.setattr(lowprec.checkpoints.tensor_parallel, "place_in", lambda group: (0, 3))
+    with pytest.raises(ValueError, match=r"num_attention_heads is \d+, which 3 ranks"):
+        lowprec.load(SAMPLES / "ct-nvfp4", tensor_parallel=True)

@@ -1,0 +1,167 @@
+"""quantize_model's methods, and what it takes from calibration."""
+
+import copy
+import weakref
+
+import pytest
+import torch
+from torch import nn
+
+import lowprec
+from lowprec.nn import Linear, blocks, gptq
+from tests.support import DEVICE, FP32, NAN, assert_same_bytes, every_recipe, gaussian
+from tests.test_quantize_model import quantized_names, stack
+from tests.tiny_models import tiny_gpt2, tiny_llama
+
+Q = "model.layers.0.self_attn.q_proj"
+
+
+def correlated(rows, width=96):
+    generator = torch.Generator().manual_seed(1)
+    mixing = torch.randn(width, width, generator=generator) * torch.logspace(0, -2, width)[:, None]
+    return (torch.randn(rows, width) @ mixing).to(DEVICE)
+
+
+def linear_layout(layer):
+    return layer.weight.with_layout("linear")
+
+
+def test_search_is_the_default_and_nearest_keeps_its_bytes():
+    model = stack(1)
+    for options, method in (({}, "search"), ({"method": "nearest"}, "nearest")):
+        (layer,) = lowprec.quantize_model(copy.deepcopy(model), "nvfp4_w4a16", **options)
+        assert_same_bytes(linear_layout(layer), lowprec.quantize(model[0].weight, "nvfp4", method=method))
+
+
+def test_a_search_traces_and_goes_round_a_backend_that_lacks_it(register):
+    class Nearest(lowprec.Quantizer):
+        why_not, plan = (lambda *arguments: []), None
+
+    x = gaussian(4, 64)
+    expected = lowprec.quantize(x, "nvfp4", method="search")
+    compiled = torch.compile(
+        lambda x: lowprec.quantize(x, "nvfp4", method="search"), backend="aot_eager", fullgraph=True
+    )
+    register("mine", Nearest())
+    assert_same_bytes(compiled(x), expected)
+    with lowprec.override(lowprec_backend="quantize=mine"):
+        with pytest.raises(lowprec.LowprecError, match="does not implement method='search'"):
+            lowprec.quantize(x, "nvfp4", method="search")
+        assert quantized_names(lowprec.quantize_model(stack(1), "nvfp4_w4a16")) == ["0"]
+
+
+def test_layers_that_vllm_joins_share_a_global_scale():
+    model = lowprec.quantize_model(tiny_llama(), "nvfp4_w4a16")
+    scales = [float(module.weight.global_scale) for module in model.modules() if isinstance(module, Linear)]
+    assert [scales.index(scale) for scale in scales] == [0, 0, 0, 3, 4, 4, 6]
+
+
+@pytest.mark.parametrize(
+    ("recipe", "width"), [("nvfp4_w4a16", 160), ("fp8_w8a16", 150), ("fp8_w8a8_block", 160)]
+)
+def test_gptq_lowers_the_error_on_inputs_that_it_has_not_seen(recipe, width):
+    model, unseen = nn.Sequential(nn.Linear(width, 40)).to(DEVICE), correlated(200, width)
+
+    def error(**options):
+        (layer,) = lowprec.quantize_model(copy.deepcopy(model), recipe, **options)
+        return (unseen @ (layer.weight.dequantize() - model[0].weight).t()).norm()
+
+    assert error(method="gptq", calibration=(correlated(100, width) for _ in range(5))) < 0.7 * error()
+
+
+class Residual(nn.Module):
+    """Optionally with a connection that skips from the first block to the end."""
+
+    def __init__(self, skips):
+        super().__init__()
+        self.first, self.unused, self.last = nn.Linear(96, 32), nn.Linear(32, 32), nn.Linear(32, 16)
+        self.blocks, self.skips = (
+            nn.ModuleList(nn.Sequential(nn.Linear(32, 32), nn.Dropout(), nn.Tanh()) for _ in range(4)),
+            skips,
+        )
+
+    def forward(self, x, gain=1.0):
+        outputs = [self.first(x) * gain]
+        for block in self.blocks:
+            outputs.append(block(outputs[-1]))
+        return self.last(outputs[-1].add_(outputs[1] * self.skips))
+
+
+@pytest.mark.parametrize("skips", [0, 1])
+def test_each_block_sees_what_the_quantized_ones_before_it_give(monkeypatch, caplog, skips):
+    model, x, seen, refine = Residual(skips).to(DEVICE), correlated(50), [], gptq.refine
+    monkeypatch.setattr(gptq, "refine", lambda *arguments: seen.append(arguments[2]) or refine(*arguments))
+    lowprec.quantize_model(
+        model, "nvfp4_w4a16", method="gptq", calibration=[x[:10], (x[10:20],), {"x": x[20:]}]
+    )
+    assert all(module.training for module in model.modules())
+    assert len(quantized_names(model)) == 7 and "No calibration batch reached unused" in caplog.text
+    inputs = []
+    for module in model.modules():
+        module.register_forward_pre_hook(
+            lambda layer, args: inputs.append(args[0]) if isinstance(layer, Linear) else None
+        )
+    model.eval()(x)
+    for hessian, given in zip(seen, inputs, strict=True):
+        torch.testing.assert_close(hessian, given.t() @ given, rtol=1e-3, atol=1e-2)
+
+
+def test_work_and_memory_do_not_grow_with_the_depth(monkeypatch):
+    model, alive, most, calls = stack(12), weakref.WeakValueDictionary(), [], []
+    passes, forward = blocks.Walk._passes, Linear.forward
+
+    def counted(walk, *arguments):
+        outputs = passes(walk, *arguments)
+        alive.update({id(output): output for output in outputs})
+        most.append(len(alive))
+        return outputs
+
+    monkeypatch.setattr(blocks.Walk, "_passes", counted)
+    monkeypatch.setattr(Linear, "forward", lambda *arguments: calls.append(1) or forward(*arguments))
+    lowprec.quantize_model(model, "fp8_w8a16", method="gptq", calibration=[gaussian(9, 32, dtype=FP32)])
+    assert max(most) <= 2 and len(calls) == 11
+
+
+@every_recipe
+@pytest.mark.parametrize("build", [tiny_llama, tiny_gpt2])
+def test_calibration_gives_static_scales_where_the_recipe_has_them(recipe, build):
+    model, tokens = build().to(DEVICE), torch.randint(256, (2, 20))
+    keys = model(tokens.to(DEVICE)).past_key_values.layers[0].keys.detach()
+    lowprec.quantize_model(model, recipe, method="gptq", calibration=[tokens])
+    state = model.state_dict()
+    (k_scale,) = (scale for name, scale in state.items() if name.endswith("k_scale"))
+    assert float(k_scale) == pytest.approx(float(keys.abs().max()) / 448, rel=1e-5)
+    expected = {"nvfp4_w4a4": {"input_global_scale"}, "fp8_w8a8_tensor": {"input_scale"}}.get(recipe, set())
+    assert {name.rpartition(".")[2] for name in state if ".input_" in name and "norm" not in name} == expected
+
+
+def test_a_static_scale_covers_every_batch_and_no_padding():
+    model, x = tiny_llama().to(DEVICE), gaussian(2, 6, 64, dtype=FP32)
+    model.model.layers[0].input_layernorm = nn.Identity()
+    padded, mask = x.clone(), torch.ones(2, 6, dtype=torch.int64)
+    padded[0, 0], mask[0, 0] = 1000, 0
+    batches = [
+        {"inputs_embeds": padded, "attention_mask": mask},
+        {"inputs_embeds": 2 * x},
+        {"inputs_embeds": x},
+    ]
+    lowprec.quantize_model(model, "nvfp4_w4a4", calibration=batches)
+    assert float(model.get_submodule(Q).input_global_scale) == pytest.approx(2688 / float(2 * x.abs().max()))
+
+
+@pytest.mark.parametrize(
+    ("calibration", "message"),
+    [
+        (None, "needs calibration"),
+        ([], "no batch"),
+        (torch.ones(4, 32), "put it in a list"),
+        (["some text"], "tensor, tuple or dict"),
+        ([torch.ones(4, 32), torch.ones(4, 31)], "calibration batch 1"),
+        ([torch.full((4, 32), NAN)], "gives 0 NaN"),
+    ],
+)
+def test_bad_calibration_is_refused_before_anything_changes(calibration, message):
+    model = stack()
+    with pytest.raises(ValueError, match=message):
+        lowprec.quantize_model(model, "nvfp4_w4a16", method="gptq", calibration=calibration)
+    assert not quantized_names(model) and not model[0]._forward_pre_hooks
