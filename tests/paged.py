@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 
 import lowprec
+from lowprec.backends.gather import as_bits
 from tests.support import BF16, DEVICE, FN, float64
 
 ATTENTION_ERROR = 1e-2
@@ -62,7 +63,8 @@ class Batch:
         length, table = int(self.kv_lens[sequence]), self.block_tables[sequence].cpu()
         pages = table[: -(-length // self.key_cache.shape[1])].long()
         return [
-            float64(cache)[pages].flatten(0, 1)[:length] * float64(torch.as_tensor(scale)).reshape(-1, 1)
+            float64(as_bits(cache)[pages].view(cache.dtype)).flatten(0, 1)[:length]
+            * float64(torch.as_tensor(scale)).reshape(-1, 1)
             for cache, scale in ((self.key_cache, self.k_scale), (self.value_cache, self.v_scale))
         ]
 

@@ -83,7 +83,10 @@ class _Conversion:
         for name, weight in weights.items():
             _check_weight(name, weight)
         shares = recipe.weights is Format.NVFP4 and shares_scales
-        self.global_scales = shared_global_scales(weights) if shares else {}
+        # A QATLinear has learned to live with the nearest rounding, under its own global scale.
+        self.trained = {name for name in weights if isinstance(model.get_submodule(name), QATLinear)}
+        others = {name: weight for name, weight in weights.items() if name not in self.trained}
+        self.global_scales = shared_global_scales(others) if shares else {}
 
     def _layers(self, groups: list[list[str]]) -> dict[str, torch.nn.Module]:
         return {name: self.model.get_submodule(name) for names in groups for name in names}
@@ -108,7 +111,7 @@ class _Conversion:
     def replace(self, names: list[str], hessian: torch.Tensor | None = None) -> None:
         old: dict[Any, str] = {self.model.get_submodule(name): name for name in names}
         values, refines = matrix(next(iter(old))), hessian is not None and bool(hessian.trace() > 0)
-        method = "nearest" if refines or self.method == "nearest" else "search"
+        method = "nearest" if refines or self.method == "nearest" or names[0] in self.trained else "search"
         with _own_quantizers(self.recipe.weights, method):
             weight = ops.quantize(
                 values, self.recipe.weights, global_scale=self.global_scales.get(names[0]), method=method

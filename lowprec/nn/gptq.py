@@ -9,7 +9,7 @@ from lowprec.tensor import QuantizedTensor, nvfp4_tensor
 
 # A few thousand tokens give a noisy Hessian, so its diagonal grows by a share of itself and of its median.
 # The mean would let a few huge inputs drown the rest.
-_OWN_DAMPING, _COMMON_DAMPING = 0.15, 0.15
+_OWN_DAMPING, _COMMON_DAMPING = 0.2, 0.6
 _LEAST_DAMPING = 1e-6
 # Errors reach the later columns this many columns at a time.
 _PANEL = 128

@@ -108,6 +108,11 @@ class _NewTokens:
     key: torch.Tensor
     value: torch.Tensor
 
+    def to(self, device: torch.device) -> "_NewTokens":
+        if device != self.key.device:
+            raise _unreadable("a move")
+        return self
+
     def __getattr__(self, name: str) -> NoReturn:
         raise _unreadable(name)
 
