@@ -21,6 +21,7 @@ class Snapshot:
     # What vendor kernels did in their checks. It does not depend on flags, so overrides share it.
     findings: dict[Hashable, Any] = field(default_factory=dict)
     plans: dict[Hashable, Any] = field(default_factory=dict)
+    replays: dict[Hashable, Any] = field(default_factory=dict)
 
 
 @dataclass(slots=True)

@@ -9,6 +9,7 @@ from lowprec.formats import Format
 from lowprec.interfaces import PagedAttention, Quantizer, ScaledMM
 from lowprec.nn.conversion import quantize_model
 from lowprec.nn.generation import fp8_cache
+from lowprec.nn.warming import warmup
 from lowprec.ops import (
     explain,
     linear,
@@ -51,5 +52,6 @@ __all__ = [
     "settings",
     "silu_mul_quantize",
     "testing",
+    "warmup",
     "write_kv",
 ]

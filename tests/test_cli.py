@@ -112,7 +112,7 @@ def test_bench_says_that_it_needs_a_gpu(fail, monkeypatch):
 
 def test_speedups_are_geometric_means_of_the_peers_time_over_ours(tmp_path):
     times = [{"lowprec": 1.0, "bf16": 2.0}, {"lowprec": 2.0, "bf16": 16.0}]
-    results = [ProductResult("fp8_w8a8", 1, 16, 16, "triton", each, 0.0, 8.0) for each in times]
+    results = [ProductResult("fp8_w8a8", 1, 16, 16, "triton", each, 0.0, 8.0, 0.5) for each in times]
     (speedup,) = report.speedups(results)
     assert (speedup.peer, speedup.geometric_mean, speedup.worst) == ("bf16", pytest.approx(4), 2)
     report.plot(results, "title", tmp_path / "plot.png")

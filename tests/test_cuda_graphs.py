@@ -80,3 +80,13 @@ def test_the_fused_quantizer_makes_no_tensor_in_between(format):
     torch.cuda.reset_peak_memory_stats()
     before, q = torch.cuda.memory_allocated(), lowprec.silu_mul_quantize(x, format)
     assert torch.cuda.max_memory_allocated() - before < 1.05 * q.nbytes
+
+
+@every_recipe
+def test_after_a_warmup_no_row_count_compiles_a_kernel(monkeypatch, recipe):
+    triton, module, compiled = pytest.importorskip("triton"), layer(recipe), []
+    lowprec.warmup(module, max_rows=64)
+    monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **call: compiled.append(call["repr"]))
+    for rows in range(1, 65):
+        module(uneven(rows, 1024))
+    assert compiled == []

@@ -15,6 +15,7 @@ from tests.support import (
     FNUZ,
     FP16,
     FP32,
+    Sevens,
     assert_rows_close,
     assert_same_bytes,
     every_recipe,
@@ -188,3 +189,19 @@ def test_autocast_sets_the_type_of_the_input():
         out = layer(x)
     assert out.dtype == BF16
     assert torch.equal(out, layer(x.to(BF16)))
+
+
+def test_warmup_runs_each_kind_of_layer_once_for_each_bucket(register):
+    sevens = Sevens()
+    register("sevens", sevens)
+    sizes = [(32, 16), (32, 16), (16, 48)]
+    model = torch.nn.ModuleList(
+        lowprec.nn.Linear.from_linear(torch.nn.Linear(*size, device=DEVICE), "nvfp4_w4a16") for size in sizes
+    )
+    lowprec.warmup(model, max_rows=100)
+    assert sevens.plans == 2 * 8
+    for rows in (1, 3, 100):
+        model[1](torch.ones(rows, 32, device=DEVICE))
+    assert sevens.plans == 2 * 8
+    with pytest.raises(ValueError, match="max_rows"):
+        lowprec.warmup(model, 0)

@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 
 from lowprec.backends.portable.numerics import sm_of
+from lowprec.backends.portable.replay import recording
 from lowprec.formats import next_power_of_2
 from lowprec.platform import Target
 
@@ -28,9 +29,15 @@ def launch(kernel: Any, grid: tuple[int, ...], target: Target, *arguments: Any, 
         options["launch_pdl"] = True
     if first.is_cuda and first.get_device() != torch.cuda.current_device():
         with torch.cuda.device(first.device):
-            kernel[grid](*arguments, **options)
+            compiled = kernel[grid](*arguments, **options)
     else:
-        kernel[grid](*arguments, **options)
+        compiled = kernel[grid](*arguments, **options)
+    if (record := recording.get()) is not None:
+        call = kernel.signature.bind(
+            *arguments, **{name: options[name] for name in options.keys() & kernel.arg_names}
+        )
+        call.apply_defaults()
+        record.note(compiled, grid, list(call.args))
 
 
 def tile_columns(k: int, widest: int) -> int:

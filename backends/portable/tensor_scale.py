@@ -7,7 +7,7 @@ import triton.language as tl
 from lowprec.backends.portable.launch import launch, tile_columns, wait_for_previous_kernel
 from lowprec.backends.portable.numerics import finite_magnitude, load_input
 from lowprec.formats import FP8_AMAX_FLOOR, FP8_MAX, NVFP4_AMAX_FLOOR, NVFP4_MAX, Format, ceil_div
-from lowprec.interfaces import QuantizeProblem
+from lowprec.interfaces import QuantizeProblem, row_bucket
 
 _TILE = 8192
 _PROGRAMS_PER_PROCESSOR = 8
@@ -59,8 +59,14 @@ def tensor_scale(x: torch.Tensor, problem: QuantizeProblem) -> torch.Tensor:
     floor, limit = (NVFP4_AMAX_FLOOR, NVFP4_MAX) if nvfp4 else (FP8_AMAX_FLOOR, FP8_MAX[problem.result.dtype])
     m, k, columns = len(x), problem.k, tile_columns(problem.k, _TILE)
     tiles = ceil_div(m, _TILE // columns) * ceil_div(k, columns)
-    final = tiles <= _TILES_FOR_ONE_PROGRAM
-    programs = 1 if final else min(tiles, _PROGRAMS_PER_PROCESSOR * problem.target.processors)
+    # The launches depend on the bucket alone, so that a new row count in it compiles nothing.
+    bucket_tiles = ceil_div(row_bucket(m), _TILE // columns) * ceil_div(k, columns)
+    most, in_last_bucket = (
+        _PROGRAMS_PER_PROCESSOR * problem.target.processors,
+        row_bucket(m) == row_bucket(2 * m),
+    )
+    final = bucket_tiles <= _TILES_FOR_ONE_PROGRAM and not in_last_bucket
+    programs = 1 if final else most if in_last_bucket else min(bucket_tiles, most)
     out = x.new_empty(programs, dtype=torch.float32)
     launch(
         _amax_kernel,

@@ -1,6 +1,5 @@
 """Paged attention with Llama-3-8B's heads, over pages in random order."""
 
-import math
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -10,9 +9,8 @@ import torch.nn.functional as F
 
 from lowprec import ops
 from lowprec.bench import peers
-from lowprec.bench.cases import QUANTIZE_SIDE
-from lowprec.bench.results import BF16, COPY, FLASHINFER, OURS, Comparison, checked_error, gaussian
-from lowprec.bench.timing import copies_past_cache, median_microseconds
+from lowprec.bench.results import BF16, FLASHINFER, OURS, Comparison, checked_error, gaussian
+from lowprec.bench.timing import copies_past_cache, copy_bytes_per_microsecond, median_microseconds
 from lowprec.envconfig.state import override
 from lowprec.platform import real_target
 
@@ -20,8 +18,6 @@ HEADS, KV_HEADS, HEAD_SIZE, PAGE = 32, 8, 128, 16
 # (sequences, context, new tokens of each).
 CASES = ((1, 32768, 1), (16, 4096, 1), (64, 4096, 1), (256, 1024, 1), (1, 4096, 4096))
 _SCALE = 2.0**-5
-# The quantizers' yardstick. A copy of the largest caches is slower than this, which would flatter us.
-_COPIED = (QUANTIZE_SIDE, QUANTIZE_SIDE)
 
 
 def _caches(tokens: int) -> list[torch.Tensor]:
@@ -58,12 +54,8 @@ def _compare(sequences: int, context: int, new: int) -> Comparison:
     with override(lowprec_backend="reference"):
         expected = ops.paged_attention(query.float(), *calls[0].args[1:]).double()
     errors = {name: checked_error(name, case, calls[0](), expected) for name, calls in rivals.items()}
-    if new == 1:
-        sources = [gaussian(*_COPIED) for _ in range(copies_past_cache(2 * math.prod(_COPIED)))]
-        rivals[COPY] = [partial(torch.empty_like(sources[0]).copy_, source) for source in sources]
     times = median_microseconds(rivals)
-    # A copy reads and writes.
-    share = caches[0].nbytes / times[OURS] / (2 * sources[0].nbytes / times.pop(COPY)) if new == 1 else None
+    share = caches[0].nbytes / times[OURS] / copy_bytes_per_microsecond() if new == 1 else None
     backend = ops.explain(ops.paged_attention, *calls[0].args).backend
     return Comparison(case, (kind,), backend, times, errors[OURS], share)
 

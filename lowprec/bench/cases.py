@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -23,10 +22,10 @@ from lowprec.bench.results import (
     checked_error,
     gaussian,
 )
-from lowprec.bench.timing import copies_past_cache, median_microseconds
+from lowprec.bench.timing import copies_past_cache, copy_bytes_per_microsecond, median_microseconds
 from lowprec.envconfig.state import override
 from lowprec.errors import LowprecError
-from lowprec.formats import FNUZ, Format
+from lowprec.formats import FNUZ, FP8_BLOCK, Format
 from lowprec.layouts import PUBLIC_LAYOUTS
 from lowprec.platform import real_target
 from lowprec.recipes import RECIPES
@@ -40,9 +39,9 @@ QUANTIZE_SIDE = 8192
 _FUSED = "silu_mul, "
 # The GPU's exp may differ from torch's in the last place, and so move a rare code.
 _FUSED_BYTES_OFF = 1e-3
-STATIC_W4A4 = "nvfp4_w4a4, from x"
-# torch gets its scales in this order, and `linear` writes them so. Those of `quantize` cost us a copy.
-COLUMN_MAJOR = "fp8_w8a8_block, column-major"
+_HUMMING_RECIPES = ("nvfp4_w4a16", "fp8_w8a8", "fp8_w8a8_block")
+# A peer's own quantizer may round an input the other way.
+_OTHER_ROUNDING = 3e-2
 
 QUANTIZERS: dict[str, dict[str, Any]] = {
     "fp8_token": {"format": "fp8_token"},
@@ -108,41 +107,41 @@ def quantizers() -> Iterator[QuantizeResult]:
 def _torch_can_run(a: QuantizedTensor, w: QuantizedTensor) -> bool:
     with override(lowprec_backend=TORCH):
         fits = ops.explain(ops.scaled_mm, a, w).backend is not None
-    return fits and (w.format is not Format.FP8_BLOCK or (a.shape[0] % 4 == 0 and a.shape[1] % 512 == 0))
+    return (
+        fits
+        and w.global_scale is None
+        and (w.format is not Format.FP8_BLOCK or (a.shape[0] % 4 == 0 and a.shape[1] % 512 == 0))
+    )
 
 
 def products(recipe: str, n: int, k: int, rows: Sequence[int]) -> Iterator[ProductResult]:
-    """Activations are quantized beforehand, for us as for torch; only STATIC_W4A4 times that step too."""
-    weight_format, activation_format = RECIPES[recipe]
+    """`linear` from a bfloat16 x, so with its quantize. An NVFP4 input has a static scale."""
+    weight_format, format = RECIPES[recipe]
     floats = [gaussian(n, k) for _ in range(copies_past_cache(2 * n * k))]
     w = ops.quantize(floats[0], weight_format)
     weights = [ops.prepare(copy.deepcopy(w)) for _ in range(copies_past_cache(w.nbytes))]
-    has_humming = recipe == "nvfp4_w4a16" and peers.humming_version() and real_target(w.device).sm
-    humming = peers.humming_nvfp4(w, len(weights)) if has_humming else []
+    humming_fits = recipe in _HUMMING_RECIPES and n % FP8_BLOCK == 0 and k % FP8_BLOCK == 0
+    has_humming = humming_fits and peers.humming_version() and real_target(w.device).sm
+    humming = peers.humming_layers(w, len(weights)) if has_humming else []
     exact_weight = w.dequantize().double()
     for m in rows:
-        x = gaussian(m, k)
-        a = x if activation_format is None else ops.quantize(x, activation_format)
-        rivals: dict[str, list[Any]] = {OURS: [partial(ops.scaled_mm, a, each) for each in weights]}
-        if isinstance(a, QuantizedTensor) and _torch_can_run(a, w):
-            rivals[TORCH] = [peers.torch_fp8(a, each) for each in weights]
+        x, case = gaussian(m, k), f"{recipe} at M={m}, N={n}, K={k}"
+        a = None if format is None else ops.quantize(x, format)
+        options: dict[str, Any] = {"activations": format, "input_global_scale": a and a.global_scale}
+        rivals: dict[str, list[Any]] = {OURS: [partial(ops.linear, x, each, **options) for each in weights]}
+        if a is not None and _torch_can_run(a, w):
+            rivals[TORCH] = [partial(peers.quantize_then_torch, x, a.format, each) for each in weights]
+        expected = (x if a is None else a.dequantize()).double() @ exact_weight.T
+        errors = {name: checked_error(name, case, calls[-1](), expected) for name, calls in rivals.items()}
         if humming:
             rivals[HUMMING] = [partial(layer, x) for layer in humming]
-        expected = (a.dequantize() if isinstance(a, QuantizedTensor) else a).double() @ exact_weight.T
-        case = f"{recipe} at M={m}, N={n}, K={k}"
-        errors = {name: checked_error(name, case, calls[-1](), expected) for name, calls in rivals.items()}
+            checked_error(HUMMING, case, rivals[HUMMING][-1](), expected, _OTHER_ROUNDING if format else 0)
+        if format is Format.NVFP4:
+            rivals[W4A16] = [partial(ops.linear, x, each) for each in weights]
         rivals[BF16] = [partial(F.linear, x, each) for each in floats]
         checked_error(BF16, case, rivals[BF16][0](), x.double() @ floats[0].double().T)
-        backend, bits = ops.explain(ops.scaled_mm, a, weights[0]).backend, 8 * weights[0].nbytes / (n * k)
-        yield ProductResult(recipe, m, n, k, backend, median_microseconds(rivals), errors[OURS], bits)
-        if isinstance(a, QuantizedTensor) and a.group_size and TORCH in rivals:
-            turned = replace(a, scale=a.scale.t().contiguous().t())
-            rivals[OURS] = [partial(ops.scaled_mm, turned, each) for each in weights]
-            error = checked_error(OURS, case, rivals[OURS][0](), expected)
-            yield ProductResult(COLUMN_MAJOR, m, n, k, backend, median_microseconds(rivals), error, bits)
-        if isinstance(a, QuantizedTensor) and a.global_scale is not None:
-            options: dict[str, Any] = {"activations": a.format, "input_global_scale": a.global_scale}
-            rivals[OURS] = [partial(ops.linear, x, each, **options) for each in weights]
-            rivals[W4A16] = [partial(ops.linear, x, each) for each in weights]
-            error = checked_error(OURS, case, rivals[OURS][0](), expected)
-            yield ProductResult(STATIC_W4A4, m, n, k, backend, median_microseconds(rivals), error, bits)
+        backend, size = ops.explain(ops.linear, x, weights[0], **options).backend, weights[0].nbytes
+        floor = (size + x.nbytes + 2 * m * n) / copy_bytes_per_microsecond()
+        yield ProductResult(
+            recipe, m, n, k, backend, median_microseconds(rivals), errors[OURS], 8 * size / (n * k), floor
+        )

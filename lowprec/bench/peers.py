@@ -10,7 +10,10 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from lowprec.dispatch import plan_for
 from lowprec.formats import Format
+from lowprec.ops.quantization import checked_request, quantize_problem
+from lowprec.platform import real_target
 from lowprec.tensor import QuantizedTensor
 
 _FLASHINFER_WORKSPACE_BYTES = 2**27
@@ -24,6 +27,12 @@ def torch_fp8(a: QuantizedTensor, w: QuantizedTensor) -> Callable[[], torch.Tens
     return partial(torch._scaled_mm, a.data, w.data.t(), a.scale, w.scale.t(), out_dtype=torch.bfloat16)
 
 
+def quantize_then_torch(x: torch.Tensor, format: Format, w: QuantizedTensor) -> torch.Tensor:
+    """Our quantizer, which writes group scales in the order that torch reads, and torch's product."""
+    problem = quantize_problem(real_target(x.device), x, checked_request(x, format))
+    return torch_fp8(plan_for(problem._replace(prefers_column_major=True))(x, None), w)()
+
+
 def humming_version() -> str | None:
     try:
         return metadata.version("humming-kernels")
@@ -31,18 +40,26 @@ def humming_version() -> str | None:
         return None
 
 
-def humming_nvfp4(w: QuantizedTensor, copies: int) -> list[Any]:
-    """Humming layers that hold the codes and scales of `w`."""
+def humming_layers(w: QuantizedTensor, copies: int) -> list[Any]:
+    """Humming layers that hold the codes and scales of `w`. Those in FP8 quantize their input."""
     from humming.layer import HummingLayer
 
-    assert w.global_scale is not None
-    config = {"dtype": "float4e2m1", "scale_dtype": "float8e4m3", "group_size": 16, "scale_2_type": "tensor"}
-    layer = HummingLayer(*w.shape, weight_config=config, torch_dtype=torch.bfloat16).to(w.device)
-    parts = {
-        "weight": w.data.view(torch.int32),
-        "weight_scale": w.scale,
-        "weight_scale_2": 1 / w.global_scale[None],
-    }
+    parts = {"weight": w.data.view(torch.int32), "weight_scale": w.scale}
+    weights: dict[str, Any] = {"dtype": "float8e4m3"}
+    inputs = weights | {"group_size": w.group_size or 0}
+    if w.global_scale is not None:
+        weights = {
+            "dtype": "float4e2m1",
+            "scale_dtype": "float8e4m3",
+            "group_size": 16,
+            "scale_2_type": "tensor",
+        }
+        parts["weight_scale_2"], inputs = 1 / w.global_scale[None], {}
+    elif w.group_size:
+        weights |= {"group_size": w.group_size, "group_size_n": w.group_size}
+    layer = HummingLayer(*w.shape, weight_config=weights, input_config=inputs, torch_dtype=torch.bfloat16).to(
+        w.device
+    )
     layer.load_from_tensors(parts)
     layer.transform()
     return [layer, *(_with_own_weights(layer) for _ in range(copies - 1))]

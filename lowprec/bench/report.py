@@ -113,12 +113,19 @@ def tables(quantizers: Sequence[QuantizeResult], products: Sequence[ProductResul
     yield table
 
 
+def _memory_limits(products: Sequence[ProductResult]) -> list[tuple[int, float]]:
+    ratios = defaultdict(list)
+    for result in products:
+        ratios[result.m].append(result.microseconds[BF16] / result.memory_microseconds)
+    return sorted((m, statistics.geometric_mean(each)) for m, each in ratios.items())
+
+
 def plot(products: Sequence[ProductResult], title: str, path: Path) -> None:
     from matplotlib.figure import Figure
 
     results = speedups(products)
     recipes = list(dict.fromkeys(s.recipe for s in results))
-    columns = min(len(recipes), 4)
+    columns = min(len(recipes), 3)
     rows = -(-len(recipes) // columns)
     figure = Figure(figsize=(3.6 * columns, 2.8 * rows + 0.4), layout="constrained")
     figure.suptitle(title)
@@ -133,6 +140,9 @@ def plot(products: Sequence[ProductResult], title: str, path: Path) -> None:
         axes.set_xticks(ticks, [str(m) for m in ticks])
         axes.minorticks_off()
         axes.axhline(1, color="grey", linewidth=0.8)
-        axes.set(ylabel="speed of lowprec", ylim=(0, None))
-        axes.legend()
+        limits = _memory_limits([result for result in products if result.recipe == recipe])
+        axes.plot(*zip(*limits, strict=True), "--", color=_COLOURS[BF16], label="memory limit, over bf16")
+        highest = max(limits[0][1], *(s.geometric_mean for s in results if s.recipe == recipe))
+        axes.set(ylabel="speed of lowprec", ylim=(0, 1.3 * highest))
+        axes.legend(fontsize="small")
     figure.savefig(path, dpi=100)

@@ -33,6 +33,7 @@ class ProductResult:
     microseconds: dict[str, float]
     row_error: float
     bits_per_weight: float
+    memory_microseconds: float  # to move its operands and result once, at the speed of a copy
 
 
 @dataclass(frozen=True)
@@ -49,8 +50,8 @@ def gaussian(*shape: int) -> torch.Tensor:
     return torch.randn(shape, device="cuda", dtype=torch.bfloat16)
 
 
-def checked_error(name: str, case: str, result: Any, expected: torch.Tensor) -> float:
+def checked_error(name: str, case: str, result: Any, expected: torch.Tensor, allowance: float = 0.0) -> float:
     error = ((result.double() - expected).norm(dim=-1) / expected.norm(dim=-1)).max().item()
-    if not error < (_ROW_ERROR if name == OURS else _PEER_ROW_ERROR):
+    if not error < (_ROW_ERROR if name == OURS else _PEER_ROW_ERROR) + allowance:
         raise LowprecError(f"{name} has a row error of {error:.2g} in {case}; it was not timed.")
     return error

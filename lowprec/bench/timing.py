@@ -1,5 +1,6 @@
 """Timing by CUDA-graph replay, with inputs rotated past the L2 cache."""
 
+import functools
 import statistics
 from collections.abc import Callable, Mapping, Sequence
 
@@ -11,6 +12,7 @@ Call = Callable[[], object]
 REPLAYS = 9
 _CALLS_PER_GRAPH = 12
 _CACHES_OF_DATA = 3
+_COPIED = 8192 * 8192
 
 
 def copies_past_cache(nbytes: int) -> int:
@@ -44,3 +46,15 @@ def median_microseconds(rivals: Mapping[str, Sequence[Call]]) -> dict[str, float
             end.synchronize()
             times[name].append(1000 * start.elapsed_time(end) / len(rounds[name]))
     return {name: statistics.median(samples) for name, samples in times.items()}
+
+
+@functools.cache
+def copy_bytes_per_microsecond() -> float:
+    """Read and written. Larger copies are slower, which would flatter whatever is compared with this."""
+    sources = [
+        torch.randn(_COPIED, device="cuda", dtype=torch.bfloat16)
+        for _ in range(copies_past_cache(2 * _COPIED))
+    ]
+    destination = torch.empty_like(sources[0])
+    calls = [functools.partial(destination.copy_, source) for source in sources]
+    return 2 * destination.nbytes / median_microseconds({"copy": calls})["copy"]

@@ -11,13 +11,13 @@ from typing import Annotated, Any
 import torch
 import typer
 
-from lowprec.bench import attention, batched, cases, report
+from lowprec.bench import attention, batched, cases, layers, report
 from lowprec.cli import output
 from lowprec.errors import ArgumentError, UnsupportedError, suggest
 from lowprec.formats import NVFP4_BLOCK
 from lowprec.recipes import RECIPES, parse_recipe
 
-_SECTIONS = ("quantize", "products", "batched", "attention")
+_SECTIONS = ("quantize", "products", "batched", "attention", "host", "model")
 
 
 def _parse_shape(text: str) -> tuple[int, int]:
@@ -63,14 +63,19 @@ def bench(
             return list(progress.track(results, count, description=section)) if section in sections else []
 
         quantizers = run("quantize", cases.quantizers(), len(cases.QUANTIZERS))
-        layers = (
+        weights = (
             list(cases.products(name, *size, rows or cases.ROWS)) for name in recipes for size in shapes
         )
         products = [
-            result for layer in run("products", layers, len(recipes) * len(shapes)) for result in layer
+            result for layer in run("products", weights, len(recipes) * len(shapes)) for result in layer
         ]
         comparisons = run("batched", batched.comparisons(), len(batched.CASES))
         comparisons += run("attention", attention.comparisons(), len(attention.CASES))
+        comparisons += run("host", layers.host_times(), len(layers.RECIPES))
+        if "model" in sections and (obstacle := layers.cannot_decode()):
+            print(f"The whole model is not timed: {obstacle}.", file=sys.stderr)
+        else:
+            comparisons += run("model", layers.decodes(), len(layers.RECIPES))
 
     gpu = torch.cuda.get_device_name()
     results = report.as_json({"gpu": gpu, **output.versions()}, quantizers, products, comparisons)

@@ -8,6 +8,7 @@ import torch
 from lowprec import checks, ops
 from lowprec.errors import ArgumentError
 from lowprec.formats import FP8_DTYPES, FP8_MAX, Format, parse_format
+from lowprec.nn import shortcut
 from lowprec.nn.weight import ExactBuffers, QuantizedWeight
 from lowprec.ops.products import activation_request
 from lowprec.platform import target_of
@@ -101,6 +102,24 @@ class Linear(ExactBuffers):
         super()._load_from_state_dict(state_dict, prefix, local_metadata, *arguments)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
+        if (
+            torch.compiler.is_compiling()
+            or type(x) is not torch.Tensor
+            or not x.is_cuda
+            or x.is_nested
+            or x.layout is not torch.strided
+        ):
+            return self.checked_forward(x)
+        # Straight from the dictionaries, because a module's attributes are slow to look up.
+        weight: Any = self._modules["qweight"]
+        bias = self._parameters["bias"] if "bias" in self._parameters else self.bias  # noqa: SIM401
+        trains = torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad))
+        if trains or torch.is_autocast_enabled("cuda"):
+            return self.checked_forward(x)
+        facts = (self.activations, weight.format, weight.layout, weight.group_size, weight.shapes)
+        return shortcut.forward(self, x, facts, (bias, *weight._buffers.values(), *self._buffers.values()))
+
+    def checked_forward(self, x: torch.Tensor) -> torch.Tensor:
         checks.check_float_tensor("x", x)
         bias: torch.Tensor | None = self.bias
         if (dtype := autocast_dtype(x)) is not None:

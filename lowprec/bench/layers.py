@@ -1,0 +1,95 @@
+"""Layers as a model uses them: the host's time for an eager call, and a whole model's decode."""
+
+import copy
+import importlib.util
+import inspect
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from lowprec.bench.results import BF16, OURS, Comparison, checked_error, gaussian
+from lowprec.bench.timing import REPLAYS, median_microseconds
+from lowprec.envconfig.state import override
+from lowprec.nn import Linear
+from lowprec.nn.conversion import quantize_model
+from lowprec.ops import explain, linear
+
+RECIPES = ("nvfp4_w4a16", "fp8_w8a8")
+_SIDE, _CALLS = 4096, 200
+_CONTEXT = 512
+_MODEL_BYTES = 44 * 2**30
+_LLAMA_3_8B = {
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "vocab_size": 128256,
+}
+
+
+def _checked(case: str, layer: Linear) -> tuple[str | None, float]:
+    x = gaussian(1, layer.in_features)
+    with override(lowprec_backend="reference"):
+        expected = layer(x).double()
+    error = max(checked_error(OURS, case, layer(x), expected) for _ in range(3))
+    return explain(linear, x, layer.weight, activations=layer.activations).backend, error
+
+
+def _host_microseconds(layer: torch.nn.Module, x: torch.Tensor) -> float:
+    """The launches fit in the GPU's queue, so the host never waits."""
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    for _ in range(_CALLS):
+        layer(x)
+    return 1e6 * (time.perf_counter() - start) / _CALLS
+
+
+def host_times() -> Iterator[Comparison]:
+    plain, x = (
+        torch.nn.Linear(_SIDE, _SIDE, bias=False, device="cuda", dtype=torch.bfloat16),
+        gaussian(1, _SIDE),
+    )
+    for recipe in RECIPES:
+        case, layer = f"host time, {recipe}", Linear.from_linear(plain, recipe)
+        backend, error = _checked(case, layer)
+        rounds = [(_host_microseconds(layer, x), _host_microseconds(plain, x)) for _ in range(REPLAYS)]
+        ours, theirs = map(statistics.median, zip(*rounds, strict=True))
+        yield Comparison(case, (case,), backend, {OURS: ours, BF16: theirs}, error)
+
+
+def cannot_decode() -> str | None:
+    if not importlib.util.find_spec("transformers"):
+        return "it needs the models extra"
+    torch.cuda.empty_cache()
+    return (
+        f"it needs {_MODEL_BYTES >> 30} GiB of free GPU memory"
+        if torch.cuda.mem_get_info()[0] < _MODEL_BYTES
+        else None
+    )
+
+
+def _decode_step(model: Any) -> Callable[[], torch.Tensor]:
+    """One token over a static cache, which has room for all the replays."""
+    from transformers import StaticCache
+
+    token = torch.ones(1, 1, dtype=torch.int64, device="cuda")
+    name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+    options = {name: StaticCache(model.config, max_cache_len=_CONTEXT), "position_ids": token}
+    mask = torch.ones(1, 1, 1, _CONTEXT, dtype=torch.bool, device="cuda")
+    return lambda: model(token, attention_mask=mask, use_cache=True, **options).logits.argmax(-1)
+
+
+def decodes() -> Iterator[Comparison]:
+    from transformers import AutoModelForCausalLM, LlamaConfig
+
+    with torch.device("cuda"):
+        original = AutoModelForCausalLM.from_config(LlamaConfig(**_LLAMA_3_8B), dtype=torch.bfloat16).eval()
+    for recipe in RECIPES:
+        case, model = f"Llama-3-8B decode, {recipe}", quantize_model(copy.deepcopy(original), recipe)
+        backend, error = _checked(case, model.model.layers[-1].mlp.down_proj)
+        times = median_microseconds({OURS: [_decode_step(model)], BF16: [_decode_step(original)]})
+        yield Comparison(case, (case,), backend, times, error)
