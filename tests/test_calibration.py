@@ -149,6 +149,44 @@ def test_a_static_scale_covers_every_batch_and_no_padding():
     assert float(model.get_submodule(Q).input_global_scale) == pytest.approx(2688 / float(2 * x.abs().max()))
 
 
+def test_padding_is_left_out_for_a_mask_in_a_tuple_and_for_flattened_tokens():
+    class Flat(nn.Sequential):
+        def forward(self, x, attention_mask):
+            return super().forward(x.flatten(0, 1))
+
+    x, mask = torch.ones(2, 3, 32), torch.ones(2, 3, dtype=torch.int64)
+    x[1, 0], mask[1, 0] = 1000, 0
+    model = lowprec.quantize_model(Flat(nn.Linear(32, 16)), "nvfp4_w4a4", calibration=[(x, mask)])
+    assert float(model[0].input_global_scale) == 2688
+
+
+def test_kv_scales_cover_the_tokens_that_a_sliding_window_has_dropped():
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 8}
+    model = transformers.MistralForCausalLM(
+        transformers.MistralConfig(**sizes, vocab_size=8, sliding_window=4)
+    )
+    block, x = model.model.layers[0], torch.randn(1, 12, 64)
+    block.input_layernorm, x[0, 0] = nn.Identity(), 100
+    largest = float(block.self_attn.v_proj(x).detach().abs().max())
+    lowprec.quantize_model(model, "fp8_w8a8", calibration=[{"inputs_embeds": x}])
+    assert float(block.self_attn.kv_scales.v_scale) == pytest.approx(largest / 448)
+
+
+@pytest.mark.parametrize("calibration", [None, [torch.ones(4, 32)]])
+def test_what_a_module_does_for_evaluation_is_undone(calibration):
+    class Merging(nn.Identity):
+        is_merged = False
+
+        def train(self, mode=True):
+            self.is_merged = not mode
+            return super().train(mode)
+
+    model = nn.Sequential(nn.Linear(32, 16), Merging(), nn.Dropout().eval())
+    lowprec.quantize_model(model, "fp8_w8a16", calibration=calibration)
+    assert [module.training for module in model] == [True, True, False] and not model[1].is_merged
+
+
 @pytest.mark.parametrize(
     ("calibration", "message"),
     [

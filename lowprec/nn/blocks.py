@@ -104,7 +104,7 @@ class Walk:
         return False
 
     def _run(self, index: int) -> Any:
-        args, kwargs = _copied(self.batches[index])
+        args, kwargs, _ = _copied(self.batches[index])
         return self.model(*args, **kwargs)
 
     def _passes(self, block: str, begin: Callable[[Batch], None] = lambda batch: None) -> list[Any]:

@@ -1,7 +1,9 @@
 """Running a model on calibration batches, and what one whole pass shows."""
 
+import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -14,37 +16,38 @@ from lowprec.nn.kv_scales import attention_layers
 class Batch(NamedTuple):
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
+    mask: Any  # the attention_mask among them, or None
 
     def real_rows(self, x: torch.Tensor) -> torch.Tensor:
-        """A layer's input as a matrix, less the padding."""
-        mask = self.kwargs.get("attention_mask")
-        if isinstance(mask, torch.Tensor) and mask.shape == x.shape[:-1]:
-            return x[mask.to(x.device, torch.bool)]
-        return x.reshape(-1, x.shape[-1])
+        """A layer's input as a matrix, less the padding. Some models flatten their tokens first."""
+        rows, mask = x.reshape(-1, x.shape[-1]), self.mask
+        if isinstance(mask, torch.Tensor) and x.shape[:-1] in (mask.shape, (mask.numel(),)):
+            return rows[mask.to(x.device, torch.bool).flatten()]
+        return rows
 
 
-def batches_of(calibration: Iterable[Any], device: torch.device) -> list[Batch]:
+def _batch(given: Any, parameters: Iterable[str]) -> Batch:
+    if isinstance(given, Mapping):
+        return Batch((), dict(given), given.get("attention_mask"))
+    if not isinstance(given, torch.Tensor | tuple | list):
+        raise ArgumentError(
+            f"A calibration batch must be a tensor, tuple or dict to call the model with, not {given!r:.60}."
+        )
+    args = (given,) if isinstance(given, torch.Tensor) else tuple(given)
+    return Batch(args, {}, dict(zip(parameters, args, strict=False)).get("attention_mask"))
+
+
+def batches_of(calibration: Iterable[Any], model: torch.nn.Module) -> list[Batch]:
     if isinstance(calibration, torch.Tensor | Mapping | str) or not isinstance(calibration, Iterable):
         raise ArgumentError(
             f"calibration must be an iterable of batches, not a {type(calibration).__name__}; put it in a "
             "list."
         )
-    batches = []
-    for given in calibration:
-        if not isinstance(given, torch.Tensor | tuple | list | Mapping):
-            raise ArgumentError(
-                "A calibration batch must be a tensor, tuple or dict to call the model with, not "
-                f"{given!r:.60}."
-            )
-        args = (
-            ()
-            if isinstance(given, Mapping)
-            else (given,)
-            if isinstance(given, torch.Tensor)
-            else tuple(given)
-        )
-        batch = Batch(args, dict(given) if isinstance(given, Mapping) else {})
-        batches.append(pytree.tree_map_only(torch.Tensor, lambda part: part.to(device), batch))
+    device, parameters = next(model.parameters()).device, inspect.signature(model.forward).parameters
+    batches = [
+        pytree.tree_map_only(torch.Tensor, lambda part: part.to(device), _batch(given, parameters))
+        for given in calibration
+    ]
     if not batches:
         raise ArgumentError("calibration holds no batch; give it a few thousand tokens.")
     return batches
@@ -59,6 +62,8 @@ def evaluating(model: torch.nn.Module) -> Iterator[None]:
         with torch.no_grad():
             yield
     finally:
+        # Some modules do more in `train` than set the flag, as when LoRA merges its weights.
+        model.train(modes[""])
         for name, module in model.named_modules(remove_duplicate=False):
             module.training = modes.setdefault(name, modes.get(name.rpartition(".")[0], False))
 
@@ -78,6 +83,32 @@ def watching(
         yield
 
 
+@contextmanager
+def _watching_cache(attention: Mapping[str, torch.nn.Module], see: Callable[..., None]) -> Iterator[None]:
+    """Show `see` the keys and values as they are written: a sliding window keeps only the last ones."""
+
+    def caches(args: Any, kwargs: Any) -> list[Any]:
+        return [part for part in (*args, *kwargs.values()) if hasattr(part, "get_seq_length")]
+
+    def update(name: str, own: Any, keys: Any, values: Any, *args: Any, **kwargs: Any) -> Any:
+        see(name, *(x.transpose(1, 2).flatten(2) for x in (keys, values)))
+        return own(keys, values, *args, **kwargs)
+
+    def begin(name: str, module: Any, args: Any, kwargs: Any) -> None:
+        for cache in caches(args, kwargs):
+            cache.update = partial(update, name, cache.update)
+
+    def end(module: Any, args: Any, kwargs: Any, output: Any) -> None:
+        for cache in caches(args, kwargs):
+            vars(cache).pop("update", None)
+
+    with ExitStack() as hooks:
+        for name, module in attention.items():
+            hooks.enter_context(module.register_forward_pre_hook(partial(begin, name), with_kwargs=True))
+            hooks.enter_context(module.register_forward_hook(end, with_kwargs=True))
+        yield
+
+
 class Ranges:
     """The largest magnitudes that a model meets: of each layer's input, and of its keys and values."""
 
@@ -85,37 +116,29 @@ class Ranges:
         self.inputs: dict[str, torch.Tensor] = {}
         self.kv: dict[str, torch.Tensor] = {}
         attention = attention_layers(model)
-        with watching(layers, lambda name, x: self._note(self.inputs, name, self._batch.real_rows(x))):
+        with (
+            watching(layers, partial(self._note, self.inputs)),
+            _watching_cache(attention, partial(self._note, self.kv)),
+        ):
             for index, self._batch in enumerate(batches):
-                args, kwargs = self._batch
                 try:
-                    out = model(*args, **kwargs | ({"use_cache": True} if attention else {}))
+                    model(
+                        *self._batch.args, **self._batch.kwargs | ({"use_cache": True} if attention else {})
+                    )
                 except (LowprecError, torch.OutOfMemoryError):
                     raise
                 except Exception as error:
                     raise ArgumentError(
                         f"The model cannot run calibration batch {index}: {error!r}"
                     ) from error
-                self._note_cache(out, attention)
         for name, amax in (self.inputs | self.kv).items():
             if not amax.isfinite().all():
                 raise ArgumentError(
                     f"The calibration data gives {name} NaN or Inf; check it, and the model's dtype."
                 )
 
-    @staticmethod
-    def _note(seen: dict[str, torch.Tensor], name: str, *parts: torch.Tensor) -> None:
-        if parts[0].numel():
-            amax = torch.stack([part.abs().amax() for part in parts]).float()
+    def _note(self, seen: dict[str, torch.Tensor], name: str, *parts: torch.Tensor) -> None:
+        rows = [self._batch.real_rows(part) for part in parts]
+        if rows[0].numel():
+            amax = torch.stack([part.abs().amax() for part in rows]).float()
             seen[name] = amax.maximum(seen.get(name, amax))
-
-    def _note_cache(self, out: Any, attention: dict[str, Any]) -> None:
-        parts = out.values() if isinstance(out, Mapping) else out if isinstance(out, tuple) else ()
-        cached = next((part.layers for part in parts if hasattr(part, "get_seq_length")), ())
-        for name, module in attention.items():
-            layer: Any = cached[module.layer_idx] if module.layer_idx < len(cached) else None
-            if isinstance(getattr(layer, "keys", None), torch.Tensor):
-                rows = (
-                    self._batch.real_rows(x.transpose(1, 2).flatten(2)) for x in (layer.keys, layer.values)
-                )
-                self._note(self.kv, name, *rows)

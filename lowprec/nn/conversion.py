@@ -152,9 +152,9 @@ def convert(
     check_method(method, calibration is not None)
     survey = Survey(model, formats.weights, skip)
     conversion = _Conversion(model, formats, method, survey.groups, shares_scales)
-    with evaluating(model):
+    with torch.no_grad() if calibration is None else evaluating(model):
         if calibration is not None and survey.groups:
-            batches = batches_of(calibration, next(model.parameters()).device)
+            batches = batches_of(calibration, model)
             conversion.calibrate(batches)
         if method == "gptq" and survey.groups:
             conversion.replace_block_by_block(batches, description)
