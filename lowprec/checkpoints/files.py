@@ -1,5 +1,6 @@
 """A checkpoint's folder: its JSON files, and its tensors one at a time."""
 
+import glob
 import importlib
 import json
 import math
@@ -37,9 +38,16 @@ def folder_of(source: str | os.PathLike[str]) -> Path:
         or source.count("/") > 1
     ):
         raise ArgumentError(f"Cannot load {source}: it is not a folder.")
+    folder = _download(source, ["*config.json", _INDEX, _SINGLE])
+    if (folder / _SINGLE).is_file() or not (folder / _INDEX).is_file():
+        return folder
+    shards = {str(name) for name in _places(folder / _INDEX).values()}
+    return _download(source, sorted(glob.escape(name) for name in shards if name.endswith(".safetensors")))
+
+
+def _download(source: str, patterns: list[str]) -> Path:
     hub = needed("huggingface_hub")
     try:
-        patterns = ["*config.json", _INDEX, "model*.safetensors"]
         return Path(hub.snapshot_download(source, allow_patterns=patterns))
     except Exception as error:
         cause = str(error).strip().partition("\n")[0]
@@ -100,11 +108,15 @@ def _shard(index: Path, tensor: str, name: object) -> Path:
     return file
 
 
-def _sharded_entries(index: Path) -> dict[str, Entry]:
+def _places(index: Path) -> dict[str, Any]:
     places = read_json(index).get("weight_map")
     if not isinstance(places, dict) or not places:
         raise ArgumentError(f"{index} has no weight_map from tensors to files.")
-    files = {tensor: _shard(index, tensor, name) for tensor, name in places.items()}
+    return places
+
+
+def _sharded_entries(index: Path) -> dict[str, Entry]:
+    files = {tensor: _shard(index, tensor, name) for tensor, name in _places(index).items()}
     entries: dict[str, Entry] = {}
     for file in dict.fromkeys(files.values()):
         for name, entry in _entries(file).items():

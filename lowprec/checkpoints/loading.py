@@ -51,7 +51,9 @@ class _Loader:
             if not (isinstance(module, torch.nn.Linear) or conv1d_class(module)):
                 continue
             prefix, classes = self.stored(name), [kind.__name__ for kind in type(module).__mro__]
-            scheme = self.dialect.scheme_of(Layer((prefix, name), classes))
+            # Before transformers 5, a renamed layer had its stored name under the base model's.
+            older = () if prefix == name else (f"{self.model.base_model_prefix}.{prefix}",)
+            scheme = self.dialect.scheme_of(Layer((prefix, name, *older), classes))
             if (
                 scheme
                 and (self.dialect.omits_exemptions or module is head)

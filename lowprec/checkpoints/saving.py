@@ -10,7 +10,8 @@ import torch
 
 from lowprec.checkpoints.dialects.base import Scheme
 from lowprec.checkpoints.dialects.compressed_tensors import CompressedTensors, describe
-from lowprec.checkpoints.files import CONFIG, read_json
+from lowprec.checkpoints.files import CONFIG, Tensors, read_json
+from lowprec.checkpoints.skeleton import rearranges_weights, stored_names
 from lowprec.checkpoints.staging import staged
 from lowprec.errors import ArgumentError
 from lowprec.formats import E4M3_MAX, FN, FP8_BLOCK, FP8_MAX, Format
@@ -83,19 +84,29 @@ def _has_conv1d(model: Any) -> bool:
     )
 
 
-def _config(model: Any, ours: dict[str, Linear], caches: dict[str, KVScales]) -> dict[str, Any]:
-    targets = defaultdict(list)
-    for name, layer in ours.items():
-        targets[_scheme(name, layer)].append(name)
+def _config(
+    model: Any, schemes: dict[str, Scheme], caches: dict[str, KVScales], stored: dict[str, str]
+) -> dict[str, Any]:
+    def spellings(name: str) -> list[str]:
+        """transformers matches a layer by its name in the model, and other readers by that in the file."""
+        return list(dict.fromkeys((name, stored.get(name, name))))
+
+    targets: dict[Scheme, list[str]] = defaultdict(list)
+    for name, scheme in schemes.items():
+        targets[scheme] += spellings(name)
     if len(targets) == 1 and not _has_conv1d(model):
         targets[next(iter(targets))] = ["Linear"]
     plain = [
-        name
+        spelling
         for name, module in model.named_modules(remove_duplicate=False)
         if isinstance(module, torch.nn.Linear)
+        for spelling in spellings(name)
     ]
+    # compressed-tensors fails on a KV scheme in a model without this field. The scales are stored anyway.
+    if not (caches and hasattr(model.config.get_text_config(), "num_key_value_heads")):
+        return describe(targets, plain, None)
     per_head = any(len(scales.k_scale) > 1 for scales in caches.values())
-    return describe(targets, plain, "attn_head" if per_head else "tensor" if caches else None)
+    return describe(targets, plain, "attn_head" if per_head else "tensor")
 
 
 def _warn_about_other_readers(model: Any, ours: dict[str, Linear]) -> None:
@@ -133,12 +144,18 @@ def save(model: Any, path: str | os.PathLike[str], *, overwrite: bool = False, t
     caches = {name: module for name, module in modules.items() if isinstance(module, KVScales)}
     if not ours:
         raise ArgumentError("model has no quantized layer; call lowprec.quantize_model first.")
-    quantization = _config(model, ours, caches)
+    schemes = {name: _scheme(name, layer) for name, layer in ours.items()}
     with staged(path, overwrite) as folder:
         transformers_model: Any = model
+        state = _state(model, ours, caches)
         transformers_model.save_pretrained(
-            folder, state_dict=_state(model, ours, caches), max_shard_size=_SHARD_SIZE
+            folder,
+            state_dict=state,
+            max_shard_size=_SHARD_SIZE,
+            # `load` follows a renaming, but would not join experts again.
+            save_original_format=not rearranges_weights(model, list(state)),
         )
+        quantization = _config(model, schemes, caches, stored_names(model, list(Tensors(folder).entries)))
         config = read_json(folder / CONFIG) | {"quantization_config": quantization}
         (folder / CONFIG).write_text(json.dumps(config, indent=2, sort_keys=True) + "\n", encoding="utf-8")
         if tokenizer is not None:

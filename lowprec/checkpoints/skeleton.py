@@ -47,7 +47,12 @@ def _without_weights(kind: Any, config: Any, dtype: torch.dtype) -> Any:
         return torch.nn.Parameter(parameter.to("meta"), parameter.requires_grad) if is_ours else None
 
     with torch.nn.modules.module.register_module_parameter_registration_hook(to_meta), torch.device("cpu"):
-        return kind._from_config(config, dtype=dtype)
+        model = kind._from_config(config, dtype=dtype)
+        # Once more, as from_pretrained does: `dtype` was torch's default, and spoiled GPT-J's frequencies.
+        for module in model.modules():
+            module._is_hf_initialized = not module._non_persistent_buffers_set
+        model.initialize_weights()
+    return model
 
 
 def skeleton(folder: Path, raw: dict[str, Any], dtype: torch.dtype | None) -> Any:
@@ -57,7 +62,10 @@ def skeleton(folder: Path, raw: dict[str, Any], dtype: torch.dtype | None) -> An
             f"{file}: model_type is {model_type!r}, which transformers lacks. Remote code is never run."
         )
     try:
-        config = transformers.CONFIG_MAPPING[model_type].from_dict(_harmless(raw))
+        kind = transformers.CONFIG_MAPPING[model_type]
+        # transformers writes Infinity as {"__float__": "Infinity"}, since version 5.
+        decoded = getattr(kind, "_decode_special_floats", dict)(raw)
+        config = kind.from_dict(_harmless(decoded))
         stated = config.dtype if config.dtype in FLOAT_DTYPES else torch.bfloat16
         model = _without_weights(_model_class(transformers, config, file), config, dtype or stated)
         if (file := folder / _GENERATION).is_file() and model.can_generate():
@@ -67,18 +75,29 @@ def skeleton(folder: Path, raw: dict[str, Any], dtype: torch.dtype | None) -> An
     except Exception as error:
         # A bad field fails wherever transformers first uses it.
         raise ArgumentError(f"{file} does not describe a {model_type} model: {error!r}") from error
-    model.config.dtype, model.config.name_or_path = dtype or stated, str(folder)
+    model.config.dtype = dtype or stated
+    model.name_or_path = model.config.name_or_path = str(folder)
     return model.eval()
+
+
+def _conversions(model: Any, kind: str) -> list[Any]:
+    mapping, loading = needed("transformers.conversion_mapping"), needed("transformers.core_model_loading")
+    return [
+        each
+        for each in mapping.get_model_conversion_mapping(model)
+        if isinstance(each, getattr(loading, kind))
+    ]
+
+
+def rearranges_weights(model: Any, names: list[str]) -> bool:
+    """Whether transformers would join, split or permute any of these tensors as it saves them."""
+    converters = [each.reverse_transform() for each in _conversions(model, "WeightConverter")]
+    return any(each.rename_source_key(name)[1] for each in converters for name in names)
 
 
 def stored_names(model: Any, names: list[str]) -> dict[str, str]:
     """For each tensor and module of the checkpoint, its name in the model and its name there."""
-    mapping, loading = needed("transformers.conversion_mapping"), needed("transformers.core_model_loading")
-    renamings = [
-        each
-        for each in mapping.get_model_conversion_mapping(model)
-        if isinstance(each, loading.WeightRenaming)
-    ]
+    renamings = _conversions(model, "WeightRenaming")
     modules, base = {name for name, _ in model.named_modules(remove_duplicate=False)}, model.base_model_prefix
     found = {}
     for stored in names:

@@ -43,12 +43,14 @@ class Plan:
                 f"its plan has the style {min(unknown)!r}" if styles else "transformers has no plan for it"
             )
             raise UnsupportedError(f"{type(model).__name__} cannot be sharded: {cause}.")
+        # A vision tower has layers of the same names, and the plan is not for it.
+        text_modules = set(model.get_decoder().modules())
         for name, module in model.named_modules():
             general = "." + re.sub(r"\.\d+\.", ".*.", name)
             style = next(
                 (style for pattern, style in styles.items() if general.endswith(f".{pattern}")), None
             )
-            if style and isinstance(module, torch.nn.Linear):
+            if style and isinstance(module, torch.nn.Linear) and module in text_modules:
                 self.cuts[name] = _STYLES[style]
         self.cuts_heads = any("attn" in name and cut == (0, False) for name, cut in self.cuts.items())
         for field in ("num_attention_heads", "num_key_value_heads") if self.cuts_heads else ():

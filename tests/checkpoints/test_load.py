@@ -1,5 +1,6 @@
 import codecs
 import re
+import shutil
 import sys
 
 import pytest
@@ -256,6 +257,40 @@ def test_a_hub_name_downloads_no_code_and_no_pickle(monkeypatch):
     assert asked["name"] == "someone/model" and all(
         each.endswith((".json", ".safetensors")) for each in asked["allow_patterns"]
     )
+
+
+def test_a_hub_download_brings_the_shards_that_the_index_names(sample, monkeypatch, tmp_path):
+    checkpoint, cache = sample("ct-nvfp4"), tmp_path / "cache"
+    places = checkpoint.split()
+    (checkpoint.path / "model-1.safetensors").rename(checkpoint.path / "layers-1.safetensors")
+    checkpoint.index({name: file.replace("model-1", "layers-1") for name, file in places.items()})
+    cache.mkdir()
+
+    def download(name, allow_patterns):
+        for pattern in allow_patterns:
+            for file in checkpoint.path.glob(pattern):
+                shutil.copy(file, cache)
+        return cache
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    assert_same_model(lowprec.load("someone/model"), lowprec.load(SAMPLES / "ct-nvfp4"))
+    assert not (cache / "expected.safetensors").exists()
+
+
+@pytest.mark.parametrize("strategy", ["channel", None])
+def test_a_group_size_of_minus_one_is_a_whole_channel(sample, strategy):
+    checkpoint = sample("ct-fp8-channel-dynamic")
+    with checkpoint.config() as config:
+        weights = config["quantization_config"]["config_groups"]["group_0"]["weights"]
+        weights |= {"strategy": strategy, "group_size": -1, "observer": "mse", "actorder": "weight"}
+    assert_same_model(lowprec.load(checkpoint.path), lowprec.load(SAMPLES / "ct-fp8-channel-dynamic"))
+
+
+def test_a_group_size_means_nothing_to_modelopts_fp8(sample):
+    checkpoint = sample("modelopt-fp8-kv")
+    with checkpoint.config() as config:
+        config["quantization_config"]["group_size"] = 128
+    assert_same_model(lowprec.load(checkpoint.path), lowprec.load(SAMPLES / "modelopt-fp8-kv"))
 
 
 PEAK = """

@@ -19,7 +19,7 @@ DIALECTS: dict[str, type[Dialect]] = {
     "fp8": Fp8,
     "quark": Quark,
 }
-_FIELD, _MODELOPT_FILE = "quantization_config", "hf_quant_config.json"
+_FIELD, MODELOPT_FILE = "quantization_config", "hf_quant_config.json"
 
 
 def _validated(kind: type[Dialect], section: Any, file: Path, field: str) -> Dialect:
@@ -42,7 +42,7 @@ def dialect_of(folder: Path, config: dict[str, Any]) -> Dialect:
         or (isinstance(nested, dict) and nested.get(_FIELD))
     )
     if not section:
-        if not (file := folder / _MODELOPT_FILE).is_file():
+        if not (file := folder / MODELOPT_FILE).is_file():
             return Unquantized()
         return _validated(ModelOpt, read_json(file).get("quantization"), file, "quantization")
     if not isinstance(section, dict):

@@ -27,7 +27,7 @@ _INPUTS = {"tensor": Format.FP8_TENSOR, "token": Format.FP8_TOKEN, "group": Form
 class _Numbers(BaseModel):
     type: Literal["float"]
     num_bits: Literal[4, 8]
-    strategy: str = "tensor"
+    strategy: str
     symmetric: Literal[True] = True
     dynamic: Literal[True, False, "local"] = False
     group_size: PositiveInt | None = None
@@ -36,6 +36,19 @@ class _Numbers(BaseModel):
         BeforeValidator(lambda value: value.split("x") if isinstance(value, str) else value),
     ] = None
     actorder: Literal["weight", "static", False] | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_implied_strategy(cls, fields: Any) -> Any:
+        """With no strategy the group size tells it, and a size of -1 is a whole channel."""
+        if not isinstance(fields, dict):
+            return fields
+        size = fields.get("group_size")
+        implied = "channel" if size == -1 else "group" if size else "tensor"
+        return fields | {
+            "strategy": fields.get("strategy") or implied,
+            "group_size": None if size == -1 else size,
+        }
 
     def format(self, strategies: Mapping[str, Format]) -> Format:
         if self.num_bits == 4 and (self.strategy, self.group_size) == ("tensor_group", NVFP4_BLOCK):

@@ -1,8 +1,8 @@
 """NVIDIA ModelOpt: its `quantization_config`, or the `quantization` of hf_quant_config.json."""
 
-from typing import Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import AliasChoices, BaseModel, Field, model_validator
+from pydantic import AliasChoices, BaseModel, BeforeValidator, Field, ValidationInfo, model_validator
 
 from lowprec.checkpoints.dialects.base import Dialect, Layer, Names, Patterns, Scheme, matches_within
 from lowprec.formats import Format
@@ -16,9 +16,17 @@ _SCHEMES = {
 _Algorithm = Literal["NVFP4", "W4A16_NVFP4", "FP8", "FP8_PER_CHANNEL_PER_TOKEN"]
 
 
+def _unless_fp8(size: Any, info: ValidationInfo) -> Any:
+    """FP8 has no groups, so a size beside it says nothing."""
+    return None if str(info.data.get("quant_algo")).startswith("FP8") else size
+
+
+_GroupSize = Annotated[Literal[16] | None, BeforeValidator(_unless_fp8)]
+
+
 class _OneLayer(BaseModel):
     quant_algo: _Algorithm
-    group_size: Literal[16] | None = None
+    group_size: _GroupSize = None
 
 
 class _Cache(BaseModel):
@@ -33,7 +41,7 @@ class ModelOpt(Dialect):
     )
 
     quant_algo: Literal[_Algorithm, "MIXED_PRECISION", None]
-    group_size: Literal[16] | None = None
+    group_size: _GroupSize = None
     quantized_layers: dict[str, _OneLayer] = {}
     ignore: Patterns = Field([], validation_alias=AliasChoices("ignore", "exclude_modules"))
     kv_cache_scheme: _Cache | Literal["FP8"] | None = None
