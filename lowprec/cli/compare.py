@@ -15,6 +15,7 @@ from rich import box
 from rich.table import Table
 
 import lowprec
+from lowprec.checkpoints.files import folder_of
 from lowprec.cli import evaluation, layer_errors, models, output, texts
 from lowprec.errors import ArgumentError, UnsupportedError, suggest
 from lowprec.recipes import parse_recipe
@@ -55,7 +56,12 @@ def _contenders(
         models.check_quantized(network, model, recipe)
         return network
 
-    stored: dict[str, Any] = {name: partial(lowprec.load, name, device) for name in checkpoints}
+    if clashes := set(checkpoints) & {_ORIGINAL, _WEIGHTS_ALONE, *recipes}:
+        raise ArgumentError(
+            f"--checkpoint {min(clashes)} has the name of another row; write ./{min(clashes)}."
+        )
+    # A wrong name should not wait until the others are measured.
+    stored: dict[str, Any] = {name: partial(lowprec.load, folder_of(name), device) for name in checkpoints}
     if not models.is_quantized(model):
         models.config_of(model)
         recipes = recipes or ([] if checkpoints else list(_DEFAULT_RECIPES))
@@ -112,10 +118,10 @@ def compare(
                 windows = texts.windows(content, tokenizer, network.config, max_tokens, device)
                 original = evaluation.original_logits(network, windows)
                 recording = layer_errors.record(network, windows[0]) if plot else {}
-            elif plot:
-                errors[name] = layer_errors.errors(network, recording)
             for cache in dict.fromkeys((None, kv)):
                 results.append(evaluation.measure(name, network, tokenizer, windows, original, cache))
+            if plot and name != results[0].recipe:
+                errors[name] = layer_errors.errors(network, recording)
             del network
 
     tokens = sum(len(window) for window in windows)

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from lowprec.errors import ArgumentError
 from lowprec.nn import Linear
 from lowprec.nn.survey import conv1d_class
 
@@ -36,6 +37,11 @@ def errors(model: torch.nn.Module, recording: Recording) -> dict[str, float]:
     for name, layer in model.named_modules():
         if isinstance(layer, Linear) and name in recording and recording[name][0].numel():
             x, expected = (part.to(layer.weight.device) for part in recording[name])
+            if (shape := (expected.shape[-1], x.shape[-1])) != layer.weight.shape:
+                raise ArgumentError(
+                    f"{name} has shape {tuple(layer.weight.shape)}, and the original's {shape}; --plot needs "
+                    "checkpoints of one model."
+                )
             distance = (layer(x.to(layer.weight.dtype)).float() - expected).norm(dim=-1)
             found[name] = (distance / expected.float().norm(dim=-1).clamp(min=1e-30)).mean().item()
     return found

@@ -6,10 +6,11 @@ from typing import Any
 import torch
 
 import lowprec
-from lowprec.checkpoints.dialects import dialect_of
+from lowprec.checkpoints.dialects import MODELOPT_FILE, dialect_of
 from lowprec.checkpoints.dialects.base import Unquantized
 from lowprec.checkpoints.files import CONFIG, needed, read_json
 from lowprec.errors import ArgumentError
+from lowprec.nn.survey import log
 
 
 def default_device() -> torch.device:
@@ -38,13 +39,23 @@ def original(name: str, device: torch.device) -> Any:
         raise ArgumentError(
             f"{name} lacks {len(missing)} weights of a causal language model, such as {missing[0]}."
         )
+    if unused := sorted(loading["unexpected_keys"]):
+        log.warning(
+            "%s leaves out %d tensors of %s, such as %s.", type(model).__name__, len(unused), name, unused[0]
+        )
     return model.to(device).eval()
 
 
 def is_quantized(name: str) -> bool:
     if (file := Path(name) / CONFIG).is_file():
         return not isinstance(dialect_of(file.parent, read_json(file)), Unquantized)
-    return bool(getattr(_load("AutoConfig", name), "quantization_config", None))
+    if getattr(_load("AutoConfig", name), "quantization_config", None):
+        return True
+    # Older ModelOpt says so in this file alone, and transformers would take its codes for weights.
+    try:
+        return bool(needed("transformers.utils").cached_file(name, MODELOPT_FILE))
+    except OSError:
+        return False
 
 
 def config_of(name: str) -> Any:

@@ -34,7 +34,9 @@ def quantize(
     """Quantize a model, and save it in the compressed-tensors format."""
     parse_recipe(recipe)
     conversion.check_method(method, calibration is not None)
-    checked_target(out, overwrite)
+    target = checked_target(out, overwrite)
+    if Path(model).is_dir() and Path(model).resolve().is_relative_to(target):
+        raise ArgumentError(f"Writing {out} would destroy the original {model}; name another folder.")
     lowprec.settings()  # a bad flag should not wait for a download
     place = models.default_device() if device is None else parse_device(device)
     text = None if calibration is None else texts.read_text(calibration, "--calibration")
@@ -52,4 +54,4 @@ def quantize(
         )
         models.check_quantized(network, model, recipe)
         lowprec.save(network, out, overwrite=overwrite, tokenizer=tokenizer)
-    print(f"Wrote {out}: {sum(file.stat().st_size for file in out.iterdir()) / output.MIB:.1f} MiB.")
+    print(f"Wrote {out}: {sum(file.stat().st_size for file in target.iterdir()) / output.MIB:.1f} MiB.")

@@ -1,9 +1,12 @@
 import json
+import shutil
 
 import pytest
 import torch
 
 import lowprec
+from lowprec.cli import models
+from tests.checkpoints.conftest import SAMPLES
 from tests.checkpoints.test_load import Q
 from tests.support import NAN
 from tests.tiny_models import tiny_llama
@@ -51,6 +54,40 @@ def test_quantize_needs_no_tokenizer_and_shares_scales_whatever_the_method(run, 
     )
     assert json.loads(run("inspect", str(tmp_path / "out"), "--json"))["notes"] == []
     assert not list((tmp_path / "out").glob("token*"))
+
+
+def test_quantize_never_replaces_the_original(fail, tmp_path):
+    tiny_llama().save_pretrained(path := str(tmp_path / "in"))
+    assert "destroy the original" in fail("quantize", path, path, "--recipe", "fp8_w8a8", "--overwrite")
+
+
+def test_a_hub_model_that_only_modelopts_own_file_calls_quantized_is_known(sample, monkeypatch, tmp_path):
+    checkpoint, cached = sample("modelopt-fp8-kv"), tmp_path / "models--someone--model"
+    with checkpoint.config() as config:
+        del config["quantization_config"]
+    (cached / "refs").mkdir(parents=True)
+    (cached / "refs" / "main").write_text(commit := "0" * 40)
+    snapshot = shutil.copytree(checkpoint.path, cached / "snapshots" / commit)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    assert models.is_quantized("someone/model")
+    (snapshot / "hf_quant_config.json").unlink()
+    assert not models.is_quantized("someone/model")
+
+
+def test_quantize_says_which_tensors_it_leaves_out(run, tmp_path, caplog):
+    model = tiny_llama()
+    model.draft_head = torch.nn.Linear(4, 4, bias=False)
+    model.save_pretrained(tmp_path / "in")
+    run("quantize", str(tmp_path / "in"), str(tmp_path / "out"), "--recipe", "fp8_w8a8")
+    assert "leaves out 1 tensors" in caplog.text and "draft_head.weight" in caplog.text
+
+
+def test_compare_refuses_a_checkpoint_that_it_would_confuse(fail, folder, text, tmp_path, capsys):
+    assert "./original" in fail("compare", folder, "--checkpoint", "original")
+    assert "not a folder" in fail("compare", folder, "--checkpoint", "./absent")
+    options = ["--checkpoint", str(SAMPLES / "ct-nvfp4"), "--plot", str(tmp_path / "errors.png")]
+    assert "checkpoints of one model" in fail("compare", folder, "--text", text, *options)
 
 
 @pytest.mark.parametrize(
