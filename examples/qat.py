@@ -40,7 +40,8 @@ def main(name: str = "distilbert/distilgpt2", steps: str = "60") -> None:
 
     @torch.no_grad()
     def score(model: Any) -> float:
-        return kl_from(teacher, lowprec.quantize_model(copy.deepcopy(model), "nvfp4_w4a4"), held_out).item()
+        quantized = lowprec.quantize_model(copy.deepcopy(model), "nvfp4_w4a4", method="nearest")
+        return kl_from(teacher, quantized, held_out).item()
 
     before = score(teacher)
     starts = torch.randint(min(teacher.config.vocab_size, 10_000), (count * BATCH, 1), device=device)

@@ -76,11 +76,11 @@ def main(name: str = "sentence-transformers/all-MiniLM-L6-v2") -> None:
         print(f"unquantized: GPU from CPU {drift:.4f}")
 
     for recipe in RECIPES:
-        on_cpu = lowprec.quantize_model(copy.deepcopy(original), recipe)
+        on_cpu = lowprec.quantize_model(copy.deepcopy(original), recipe, method="nearest")
         embeddings = cpu_embeddings = embed(on_cpu, batch)
         against_cpu = ""
         if has_gpu:
-            on_gpu = lowprec.quantize_model(copy.deepcopy(original).cuda(), recipe)
+            on_gpu = lowprec.quantize_model(copy.deepcopy(original).cuda(), recipe, method="nearest")
             embeddings = embed(on_gpu, batch)
             layer_error, backends = compare_layers(on_gpu, on_cpu, batch)
             drift = distance(embeddings, cpu_embeddings)

@@ -10,7 +10,7 @@ from torch import nn
 import lowprec
 from lowprec.nn import Linear, blocks, gptq
 from tests.support import DEVICE, FP32, NAN, assert_same_bytes, every_recipe, gaussian
-from tests.test_quantize_model import quantized_names, stack
+from tests.test_quantize_model import Watcher, quantized_names, stack
 from tests.tiny_models import tiny_gpt2, tiny_llama
 
 Q = "model.layers.0.self_attn.q_proj"
@@ -44,10 +44,25 @@ def test_a_search_traces_and_goes_round_a_backend_that_lacks_it(register):
     )
     register("mine", Nearest())
     assert_same_bytes(compiled(x), expected)
-    with lowprec.override(lowprec_backend="quantize=mine"):
-        with pytest.raises(lowprec.LowprecError, match="does not implement method='search'"):
-            lowprec.quantize(x, "nvfp4", method="search")
-        assert quantized_names(lowprec.quantize_model(stack(1), "nvfp4_w4a16")) == ["0"]
+    with (
+        lowprec.override(lowprec_backend="quantize=mine"),
+        pytest.raises(lowprec.LowprecError, match="method='search'"),
+    ):
+        lowprec.quantize(x, "nvfp4", method="search")
+
+
+def test_a_model_is_searched_under_a_forced_vendor_and_not_on_a_registered_backend(register, caplog):
+    model = stack(1)
+    searched, nearest = (
+        lowprec.quantize(model[0].weight, "nvfp4", method=each) for each in ("search", "nearest")
+    )
+    with lowprec.override(lowprec_backend="flashinfer"):
+        assert_same_bytes(
+            linear_layout(lowprec.quantize_model(copy.deepcopy(model), "nvfp4_w4a16")[0]), searched
+        )
+    register("mine", Watcher(lambda: None))
+    assert_same_bytes(linear_layout(lowprec.quantize_model(model, "nvfp4_w4a16")[0]), nearest)
+    assert "mine, which does not search" in caplog.text
 
 
 def test_layers_that_vllm_joins_share_a_global_scale():

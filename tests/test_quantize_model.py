@@ -195,7 +195,7 @@ def test_each_float_weight_is_freed_before_the_next_is_quantized(register):
     model, alive = stack(), []
     weights = [weakref.ref(layer.weight) for layer in model]
     register("watcher", Watcher(lambda: alive.append(sum(weight() is not None for weight in weights))))
-    lowprec.quantize_model(model, "nvfp4_w4a16", method="nearest")
+    lowprec.quantize_model(model, "nvfp4_w4a16")
     assert alive == [3, 2, 1]
     assert all(weight() is None for weight in weights)
 

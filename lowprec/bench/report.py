@@ -127,7 +127,7 @@ def plot(products: Sequence[ProductResult], title: str, path: Path) -> None:
     recipes = list(dict.fromkeys(s.recipe for s in results))
     columns = min(len(recipes), 3)
     rows = -(-len(recipes) // columns)
-    figure = Figure(figsize=(3.6 * columns, 2.8 * rows + 0.4), layout="constrained")
+    figure = Figure(figsize=(3.6 * columns, 2.8 * rows + 0.8), layout="constrained")
     figure.suptitle(title)
     for index, recipe in enumerate(recipes, start=1):
         axes = figure.add_subplot(rows, columns, index, title=recipe, xscale="log", xlabel="rows (M)")
@@ -144,5 +144,8 @@ def plot(products: Sequence[ProductResult], title: str, path: Path) -> None:
         axes.plot(*zip(*limits, strict=True), "--", color=_COLOURS[BF16], label="memory limit, over bf16")
         highest = max(limits[0][1], *(s.geometric_mean for s in results if s.recipe == recipe))
         axes.set(ylabel="speed of lowprec", ylim=(0, 1.3 * highest))
-        axes.legend(fontsize="small")
+    lines = {line.get_label(): line for axes in figure.axes for line in axes.get_legend_handles_labels()[0]}
+    figure.legend(
+        handles=list(lines.values()), loc="outside lower center", ncols=min(len(lines), 2 * columns - 1)
+    )
     figure.savefig(path, dpi=100)

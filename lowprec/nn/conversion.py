@@ -11,6 +11,7 @@ from rich.console import Console
 from rich.progress import track
 
 from lowprec import ops
+from lowprec.backends import BACKENDS
 from lowprec.backends.reference.numerics import divide
 from lowprec.backends.reference.nvfp4 import global_scale_for
 from lowprec.envconfig.settings import AUTO, forced_backend
@@ -46,6 +47,12 @@ def check_method(method: str, is_calibrated: bool) -> None:
         raise ArgumentError("method 'gptq' needs calibration data; a few thousand tokens will do.")
 
 
+def _users_quantizer(values: torch.Tensor, format: Format) -> str | None:
+    """A backend that the program registered gets the weights that it asks for, although it cannot search."""
+    backend = ops.explain(ops.quantize, values, format).backend if format is Format.NVFP4 else None
+    return None if backend in BACKENDS else backend
+
+
 def _own_quantizers(format: Format, method: str) -> AbstractContextManager[Any]:
     """A weight outlives the flags. AITER's 240 is lost on other chips, and only our own quantizers search."""
     forced = forced_backend(settings(), "quantize", format)
@@ -79,6 +86,7 @@ class _Conversion:
     ) -> None:
         self.model, self.recipe, self.method, self.groups = model, recipe, method, groups
         self.input_amax: dict[str, torch.Tensor] = {}
+        self.unsearched_on: set[str] = set()
         weights = {names[0]: matrix(model.get_submodule(names[0])) for names in groups}
         for name, weight in weights.items():
             _check_weight(name, weight)
@@ -112,6 +120,9 @@ class _Conversion:
         old: dict[Any, str] = {self.model.get_submodule(name): name for name in names}
         values, refines = matrix(next(iter(old))), hessian is not None and bool(hessian.trace() > 0)
         method = "nearest" if refines or self.method == "nearest" or names[0] in self.trained else "search"
+        if method == "search" and (backend := _users_quantizer(values, self.recipe.weights)):
+            method = "nearest"
+            self.unsearched_on.add(backend)
         with _own_quantizers(self.recipe.weights, method):
             weight = ops.quantize(
                 values, self.recipe.weights, global_scale=self.global_scales.get(names[0]), method=method
@@ -161,6 +172,8 @@ def convert(
         else:
             for names in _progress(survey.groups, description):
                 conversion.replace(names)
+    for backend in conversion.unsearched_on:
+        log.warning("quantize_model used the registered backend %s, which does not search.", backend)
     survey.report("quantize_model")
 
 
