@@ -112,6 +112,8 @@ def _fitted(problem: MMProblem, tile: Tile, least_depth: int) -> Tile:
             tile = tile._replace(stages=tile.stages - 1)
         elif tile.depth > least_depth:
             tile = tile._replace(depth=tile.depth // 2)
+        elif tile.tokens == 1 or (tile.tokens <= 16 and tile.channels > 32):
+            tile = tile._replace(channels=tile.channels // 2)
         else:
             tile = tile._replace(tokens=tile.tokens // 2)
     return tile

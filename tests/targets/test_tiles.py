@@ -1,0 +1,26 @@
+import itertools
+
+import pytest
+import torch
+
+import lowprec
+from lowprec.backends.portable.tiles import choose_tile
+from lowprec.ops import products
+from lowprec.platform import parse_target
+from tests.targets.test_offline_compile import TARGETS
+
+
+def fused_problems(target):
+    sizes = itertools.product((2, 512), (1, 8, 16, 256), (128, 512), (torch.bfloat16, torch.float32))
+    for batches, rows, k, dtype in sizes:
+        x = torch.empty(batches, rows, k, dtype=dtype, device="meta")
+        w = lowprec.quantize(x.new_empty(batches, 512, k), "fp8_tensor", fp8_dtype=target.fp8_dtype)
+        request = products.activation_request(x, w, None, "fp8_group", None, None)
+        yield products.linear_problem(target, x, request, w, None, dtype)
+
+
+@pytest.mark.parametrize("arch", ["cpu", *TARGETS])
+def test_a_quantizing_tile_keeps_its_rows_however_little_shared_memory_there_is(arch):
+    for problem in fused_problems(parse_target(arch)):
+        tile = choose_tile(problem)
+        assert tile.tokens >= min(problem.row_bucket, 16) and tile.channels >= 16 and tile.depth == 128
