@@ -45,11 +45,6 @@ def places(
     return Places(page.clamp(0, pages - 1), position % page_size, is_bad)
 
 
-def as_bits(tensor: torch.Tensor) -> torch.Tensor:
-    """torch cannot index or fill every FP8 type on every device."""
-    return tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor
-
-
 def scaled(codes: torch.Tensor, scale: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """[..., heads, head size] times each head's scale, rounded once."""
     return codes.to(dtype, copy=codes.itemsize > 1).mul_(scale[:, None])

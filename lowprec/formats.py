@@ -82,6 +82,16 @@ def scale_shape(format: Format, shape: Sequence[int], group_size: int | None) ->
     return (*shape[:-1], groups)
 
 
+def rescaled(scale: torch.Tensor, old: torch.dtype, new: torch.dtype) -> torch.Tensor:
+    """fnuz reaches half as far as fn, so it needs twice the scale to cover the same inputs."""
+    return scale if new == old else scale * (FP8_MAX[old] / FP8_MAX[new])
+
+
+def as_bits(tensor: torch.Tensor) -> torch.Tensor:
+    """torch cannot index or fill every FP8 type on every device."""
+    return tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor
+
+
 def convert_fp8(data: torch.Tensor, scale: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """Turn fn codes into fnuz or back. A byte is worth half as much in fnuz, so the scale makes up for it.
 

@@ -8,9 +8,9 @@ import torch
 
 from lowprec import checks
 from lowprec.errors import ArgumentError
-from lowprec.formats import FP8_BLOCK, NVFP4_BLOCK, Format, ceil_div
+from lowprec.formats import FP8_BLOCK, NVFP4_BLOCK, Format, as_bits, ceil_div
 from lowprec.layouts import LINEAR, PUBLIC_LAYOUTS
-from lowprec.tensor import QuantizedTensor, rearranged
+from lowprec.tensor import QuantizedTensor, blocks_as_groups, rearranged
 
 _BY_ROWS = {Format.FP8_TENSOR: Format.FP8_TOKEN, Format.FP8_BLOCK: Format.FP8_GROUP}
 
@@ -21,19 +21,11 @@ def _with_row_scales(q: QuantizedTensor) -> QuantizedTensor:
         return replace(q, global_scale=q.global_scale.expand(*q.shape[:-1], 1))
     if q.format is Format.FP8_TENSOR:
         return replace(q, scale=q.scale.expand(*q.shape[:-1], 1), format=Format.FP8_TOKEN)
-    if q.format is Format.FP8_BLOCK:
-        scale = (
-            q.scale.repeat_interleave(FP8_BLOCK, -2)[..., : q.shape[-2], :]
-            if len(q.shape) > 1
-            else q.scale[0]
-        )
-        return replace(q, scale=scale, format=Format.FP8_GROUP)
-    return q
+    return blocks_as_groups(q) if q.format is Format.FP8_BLOCK else q
 
 
 def _joined(parts: list[torch.Tensor]) -> torch.Tensor:
-    is_fp8 = parts[0].itemsize == 1
-    return torch.cat([part.view(torch.uint8) if is_fp8 else part for part in parts]).view(parts[0].dtype)
+    return torch.cat([as_bits(part) for part in parts]).view(parts[0].dtype)
 
 
 def _check_joinable(parts: list[QuantizedTensor]) -> None:

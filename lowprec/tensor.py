@@ -13,6 +13,7 @@ from lowprec import checks
 from lowprec.errors import ArgumentError, warn_once
 from lowprec.formats import (
     FN,
+    FP8_BLOCK,
     NVFP4_BLOCK,
     Format,
     convert_fp8,
@@ -266,6 +267,14 @@ def rearranged(q: QuantizedTensor, layout: str) -> QuantizedTensor:
     if is_nvfp4:
         return nvfp4_tensor(data, scale, q.global_scale, layout, q.shape, q.dtype)
     return replace(q, data=data.view(q.data.dtype), layout=layout)
+
+
+def blocks_as_groups(q: QuantizedTensor) -> QuantizedTensor:
+    """An `fp8_block` tensor as `fp8_group`: each row gets its block's scales."""
+    scale = (
+        q.scale.repeat_interleave(FP8_BLOCK, -2)[..., : q.shape[-2], :] if len(q.shape) > 1 else q.scale[0]
+    )
+    return replace(q, scale=scale, format=Format.FP8_GROUP)
 
 
 def flatten(q: QuantizedTensor) -> tuple[Any, ...]:

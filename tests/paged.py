@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 
 import lowprec
-from lowprec.backends.gather import as_bits
+from lowprec.formats import as_bits
 from tests.support import BF16, DEVICE, FN, float64
 
 ATTENTION_ERROR = 1e-2

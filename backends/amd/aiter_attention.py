@@ -14,7 +14,7 @@ from lowprec.backends import gather
 from lowprec.backends.amd import aiter_package as aiter
 from lowprec.backends.memory import dense
 from lowprec.envconfig.settings import Settings
-from lowprec.formats import ceil_div
+from lowprec.formats import as_bits, ceil_div
 from lowprec.interfaces import AttentionPlan, AttentionProblem, Cache, PagedAttention, Sequences, unmet
 from lowprec.platform import is_capturing, made_current
 
@@ -55,7 +55,7 @@ def _copy(
     sequence, index = gather.owners(starts, max(total, multiple))
     at = gather.places(cache.keys, tables, sequence, (ends - lengths)[sequence] + index)
     is_real, dtype = index < lengths[sequence], _working_dtype(problem)
-    bits = (gather.as_bits(pages)[at.page, at.slot] for pages in (cache.keys, cache.values))
+    bits = (as_bits(pages)[at.page, at.slot] for pages in (cache.keys, cache.values))
     keys, values = (
         part.masked_fill_(~is_real[:, None, None], 0).view(problem.cache_dtype).to(dtype) for part in bits
     )

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from lowprec.backends.gather import as_bits
+from lowprec.formats import as_bits
 from lowprec.interfaces import Cache
 
 

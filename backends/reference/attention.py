@@ -3,10 +3,9 @@
 import torch
 import torch.nn.functional as F
 
-from lowprec.backends.gather import as_bits
 from lowprec.backends.reference import fp8
 from lowprec.errors import ArgumentError, UnsupportedError
-from lowprec.formats import FP8_MAX, Format
+from lowprec.formats import FP8_MAX, Format, as_bits
 from lowprec.interfaces import AttentionProblem, Cache, Operand, Sequences
 from lowprec.layouts import LINEAR
 from lowprec.platform import is_capturing

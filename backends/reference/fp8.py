@@ -43,13 +43,17 @@ def _spread(scale: torch.Tensor, format: Format, group_size: int | None, shape: 
     )
 
 
+def scale_for(amax: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    return divide(amax.clamp(min=FP8_AMAX_FLOOR), FP8_MAX[dtype])
+
+
 def quantize(x: torch.Tensor, scale: torch.Tensor | None, result: Operand) -> QuantizedTensor:
     format, dtype, layout, group_size = result
     assert format is not None
     values, limit = x.float().contiguous(), FP8_MAX[dtype]
     by_reciprocal = scale is not None or format is Format.FP8_TENSOR
     if scale is None:
-        scale = divide(_amax(values, format, group_size).clamp(min=FP8_AMAX_FLOOR), limit)
+        scale = scale_for(_amax(values, format, group_size), dtype)
     scale = scale.clone(memory_format=torch.contiguous_format)
     spread = _spread(scale, format, group_size, x.shape)
     scaled = values * divide(1.0, spread) if by_reciprocal else divide(values, spread)

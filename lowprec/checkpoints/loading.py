@@ -17,7 +17,7 @@ from lowprec.checkpoints.files import CONFIG, Tensors, folder_of, read_json
 from lowprec.checkpoints.skeleton import skeleton, stored_names
 from lowprec.checkpoints.tensor_parallel import Plan
 from lowprec.errors import LowprecWarning
-from lowprec.formats import E4M3_MAX, FLOAT_DTYPES, FP8_DTYPES, FP8_MAX, Format
+from lowprec.formats import FLOAT_DTYPES, FN, FP8_DTYPES, Format, rescaled
 from lowprec.nn.kv_scales import KVScales, attention_layers
 from lowprec.nn.linear import Linear
 from lowprec.nn.survey import conv1d_class, kept_in_float32, log, matches, matrix
@@ -68,7 +68,7 @@ class _Loader:
         old, prefix = self.model.get_submodule(name), self.stored(name)
         n, k = matrix(old).shape
         weight, scale = layers.read_layer(self.tensors, prefix, self.dialect.names, scheme, (n, k))
-        written_for = FP8_MAX.get(weight.data.dtype, E4M3_MAX)
+        written_for = weight.data.dtype if weight.data.dtype in FP8_DTYPES else FN
         weight = replace(self.plan.weight_shard(name, weight), dtype=old.weight.dtype).to(self.device)
         activations, options = None if self.weight_only else scheme.activations, {}
         if activations and scheme.static and scale is None:
@@ -77,7 +77,7 @@ class _Loader:
             options["input_global_scale"] = scale
         elif activations and scale is not None:
             dtype = weight.data.dtype if weight.data.dtype in FP8_DTYPES else target_of(self.device).fp8_dtype
-            options["input_scale"] = scale * (written_for / FP8_MAX[dtype])
+            options["input_scale"] = rescaled(scale, written_for, dtype)
         bias = None if old.bias is None else self.plain_tensor([f"{name}.bias"], old.bias)
         self.model.set_submodule(name, Linear(weight, bias, activations, **options).eval())
 

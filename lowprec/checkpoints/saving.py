@@ -14,7 +14,7 @@ from lowprec.checkpoints.files import CONFIG, Tensors, read_json
 from lowprec.checkpoints.skeleton import rearranges_weights, stored_names
 from lowprec.checkpoints.staging import staged
 from lowprec.errors import ArgumentError
-from lowprec.formats import E4M3_MAX, FN, FP8_BLOCK, FP8_MAX, Format
+from lowprec.formats import FN, FP8_BLOCK, Format, rescaled
 from lowprec.layouts import LINEAR
 from lowprec.nn import siblings
 from lowprec.nn.kv_scales import KVScales
@@ -53,9 +53,7 @@ def _tensors(layer: Linear) -> dict[str, torch.Tensor]:
     if layer.input_global_scale is not None:
         parts[names.input_global_scale] = layer.input_global_scale.reshape(1)
     if layer.input_scale is not None:
-        parts[names.input_scale[0]] = layer.input_scale.reshape(1) * (
-            FP8_MAX[layer.input_fp8_dtype()] / E4M3_MAX
-        )
+        parts[names.input_scale[0]] = rescaled(layer.input_scale.reshape(1), layer.input_fp8_dtype(), FN)
     return {name: part.to("cpu", copy=True).contiguous() for name, part in parts.items()}
 
 

@@ -5,7 +5,7 @@ import torch
 from lowprec import checks, ops
 from lowprec.backends import gather
 from lowprec.errors import ArgumentError, suggest
-from lowprec.formats import FP8_DTYPES, FP8_NAN
+from lowprec.formats import FP8_DTYPES, FP8_NAN, as_bits
 from lowprec.ops import attention
 from lowprec.platform import target_of
 
@@ -78,7 +78,7 @@ def _unshuffled(
 
 def _fill(out: torch.Tensor, rows: torch.Tensor, scale: torch.Tensor | None, is_bad: torch.Tensor) -> None:
     if out.dtype in FP8_DTYPES:
-        rows, out, nan = gather.as_bits(rows), gather.as_bits(out), FP8_NAN[out.dtype]
+        rows, out, nan = as_bits(rows), as_bits(out), FP8_NAN[out.dtype]
         out.copy_(rows.masked_fill_(is_bad, nan))
     else:
         rows = rows.to(out.dtype) if scale is None else gather.scaled(rows, scale, out.dtype)
@@ -147,7 +147,7 @@ def cp_mha_gather_cache(
     at = gather.places(
         key_cache, block_tables[:count], sequence, torch.arange(total_tokens, device=key.device) + shift
     )
-    keys, values = gather.as_bits(key_cache), gather.as_bits(value_cache)
+    keys, values = as_bits(key_cache), as_bits(value_cache)
     rows = (keys[at[:2]], values[at[:2]]) if kv_cache_layout == "NHD" else _unshuffled(keys, values, at)
     for out, part, scale in zip((key, value), rows, scales, strict=True):
         _fill(out[:total_tokens], part.view(key_cache.dtype), scale, at.is_bad[:, None, None])

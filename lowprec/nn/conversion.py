@@ -12,12 +12,12 @@ from rich.progress import track
 
 from lowprec import ops
 from lowprec.backends import BACKENDS
-from lowprec.backends.reference.numerics import divide
+from lowprec.backends.reference import fp8
 from lowprec.backends.reference.nvfp4 import global_scale_for
 from lowprec.envconfig.settings import AUTO, forced_backend
 from lowprec.envconfig.state import override, settings
 from lowprec.errors import ArgumentError, suggest
-from lowprec.formats import E4M3_MAX, FP8_AMAX_FLOOR, FP8_MAX, Format
+from lowprec.formats import FN, Format
 from lowprec.nn import gptq
 from lowprec.nn.blocks import Walk, block_of
 from lowprec.nn.calibration import Batch, Ranges, batches_of, evaluating
@@ -105,7 +105,7 @@ class _Conversion:
             log.warning("No calibration batch reached %s, so it is quantized without.", ", ".join(unreached))
         self.input_amax = ranges.inputs
         for name, amax in ranges.kv.items():
-            scales = divide(amax.clamp(min=FP8_AMAX_FLOOR), E4M3_MAX)
+            scales = fp8.scale_for(amax, FN)
             self.model.get_submodule(name).kv_scales = KVScales(scales[0], scales[1])
 
     def _static_scale(self, name: str, weight: QuantizedTensor) -> dict[str, torch.Tensor]:
@@ -113,7 +113,7 @@ class _Conversion:
         if amax is not None and self.recipe.activations is Format.NVFP4:
             return {"input_global_scale": global_scale_for(amax)}
         if amax is not None and self.recipe.activations is Format.FP8_TENSOR:
-            return {"input_scale": divide(amax.clamp(min=FP8_AMAX_FLOOR), FP8_MAX[weight.data.dtype])}
+            return {"input_scale": fp8.scale_for(amax, weight.data.dtype)}
         return {}
 
     def replace(self, names: list[str], hessian: torch.Tensor | None = None) -> None:

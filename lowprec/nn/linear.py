@@ -7,7 +7,7 @@ import torch
 
 from lowprec import checks, ops
 from lowprec.errors import ArgumentError
-from lowprec.formats import FP8_DTYPES, FP8_MAX, Format, parse_format
+from lowprec.formats import FP8_DTYPES, Format, parse_format, rescaled
 from lowprec.nn import shortcut
 from lowprec.nn.weight import ExactBuffers, QuantizedWeight
 from lowprec.ops.products import activation_request
@@ -21,11 +21,6 @@ def autocast_dtype(x: torch.Tensor) -> torch.dtype | None:
     device = x.device.type
     is_on = device != "meta" and torch.is_autocast_enabled(device)
     return torch.get_autocast_dtype(device) if is_on else None
-
-
-def _rescaled(scale: torch.Tensor, old: torch.dtype, new: torch.dtype) -> torch.Tensor:
-    """fnuz reaches half as far as fn, so it needs twice the scale to cover the same inputs."""
-    return scale if new == old else scale * (FP8_MAX[old] / FP8_MAX[new])
 
 
 class Linear(ExactBuffers):
@@ -79,7 +74,7 @@ class Linear(ExactBuffers):
 
     def _rescale_input(self, old: torch.dtype, new: torch.dtype) -> None:
         if self.input_scale is not None:
-            self.input_scale = _rescaled(self.input_scale, old, new)
+            self.input_scale = rescaled(self.input_scale, old, new)
         self._scaled_for = new
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
@@ -98,7 +93,7 @@ class Linear(ExactBuffers):
             new = self.qweight.fp8_dtype_after_load(data, assign)
             self._rescale_input(self._scaled_for or self.input_fp8_dtype(), new)
             if isinstance(scale, torch.Tensor):
-                state_dict[prefix + "input_scale"] = _rescaled(scale, data.dtype, new)
+                state_dict[prefix + "input_scale"] = rescaled(scale, data.dtype, new)
         super()._load_from_state_dict(state_dict, prefix, local_metadata, *arguments)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:

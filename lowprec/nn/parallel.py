@@ -7,10 +7,11 @@ import torch.distributed as dist
 import torch.nn.functional as F
 
 from lowprec import ops
-from lowprec.backends.reference.numerics import divide, finite_magnitudes, largest
+from lowprec.backends.reference import fp8
+from lowprec.backends.reference.numerics import finite_magnitudes, largest
 from lowprec.backends.reference.nvfp4 import global_scale_for
 from lowprec.errors import ArgumentError, UnsupportedError
-from lowprec.formats import FP8_AMAX_FLOOR, FP8_MAX, Format
+from lowprec.formats import Format
 from lowprec.nn.linear import Linear, autocast_dtype
 from lowprec.sharding import even_share
 
@@ -143,7 +144,7 @@ class RowParallelLinear(ParallelLinear):
         dist.all_reduce(amax, dist.ReduceOp.MAX, group=self.group)
         if format is Format.NVFP4:
             return None, global_scale_for(amax)
-        return divide(amax.clamp(min=FP8_AMAX_FLOOR), FP8_MAX[shard.input_fp8_dtype()]), None
+        return fp8.scale_for(amax, shard.input_fp8_dtype()), None
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         x = x.to(autocast_dtype(x) or x.dtype)

@@ -9,14 +9,23 @@ import torch
 from lowprec import checks
 from lowprec.dispatch import UNFUSED, plan_for
 from lowprec.errors import ArgumentError
-from lowprec.formats import FP8_BLOCK, Format, parse_format
+from lowprec.formats import Format, parse_format
 from lowprec.interfaces import MMProblem, Operand, row_bucket
 from lowprec.layouts import AITER_TILES, LINEAR, SWIZZLED
 from lowprec.ops import gradients
 from lowprec.ops.library import define, is_traced
 from lowprec.ops.quantization import REQUEST_SCHEMA, Request, checked_request, quantize_problem
 from lowprec.platform import Target, real_target
-from lowprec.tensor import PARTS, SCHEMA, QuantizedTensor, check_weight, flatten, rearranged, unflatten
+from lowprec.tensor import (
+    PARTS,
+    SCHEMA,
+    QuantizedTensor,
+    blocks_as_groups,
+    check_weight,
+    flatten,
+    rearranged,
+    unflatten,
+)
 
 _UNQUANTIZED = (None,) * len(Request._fields)
 
@@ -46,8 +55,7 @@ def check_operands(
 def as_matrix(a: Any, w: QuantizedTensor) -> Any:
     """`a` with w's rank, and with scales that never span rows unless they span all."""
     if isinstance(a, QuantizedTensor) and a.format is Format.FP8_BLOCK:
-        scale = a.scale.repeat_interleave(FP8_BLOCK, -2)[..., : math.prod(a.shape[-2:-1]), :]
-        a = replace(a, scale=scale, format=Format.FP8_GROUP)
+        a = blocks_as_groups(a)
     if isinstance(a, QuantizedTensor) and a.layout == AITER_TILES:
         a = rearranged(a, LINEAR)
     if len(a.shape) == len(w.shape):
