@@ -102,6 +102,14 @@ def _decode(
     return out.masked_fill_(copy.is_bad[:, None, None], torch.nan)
 
 
+def _spoiled(given: torch.Tensor, starts: torch.Tensor, is_bad: torch.Tensor, tokens: int) -> torch.Tensor:
+    """The tokens that `given` puts in a sequence that is bad, or whose `starts` had to be mended."""
+    is_mended, claimed = given != starts, given.clamp(0, tokens)
+    marks = ((is_bad | is_mended[:-1] | is_mended[1:]) & (claimed.diff() > 0)).long()
+    edges = marks.new_zeros(tokens + 1).index_add_(0, claimed[:-1], marks).index_add_(0, claimed[1:], -marks)
+    return edges.cumsum(0)[:-1] > 0
+
+
 def _varlen(
     function: Any,
     problem: AttentionProblem,
@@ -110,10 +118,9 @@ def _varlen(
     sequences: Sequences,
     softmax_scale: float,
 ) -> torch.Tensor:
-    tokens, starts = len(query), sequences.cu_query_lens
-    if starts is None:
-        starts = torch.arange(tokens + 1, device=query.device)
-    starts = starts.long().clamp(0, tokens).cummax(0).values
+    tokens, given = len(query), sequences.cu_query_lens
+    given = torch.arange(tokens + 1, device=query.device) if given is None else given.long()
+    starts = given.clamp(0, tokens).cummax(0).values
     counts = starts.diff()
     copy = _copy(problem, cache, sequences, counts, 1)
     most = 1 if problem.is_decode else tokens if is_capturing(query.device) else max(int(counts.max()), 1)
@@ -136,7 +143,7 @@ def _varlen(
     is_query = (index >= 0) & (index < counts[sequence])
     sees_keys = (counts[sequence] - index if problem.causal else 1) <= copy.lengths[sequence]
     out.masked_fill_(~(is_query & sees_keys)[:, None, None], 0)
-    return out.masked_fill_((is_query & copy.is_bad[sequence])[:, None, None], torch.nan)
+    return out.masked_fill_(_spoiled(given, starts, copy.is_bad, tokens)[:, None, None], torch.nan)
 
 
 def _with_scales(

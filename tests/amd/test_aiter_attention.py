@@ -128,10 +128,24 @@ def test_a_page_or_length_out_of_range_spoils_only_its_own_sequence(query_lens, 
     assert_attention_close(out[~is_bad], expected[~is_bad])
 
 
-def test_query_starts_out_of_range_stay_inside_the_query():
-    case = batch([9, 8, 7], [3, 2, 0])
-    expected = case.exact()
-    assert_attention_close(case.run(cu_query_lens=indices([0, 3, 10**6, -4])), expected)
+@pytest.mark.parametrize(
+    ("starts", "spoiled"),
+    [
+        ([0, 2, 10**6, -4], [2, 3, 4, 5]),
+        ([0, 2, 4, 9], [4, 5]),
+        ([0, 2, 6, 2**32 + 6], []),
+        ([-1, 2, 4, 6], [0, 1]),
+        ([0, 2, 1, 6], [1, 2, 3, 4, 5]),
+        ([0, 2, -1, 6], [0, 1, 2, 3, 4, 5]),
+    ],
+    ids=str,
+)
+def test_bad_query_starts_give_nan_in_the_tokens_of_their_sequences(starts, spoiled):
+    case = batch([9, 8, 7], [2, 2, 2] if starts[2] == 4 else [2, 4, 0])
+    expected, out = case.exact(), case.run(cu_query_lens=indices(starts, torch.int64)).cpu()
+    is_bad = torch.tensor([token in spoiled for token in range(6)])
+    assert out[is_bad].isnan().all()
+    assert_attention_close(out[~is_bad], expected[~is_bad])
 
 
 @decode_and_prefill
