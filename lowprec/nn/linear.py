@@ -7,7 +7,7 @@ import torch
 
 from lowprec import checks, ops
 from lowprec.errors import ArgumentError
-from lowprec.formats import FP8_DTYPES, Format, parse_format, rescaled
+from lowprec.formats import FN, FP8_DTYPES, Format, parse_format, rescaled
 from lowprec.nn import shortcut
 from lowprec.nn.weight import ExactBuffers, QuantizedWeight
 from lowprec.ops.products import activation_request
@@ -83,17 +83,32 @@ class Linear(ExactBuffers):
         self._rescale_input(old, self.input_fp8_dtype())
         return self
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if self._scaled_for is not None:
+            self._rescale_input(self._scaled_for, self.input_fp8_dtype())
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        """FP8 codes show which type the input's scale is for. Beside NVFP4 codes it is always for fn."""
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if self.input_scale is not None and self.qweight.format is Format.NVFP4:
+            key = prefix + "input_scale"
+            destination[key] = rescaled(destination[key], self._scaled_for or self.input_fp8_dtype(), FN)
+
     def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, local_metadata: dict[str, Any], *arguments: Any
     ) -> None:
         scale, data = state_dict.get(prefix + "input_scale"), state_dict.get(prefix + "qweight.data")
-        has_fp8_weight = self.qweight.format is not Format.NVFP4
-        if has_fp8_weight and isinstance(data, torch.Tensor) and data.dtype in FP8_DTYPES:
-            assign = local_metadata.get("assign_to_params_buffers", False)
-            new = self.qweight.fp8_dtype_after_load(data, assign)
-            self._rescale_input(self._scaled_for or self.input_fp8_dtype(), new)
-            if isinstance(scale, torch.Tensor):
-                state_dict[prefix + "input_scale"] = rescaled(scale, data.dtype, new)
+        assign, held = local_metadata.get("assign_to_params_buffers", False), self.qweight.data
+        data = data if isinstance(data, torch.Tensor) else held
+        saved = new = held.dtype
+        if self.qweight.format is Format.NVFP4:
+            saved, new = FN, target_of((data if assign else held).device).fp8_dtype
+        elif data is not held and data.dtype in FP8_DTYPES:
+            saved, new = data.dtype, self.qweight.fp8_dtype_after_load(data, assign)
+        self._rescale_input(self._scaled_for or self.input_fp8_dtype(), new)
+        if isinstance(scale, torch.Tensor):
+            state_dict[prefix + "input_scale"] = rescaled(scale, saved, new)
         super()._load_from_state_dict(state_dict, prefix, local_metadata, *arguments)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:

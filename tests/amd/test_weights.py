@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from functools import partial
 
 import pytest
 import torch
@@ -304,6 +305,41 @@ def test_a_layer_from_the_meta_device_takes_the_type_of_the_chip_that_it_lands_o
         layer.load_state_dict(saved.state_dict(), assign=True)
     assert layer.half().weight.data.dtype == FP8_OF[chip]
     assert_same_values(output(layer, x), output(saved, x))
+
+
+def by_state_dict(layer, assign=False):
+    state = layer.state_dict()
+
+    def arrive():
+        new = Linear(layer.weight, None, "fp8_tensor", 1.0).to("meta" if assign else DEVICE)
+        new.load_state_dict(state, assign=assign)
+        return new
+
+    return arrive
+
+
+@pytest.mark.parametrize(
+    "travel",
+    [
+        by_state_dict,
+        partial(by_state_dict, assign=True),
+        lambda layer: partial(pickle.loads, pickle.dumps(layer)),
+        lambda layer: partial(layer.to, DEVICE),
+    ],
+    ids=["state dict", "assigned", "pickle", "move"],
+)
+@pytest.mark.parametrize("destination", ["gfx942", "gfx950"])
+@pytest.mark.parametrize("origin", ["gfx942", "gfx950"])
+def test_an_nvfp4_layers_static_fp8_scale_covers_the_same_inputs_on_another_chip(origin, destination, travel):
+    scales, x = {"gfx942": 2**-6, "gfx950": 2**-7}, 3 * gaussian(4, 64)
+    with pretend(origin):
+        layer = Linear(quantized(gaussian(16, 64), "nvfp4"), None, "fp8_tensor", scales[origin])
+        expected, arrive = output(layer, x), travel(layer)
+        assert layer.input_scale == scales[origin]
+    with pretend(destination):
+        layer = arrive()
+        assert layer.input_scale == layer.half().input_scale == scales[destination]
+        assert_same_values(output(layer, x), expected)
 
 
 @needs_triton
