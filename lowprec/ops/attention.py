@@ -12,13 +12,12 @@ from lowprec.envconfig import state
 from lowprec.errors import ArgumentError
 from lowprec.formats import FP8_DTYPES
 from lowprec.interfaces import AttentionProblem, Cache, Sequences, WriteKVProblem
-from lowprec.ops import gradients
+from lowprec.ops import gradients, limits
 from lowprec.ops.library import define, define_composite, is_traced
 from lowprec.ops.mutation import write_safely
 from lowprec.platform import Target, real_target, target_of
 
 CACHE_AXES = "pages, page size, KV heads, head size"
-_LONGEST_WINDOW = 2**30
 
 
 def check_caches(key_cache: torch.Tensor, value_cache: torch.Tensor, name: str, device: torch.device) -> None:
@@ -79,13 +78,15 @@ def check_new_tokens(
 
 
 def write_problem(target: Target, cache: Cache) -> WriteKVProblem:
-    _, _, kv_heads, head_size = cache.keys.shape
+    _, _, kv_heads, head_size = shape = cache.keys.shape
+    limits.check_cache(shape)
     return WriteKVProblem(cache.keys.device, target, cache.keys.dtype, kv_heads, head_size)
 
 
 def _write(key: torch.Tensor, value: torch.Tensor, slots: torch.Tensor, *parts: torch.Tensor) -> None:
     cache = Cache(*parts)
-    if len(slots):
+    if tokens := len(slots):
+        limits.check("key", tokens, "tokens", limits.LONGEST, "write them in parts")
         plan_for(write_problem(real_target(key.device), cache))(key, value, cache, slots)
 
 
@@ -154,14 +155,22 @@ def checked_options(
     return (
         float(softmax_scale),
         bool(causal),
-        None if window is None or window > _LONGEST_WINDOW else int(window),
+        None if window is None or window > limits.LONGEST else int(window),
     )
 
 
 def attention_problem(
     target: Target, query: torch.Tensor, cache: Cache, sequences: Sequences, causal: bool, window: int | None
 ) -> AttentionProblem:
-    _, page_size, kv_heads, head_size = cache.keys.shape
+    _, page_size, kv_heads, head_size = shape = cache.keys.shape
+    (tokens, heads, _), (count, entries) = query.shape, sequences.block_tables.shape
+    limits.check_cache(shape)
+    if (tokens + count) * heads + entries * page_size > limits.LONGEST:
+        limits.check("query", tokens * heads, "heads in all its tokens", limits.LONGEST, "split the batch")
+        limits.check(
+            "kv_lens", count * heads, "heads in all its sequences", limits.LONGEST, "split the batch"
+        )
+        limits.check("block_tables", entries * page_size, "slots in a row", limits.LONGEST, "narrow it")
     # The flag changes the arithmetic, so it follows a pretence as the FP8 type does.
     wants_fp8 = state.settings().vllm_rocm_fp8_mfma_page_attn and target_of(query.device).vendor == "amd"
     return AttentionProblem(
@@ -169,7 +178,7 @@ def attention_problem(
         target=target,
         dtype=query.dtype,
         cache_dtype=cache.keys.dtype,
-        heads=query.shape[1],
+        heads=heads,
         kv_heads=kv_heads,
         head_size=head_size,
         page_size=page_size,

@@ -8,12 +8,15 @@ from lowprec.dispatch import plan_for
 from lowprec.formats import FN
 from lowprec.interfaces import DequantizeProblem, Operand
 from lowprec.layouts import LAYOUTS
+from lowprec.ops import limits
 from lowprec.ops.library import define
 from lowprec.platform import Target, real_target
 from lowprec.tensor import PARTS, SCHEMA, QuantizedTensor, rearranged, unflatten
 
 
 def dequantize_problem(target: Target, q: QuantizedTensor, dtype: torch.dtype) -> DequantizeProblem:
+    if 2 * q.data.numel() > limits.WIDEST_TILED:
+        limits.check_matrix("The tensor", q.shape, q.layout)
     return DequantizeProblem(q.device, target, Operand.of(q), dtype)
 
 

@@ -12,7 +12,7 @@ from lowprec.errors import ArgumentError
 from lowprec.formats import Format, parse_format
 from lowprec.interfaces import MMProblem, Operand, row_bucket
 from lowprec.layouts import AITER_TILES, LINEAR, SWIZZLED
-from lowprec.ops import gradients
+from lowprec.ops import gradients, limits
 from lowprec.ops.library import define, is_traced
 from lowprec.ops.quantization import REQUEST_SCHEMA, Request, checked_request, quantize_problem
 from lowprec.platform import Target, real_target
@@ -89,21 +89,25 @@ def mm_problem(
     out_dtype: torch.dtype,
 ) -> MMProblem:
     shape = w.shape
-    batched = len(shape) == 3
+    batched, n, k = len(shape) == 3, shape[-2], shape[-1]
+    batches, rows = shape[0] if batched else 1, math.prod(a.shape[batched:-1])
+    if (rows + n + k) * batches > limits.WIDEST_TILED:
+        limits.check_matrix("The input", a.shape, Operand.of(a).layout)
+        limits.check_matrix("w", shape, w.layout)
     return MMProblem(
         device=w.device,
         target=target,
         a=as_operand(Operand.of(a)),
         w=Operand.of(w),
-        n=shape[-2],
-        k=shape[-1],
+        n=n,
+        k=k,
         bias_dtype=None if bias is None else bias.dtype,
         out_dtype=out_dtype,
         batched=batched,
         per_row_global_scale=_per_row(a) or _per_row(w),
-        row_bucket=row_bucket(math.prod(a.shape[batched:-1])),
-        batch_bucket=row_bucket(shape[0]) if batched else 1,
-        weight_is_padded=w.data.stride(-2) > shape[-1],
+        row_bucket=row_bucket(rows),
+        batch_bucket=row_bucket(batches) if batched else 1,
+        weight_is_padded=w.data.stride(-2) > k,
     )
 
 

@@ -13,6 +13,7 @@ from lowprec.errors import ArgumentError, suggest
 from lowprec.formats import FN, Format, parse_format, resolve_group_size, scale_shape
 from lowprec.interfaces import Operand, QuantizeProblem
 from lowprec.layouts import LAYOUTS, LINEAR, check_layout
+from lowprec.ops import limits
 from lowprec.ops.library import define, is_traced
 from lowprec.platform import Target, pretended_target, real_target
 from lowprec.tensor import QuantizedTensor, check_nvfp4_width, nvfp4_tensor
@@ -109,6 +110,8 @@ def checked_request(
 
 def quantize_problem(target: Target, x: torch.Tensor, request: Request) -> QuantizeProblem:
     given, format, layout, fp8_dtype, group_size, gated, searches = request
+    if x.numel() > limits.WIDEST_TILED:
+        limits.check_matrix("x", request.shape(x), layout)
     stored = torch.uint8 if format == Format.NVFP4 else fp8_dtype or target.fp8_dtype
     result = Operand(parse_format(format), stored, layout, group_size)
     return QuantizeProblem(
