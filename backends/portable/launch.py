@@ -6,6 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
+from lowprec.backends.portable import kernel_cache
 from lowprec.backends.portable.numerics import sm_of
 from lowprec.backends.portable.replay import recording
 from lowprec.formats import next_power_of_2
@@ -27,17 +28,22 @@ def launch(kernel: Any, grid: tuple[int, ...], target: Target, *arguments: Any, 
     first, options["SM"] = arguments[0], sm_of(target)
     if options["SM"] == _OVERLAPS_SM.value:
         options["launch_pdl"] = True
-    if first.is_cuda and first.get_device() != torch.cuda.current_device():
-        with torch.cuda.device(first.device):
+    if not hasattr(kernel, "is_guarded"):
+        kernel_cache.guard(kernel)
+    try:
+        if first.is_cuda and first.get_device() != torch.cuda.current_device():
+            with torch.cuda.device(first.device):
+                compiled = kernel[grid](*arguments, **options)
+        else:
             compiled = kernel[grid](*arguments, **options)
-    else:
-        compiled = kernel[grid](*arguments, **options)
+    except OSError as error:
+        raise kernel_cache.unusable(error) from error
     if (record := recording.get()) is not None:
         call = kernel.signature.bind(
             *arguments, **{name: options[name] for name in options.keys() & kernel.arg_names}
         )
         call.apply_defaults()
-        record.note(compiled, grid, list(call.args))
+        record.note(compiled[(*grid, 1, 1)[:3]], list(call.args))
 
 
 def tile_columns(k: int, widest: int) -> int:
