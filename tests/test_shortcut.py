@@ -119,21 +119,21 @@ def test_the_replays_are_bounded(monkeypatch):
 class Kernel(list):
     """Keeps the arguments that it is started with."""
 
-    def __getitem__(self, grid):
-        return lambda *arguments, stream: self.append((grid, stream, *arguments))
+    def __call__(self, *arguments, stream):
+        self.append((stream, *arguments))
 
 
 def recorded(x, kernel, step):
     with Recording([x]) as record:
         out = x.new_empty(2, 4)
-        record.note(kernel, (5,), [step(x, out), out, 7])
+        record.note(kernel, [step(x, out), out, 7])
     return record.replay(out.view(8))
 
 
 def test_a_replay_points_into_the_new_tensors():
     kernel, x = Kernel(), torch.ones(4, 4)
     out = recorded(torch.ones(4, 4), kernel, lambda x, out: x[1:].t())(x, [x.data_ptr()], 9)
-    assert out.shape == (8,) and kernel == [((5, 1, 1), 9, x[1:].data_ptr(), out.data_ptr(), 7)]
+    assert out.shape == (8,) and kernel == [(9, x[1:].data_ptr(), out.data_ptr(), 7)]
 
 
 @pytest.mark.parametrize(

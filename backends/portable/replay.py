@@ -72,8 +72,9 @@ class Recording(TorchFunctionMode):
             )
         return result
 
-    def note(self, compiled: Any, grid: tuple[int, ...], arguments: list[Any]) -> None:
-        self._launches.append((compiled[(*grid, 1, 1)[:3]], arguments))
+    def note(self, start: Callable[..., None], arguments: list[Any]) -> None:
+        """`start` takes the arguments, with addresses for tensors, and the keyword `stream`."""
+        self._launches.append((start, arguments))
 
     def replay(self, result: torch.Tensor) -> Replay | None:
         launches, index = [], self._index(result)
