@@ -6,11 +6,11 @@ from collections.abc import Sequence
 import torch
 import typer
 
-from lowprec.cli import bench, compare, info, inspect, quantize
+from lowprec.cli import bench, check, compare, info, inspect, quantize
 from lowprec.errors import LowprecError
 
 app = typer.Typer(help="NVFP4 and FP8 for PyTorch.", add_completion=False, pretty_exceptions_enable=False)
-for command in (info.info, quantize.quantize, inspect.inspect, compare.compare, bench.bench):
+for command in (info.info, check.check, quantize.quantize, inspect.inspect, compare.compare, bench.bench):
     app.command()(command)
 
 

@@ -1,0 +1,97 @@
+"""`lowprec check`."""
+
+import itertools
+import os
+import time
+from typing import Annotated, Any
+
+import typer
+from rich import box
+from rich.table import Table
+
+import lowprec
+from lowprec.cli import output
+from lowprec.platform import real_target
+from lowprec.selfcheck import pool, report, selection, worker
+from lowprec.selfcheck.trial import Outcome, Trial
+
+# Each worker holds a context on the GPU, and a copy of torch in memory.
+_MOST_JOBS = 4
+_DISABLED = Outcome("skipped", ("LOWPREC_DISABLED_BACKENDS names it",))
+
+
+def _table(results: list[dict[str, Any]]) -> Table:
+    table = Table("backend", "operation", box=box.SIMPLE_HEAD)
+    for count in ("passed", "failed", "skipped"):
+        table.add_column(count, justify="right")
+    table.add_column("why none ran")
+    for backend, group in itertools.groupby(results, lambda row: row["backend"]):
+        rows = list(group)
+        offered = [
+            row for row in rows if f"it does not implement {row['operation']}" not in row["why_skipped"]
+        ]
+        for row in offered or rows:
+            counts = (str(row[count] or "-") for count in ("passed", "failed", "skipped"))
+            why = "" if row["passed"] or row["failed"] else "; ".join(row["why_skipped"])
+            style = "red" if row["failed"] else None if row["passed"] else "dim"
+            table.add_row(backend, row["operation"], *counts, why, style=style)
+    return table
+
+
+def _print(found: dict[str, Any]) -> None:
+    console = output.console()
+    console.print(", ".join(f"{name} {version}" for name, version in found["versions"].items()))
+    console.print("{device}: {name}, target {target}, default FP8 type {fp8_dtype}".format(**found["device"]))
+    console.print(_table(found["results"]))
+    shown = set()
+    for failure in found["failures"]:
+        if (kind := (failure["backend"], failure["operation"], failure["status"])) not in shown:
+            shown.add(kind)
+            # Unwrapped, so that the command can be copied.
+            console.print(
+                "{backend}, {case}\n  {status}: {reason}\n  {rerun}\n".format(**failure), soft_wrap=True
+            )
+    if shown:
+        console.print("These are the smallest failures of each kind. For a bug report, add --json.")
+    console.print(f"{found['summary']} ({found['seconds']:.0f} s)", soft_wrap=True)
+
+
+def check(
+    device: Annotated[
+        str | None, typer.Option(help="Such as cuda:1. Default: the first GPU, or cpu.")
+    ] = None,
+    backend: Annotated[list[str] | None, typer.Option(help="Only this backend; repeatable.")] = None,
+    operation: Annotated[list[str] | None, typer.Option(help="Only this operation; repeatable.")] = None,
+    case: Annotated[
+        list[str] | None, typer.Option(help="Only this case, or a pattern such as '*nvfp4*'; repeatable.")
+    ] = None,
+    modules: Annotated[
+        list[str] | None,
+        typer.Option("--import", help="A module or .py file that registers a backend; repeatable."),
+    ] = None,
+    jobs: Annotated[int, typer.Option(min=1, help="Worker processes.")] = min(
+        os.cpu_count() or 1, _MOST_JOBS
+    ),
+    timeout: Annotated[int, typer.Option(min=1, help="Seconds after which a case counts as hung.")] = 120,
+    list_cases: Annotated[bool, typer.Option("--list", help="Print the cases' names, and run none.")] = False,
+    json: Annotated[bool, typer.Option("--json", help="Print JSON, for a bug report.")] = False,
+) -> int:
+    """Run every backend that this device has against the reference. Exits with 1 if any case fails."""
+    start, modules, named = time.monotonic(), modules or [], backend or []
+    worker.import_modules(modules)
+    place = selection.chosen_device(device)
+    cases = selection.chosen_cases(real_target(place), operation or [], case or [])
+    trials = [Trial(name, each) for name in selection.chosen_backends(named) for each in cases]
+    if list_cases:
+        print(*(each.name for each in cases), sep="\n")
+        return 0
+    disabled = set(lowprec.settings().lowprec_disabled_backends) - set(named)
+    outcomes, enabled = dict.fromkeys(trials, _DISABLED), [t for t in trials if t.backend not in disabled]
+    with output.progress() as progress:
+        finished = pool.run(enabled, place, modules, jobs, timeout)
+        outcomes.update(progress.track(finished, len(enabled), description="check"))
+    options = ["--device", str(place), *(word for name in modules for word in ("--import", name))]
+    found = report.machine(place, output.versions()) | report.findings(outcomes, place, named, options)
+    found["seconds"] = round(time.monotonic() - start, 1)
+    (output.print_json if json else _print)(found)
+    return 0 if found["ok"] else 1

@@ -1,0 +1,1 @@
+"""What `lowprec check` runs: each backend on a device, against `reference` on the CPU."""

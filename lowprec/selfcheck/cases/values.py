@@ -1,0 +1,127 @@
+"""Inputs, in float32 on the CPU. Each function takes a shape, and its name goes into a case's."""
+
+import math
+from collections.abc import Callable
+
+import torch
+
+from lowprec.formats import E2M1_MAX, FN, NVFP4_BLOCK, ceil_div
+
+Values = Callable[[tuple[int, ...]], torch.Tensor]
+View = Callable[[torch.Tensor], torch.Tensor]
+
+_E2M1_TIES = (0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5.0)
+
+
+def repeated(pattern: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
+    count = math.prod(shape)
+    return pattern.flatten().repeat(ceil_div(count, pattern.numel()))[:count].view(shape)
+
+
+def every_byte(shape: tuple[int, ...]) -> torch.Tensor:
+    return repeated(torch.arange(256).to(torch.uint8), shape)
+
+
+def uneven(shape: tuple[int, ...]) -> torch.Tensor:
+    """Gaussian, with a magnitude of its own for each row and each block, so that a misread scale shows."""
+    rows = torch.rand(*shape[:-1], 1) * 4 - 2
+    blocks = torch.rand(ceil_div(shape[-1], NVFP4_BLOCK)) * 4 - 2
+    return torch.randn(shape) * 2 ** (rows + blocks.repeat_interleave(NVFP4_BLOCK)[: shape[-1]])
+
+
+def one_sign(shape: tuple[int, ...]) -> torch.Tensor:
+    """The errors of a matrix unit that truncates add up, and so does the sum."""
+    return torch.randn(shape).abs()
+
+
+def tiny(shape: tuple[int, ...]) -> torch.Tensor:
+    return uneven(shape) * 1e-17
+
+
+def zeros(shape: tuple[int, ...]) -> torch.Tensor:
+    return torch.zeros(shape)
+
+
+def zero_rows(shape: tuple[int, ...]) -> torch.Tensor:
+    x = uneven(shape)
+    x[0], x[2], x[3, : shape[-1] // 2] = 0.0, -0.0, 0.0
+    return x
+
+
+def bad_rows(shape: tuple[int, ...]) -> torch.Tensor:
+    x = uneven(shape)
+    x[1, 5], x[2, -1], x[3, 0], x[4] = torch.nan, torch.inf, -torch.inf, torch.nan
+    return x
+
+
+def far_gates(shape: tuple[int, ...]) -> torch.Tensor:
+    """For SiLU, which is small and not 0 at -10, and whose exp overflows further down."""
+    x = bad_rows(shape)
+    x[5:, : shape[-1] // 2], x[0, :3] = -10.0, torch.tensor([-6e4, -100.0, 30.0])
+    return x
+
+
+def whole_range(shape: tuple[int, ...]) -> torch.Tensor:
+    """Rows from float32's subnormals to near its largest."""
+    return (uneven(shape) * torch.logspace(-42, 36, shape[0], dtype=torch.float64)[:, None]).float()
+
+
+def every_bf16(shape: tuple[int, ...]) -> torch.Tensor:
+    return repeated(torch.arange(2**16).to(torch.int16).view(torch.bfloat16).float(), shape)
+
+
+def _with_neighbours(ties: torch.Tensor) -> torch.Tensor:
+    return torch.stack([ties, ties.nextafter(0 * ties), ties.nextafter(2 * ties)])
+
+
+def _e4m3_magnitudes() -> torch.Tensor:
+    return every_byte((127,)).view(FN).float()
+
+
+def e2m1_ties(shape: tuple[int, ...]) -> torch.Tensor:
+    """For a global scale of 1: each tie and its neighbours under each scale, and scales out of range."""
+    ties = _with_neighbours(torch.tensor(_E2M1_TIES))
+    blocks = torch.cat([torch.full((len(ties), 1), E2M1_MAX), ties], 1)
+    scales = torch.cat([_e4m3_magnitudes(), torch.tensor([2**-11, 2**-10, 1.05, 1.0625, 1000])])
+    return repeated(scales[:, None, None] * torch.cat([blocks, -blocks], 1), shape)
+
+
+def e4m3_ties(shape: tuple[int, ...]) -> torch.Tensor:
+    """For a scale of 1: each tie of fn and of fnuz, its neighbours, and values out of range."""
+    steps = _e4m3_magnitudes()
+    ties = _with_neighbours((steps[1:] + steps[:-1]) / 2).flatten()
+    values = torch.cat([ties, ties / 2, torch.tensor([1e-6, 240, 248, 464, 3e38])])
+    return repeated(torch.cat([values, -values]), shape)
+
+
+def _inside_wider_rows(x: torch.Tensor, before: int, after: int) -> torch.Tensor:
+    """The gaps hold NaN, or 0xFF in bytes."""
+    wide = x.new_empty(*x.shape[:-1], before + x.shape[-1] + after)
+    wide.view(torch.uint8).fill_(0xFF)
+    return wide[..., before : before + x.shape[-1]].copy_(x)
+
+
+def padded(x: torch.Tensor) -> torch.Tensor:
+    return _inside_wider_rows(x, 0, 256)
+
+
+def unaligned(x: torch.Tensor) -> torch.Tensor:
+    return _inside_wider_rows(x, 1, 2)
+
+
+def transposed(x: torch.Tensor) -> torch.Tensor:
+    """The first two dimensions lie the other way round in memory."""
+    return x.transpose(0, 1).contiguous().transpose(0, 1)
+
+
+def expanded(x: torch.Tensor) -> torch.Tensor:
+    return x[:1].expand(x.shape)
+
+
+def made(values: Values, shape: tuple[int, ...], dtype: torch.dtype, view: View | None) -> torch.Tensor:
+    x = values(shape).to(dtype)
+    return x if view is None else view(x)
+
+
+def described(values: Values, view: View | None) -> tuple[object, ...]:
+    return values is not uneven and values.__name__, view and view.__name__

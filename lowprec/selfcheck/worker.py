@@ -1,0 +1,57 @@
+"""The process that runs the kernels, so that the check outlives them. It is started by pool.py."""
+
+import faulthandler
+import importlib
+import sys
+from collections.abc import Iterable
+from contextlib import redirect_stdout, suppress
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+import torch
+
+from lowprec.errors import ArgumentError
+from lowprec.platform import made_current
+from lowprec.selfcheck import trial
+
+
+def import_modules(names: Iterable[str]) -> None:
+    """Modules that register backends, each by its name or as a path that ends in .py."""
+    for name in names:
+        path = Path(name).resolve()
+        folder, module = (path.parent, path.stem) if name.endswith(".py") else (Path.cwd(), name)
+        if str(folder) not in sys.path:
+            sys.path.append(str(folder))
+        try:
+            # stdout is the report's.
+            with redirect_stdout(sys.stderr):
+                importlib.import_module(module)
+        except Exception as error:
+            raise ArgumentError(f"--import {name!r} failed: {type(error).__name__}: {error}") from error
+
+
+def _still_works(device: torch.device) -> bool:
+    """After an illegal access, every later call in a CUDA context fails."""
+    try:
+        return torch.ones(2, device=device).sum().item() == 2
+    except Exception:
+        return False
+
+
+def serve(connection: Connection) -> None:
+    """Say when ready, then answer each trial with its outcome and whether this process can go on."""
+    faulthandler.enable()
+    torch.set_num_threads(1)
+    device, modules = connection.recv()
+    import_modules(modules)
+    with made_current(device), trial.fresh_memory_poisoned(), suppress(EOFError):
+        # A device that cannot start must not be blamed on the first case.
+        torch.ones(1, device=device).item()
+        connection.send(None)
+        while True:
+            outcome = trial.run(connection.recv(), device)
+            connection.send((outcome, not outcome.failed or _still_works(device)))
+
+
+if __name__ == "__main__":
+    serve(Connection(int(sys.argv[1])))
