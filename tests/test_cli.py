@@ -36,6 +36,18 @@ def test_info_shows_flags_and_reasons(run):
     )
 
 
+def test_info_gives_a_reason_once_with_all_that_it_holds_for(run, register):
+    register("sevens", Sevens())
+    lines = [" ".join(line.split()) for line in run("info", "--target", "cpu").splitlines()]
+    assert [line for line in lines if "is off" in line and "quantize" in line] == [
+        "aiter VLLM_ROCM_USE_AITER is off quantize, scaled_mm, paged_attention"
+    ]
+    assert (
+        "scaled_mm sevens nvfp4_w4a16, M=1; nvfp4_w4a16, M=4096; nvfp4_w4a4, M=1; nvfp4_w4a4, M=4096" in lines
+    )
+    assert any(line.startswith("sevens only nvfp4 scaled_mm (fp8_w8a16, M=1;") for line in lines)
+
+
 def test_compare_prints_json_alone_with_the_true_perplexity_and_kl(run, folder, text):
     import transformers
 
@@ -88,6 +100,8 @@ def test_bad_text_is_one_line(fail, folder, tmp_path, content, cause):
         (["info", "--jsn"], "--jsn"),
         (["compare"], "(?i)model"),
         (["compare", "./nowhere"], "./nowhere"),
+        (["compare", "nowhere/"], "not a folder"),
+        (["compare", "no/such/place"], "not a folder"),
         (["compare", "./nowhere", "--recipe", "nvfp4"], "nvfp4_w4a4"),
         (["compare", "./nowhere", "--text", "nothing.txt"], "nothing.txt"),
         (["bench", "--shape", "4096"], "NxK"),

@@ -1,5 +1,6 @@
 """`lowprec info`."""
 
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Annotated, Any
@@ -67,6 +68,40 @@ def _devices() -> list[dict[str, Any]]:
     return described or [_describe("cpu", "CPU", parse_target("cpu"))]
 
 
+def _winners(rows: list[dict[str, Any]]) -> Table:
+    cases = defaultdict(list)
+    for row in rows:
+        cases[row["operation"], row["backend"] or "none"].append(row["case"])
+    table = Table("operation", "backend", "cases", box=box.SIMPLE_HEAD)
+    for choice, names in cases.items():
+        table.add_row(*choice, "; ".join(names))
+    return table
+
+
+def _scope(some: list[dict[str, Any]], rows: list[dict[str, Any]]) -> str:
+    """The shortest name for `some` of the rows."""
+    if some == rows:
+        return "everything"
+    parts = []
+    for operation, count in Counter(row["operation"] for row in rows).items():
+        if cases := [row["case"] for row in some if row["operation"] == operation]:
+            parts.append(operation if len(cases) == count else f"{operation} ({'; '.join(cases)})")
+    return ", ".join(parts)
+
+
+def _losers(rows: list[dict[str, Any]]) -> Table:
+    """Each reason once, since most hold for many cases."""
+    table = Table("backend", "why not", "for", box=box.SIMPLE_HEAD)
+    for backend in dict.fromkeys(name for row in rows for name in row["rejected"]):
+        reasons = defaultdict(list)
+        for row in rows:
+            for reason in row["rejected"].get(backend, ()):
+                reasons[reason].append(row)
+        for reason, some in reasons.items():
+            table.add_row(backend, reason, _scope(some, rows))
+    return table
+
+
 def info(
     target: Annotated[
         str | None, typer.Option(help="Answer for this chip, such as gfx942 or sm_121.")
@@ -87,8 +122,4 @@ def info(
     console.print(table)
     for device in devices:
         console.print("{device}: {name}, target {target}, default FP8 type {fp8_dtype}".format(**device))
-        table = Table("operation", "case", "backend", "why not the others", box=box.SIMPLE_HEAD)
-        for row in device["operations"]:
-            losers = "\n".join(f"{name}: {'; '.join(reasons)}" for name, reasons in row["rejected"].items())
-            table.add_row(row["operation"], row["case"], row["backend"] or "none", losers)
-        console.print(table)
+        console.print(_winners(device["operations"]), _losers(device["operations"]))

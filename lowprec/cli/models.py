@@ -21,7 +21,8 @@ def _load(kind: str, name: str, **options: Any) -> Any:
     transformers = needed("transformers")
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    if Path(name).is_file() or (name.startswith((".", "/", "~")) and not Path(name).is_dir()):
+    is_path = name.startswith((".", "/", "~")) or name.endswith("/") or name.count("/") > 1
+    if Path(name).is_file() or (is_path and not Path(name).is_dir()):
         raise ArgumentError(f"Cannot load {name}: it is not a folder.")
     try:
         return getattr(transformers, kind).from_pretrained(name, trust_remote_code=False, **options)
