@@ -1,0 +1,85 @@
+"""Install the last commit in each way that a user might, and use it away from any checkout."""
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from importlib import metadata
+from pathlib import Path
+
+from borrow import borrow
+
+ROOT = Path(__file__).resolve().parent.parent
+# Each folder of the checkout, and where it lies in the installed package.
+FOLDERS = {"lowprec": ".", "backends": "backends", "envconfig": "envconfig"}
+MAIN_JOB = ["tests/test_main_job.py"]
+# What leans on pydantic, typer and rich.
+LIBRARY_TESTS = [
+    "tests/test_cli.py",
+    "tests/test_flags.py",
+    "tests/test_public_api.py",
+    "tests/checkpoints/test_bad_checkpoints.py",
+]
+
+
+def run(*command: str | Path, cwd: Path) -> str:
+    """Quiet, unless it fails."""
+    variables = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    result = subprocess.run(command, cwd=cwd, env=variables, capture_output=True, text=True, check=False)
+    if result.returncode:
+        sys.exit(f"{result.stdout}{result.stderr}Failed: {' '.join(map(str, command))}")
+    return result.stdout
+
+
+def files_in(folder: Path) -> set[Path]:
+    return {
+        Path(parent, name).relative_to(folder)
+        for parent, _, names in os.walk(folder)
+        for name in names
+        if not name.endswith(".pyc")
+    }
+
+
+def lower_bounds() -> list[str]:
+    """Torch's is left to `make test-oldest`, for its size."""
+    required = [each for each in metadata.requires("lowprec") or () if "extra ==" not in each]
+    return [each.replace(">=", "==") for each in required if not each.startswith("torch")]
+
+
+def check(folder: Path, clone: Path, requirements: list[str], tests: list[str]) -> str:
+    python = borrow(folder, "lowprec")
+    run(python, "-m", "pip", "install", *requirements, cwd=folder)
+
+    package = Path(run(python, "-c", "import lowprec; print(lowprec.__path__[0])", cwd=folder).strip())
+    if not package.is_relative_to(folder / "venv"):
+        sys.exit(f"lowprec was imported from {package}, and not from the new environment.")
+    expected = {Path(place, file) for source, place in FOLDERS.items() for file in files_in(clone / source)}
+    if different := expected ^ files_in(package):
+        sys.exit(f"Only in the checkout or only in {requirements[0]}: {sorted(map(str, different))}")
+
+    run(python.with_name("lowprec"), "info", cwd=folder)
+    shutil.copytree(clone / "tests", folder / "tests")
+    shutil.copy(clone / "pyproject.toml", folder)
+    summary = run(python, "-m", "pytest", "--quiet", *tests, cwd=folder).splitlines()[-1]
+    return f"{len(expected)} files, {summary}"
+
+
+def main(scratch: Path) -> None:
+    clone, dist = scratch / "clone", scratch / "dist"
+    run("git", "clone", ROOT, clone, cwd=scratch)
+    run(sys.executable, "-m", "build", "--sdist", "--wheel", "--outdir", dist, clone, cwd=scratch)
+    (wheel,), (sdist,), bounds = dist.glob("*.whl"), dist.glob("*.tar.gz"), lower_bounds()
+    ways = {
+        "wheel": ([f"{wheel}[models]"], MAIN_JOB),
+        "sdist": ([f"{sdist}[models]"], MAIN_JOB),
+        "git": ([f"lowprec[models] @ git+{clone.as_uri()}"], MAIN_JOB),
+        f"wheel with {', '.join(bounds)}": ([str(wheel), *bounds], MAIN_JOB + LIBRARY_TESTS),
+    }
+    for index, (name, (requirements, tests)) in enumerate(ways.items()):
+        print(f"{name}: {check(scratch / str(index), clone, requirements, tests)}", flush=True)
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as name:
+        main(Path(name).resolve())
