@@ -73,7 +73,7 @@ def main(scratch: Path) -> None:
     ways = {
         "wheel": ([f"{wheel}[models]"], MAIN_JOB),
         "sdist": ([f"{sdist}[models]"], MAIN_JOB),
-        "git": ([f"lowprec[models] @ git+{clone.as_uri()}"], MAIN_JOB),
+        "git": ([f"git+{clone.as_uri()}"], MAIN_JOB),
         f"wheel with {', '.join(bounds)}": ([str(wheel), *bounds], MAIN_JOB + LIBRARY_TESTS),
     }
     for index, (name, (requirements, tests)) in enumerate(ways.items()):
