@@ -86,7 +86,18 @@ detected: dict[torch.device, Target] = {}
 
 def real_target(device: torch.device) -> Target:
     """The chip behind a tensor's device."""
+    if torch.compiler.is_dynamo_compiling():
+        return Target(*_untraced_facts(device))
     return detected.get(device) or detected.setdefault(device, _detect(device))
+
+
+def _untraced_facts(device: torch.device) -> tuple[Any, ...]:
+    """A trace that filled `detected` would fail its own guards."""
+    return tuple(real_target(device))
+
+
+# What torch.compiler.assume_constant_result does, less its slow import of the compiler.
+_untraced_facts._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def _detect(device: torch.device) -> Target:
