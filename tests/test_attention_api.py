@@ -41,6 +41,7 @@ def test_a_bad_argument_is_named(name, change, message):
         paged.run(**{name: change(vars(paged).get(name))})
 
 
+@pytest.mark.fault(kind="fn-as-fnuz")
 @pytest.mark.parametrize(
     ("dtype", "message"), [(torch.uint8, r"\.view\(\)"), (torch.bfloat16, "not torch.bfloat16")]
 )
@@ -140,14 +141,16 @@ def test_a_compiled_write_finds_caches_that_are_parts_of_one_tensor(mode):
     assert raw(ours).equal(raw(theirs))
 
 
+@pytest.mark.fault(kind="lazy-build")
 def test_the_operators_pass_opcheck():
     query, key, cache, slots, tables, kv_lens, starts = step_arguments(5)
     parts = (cache[0].clone(), cache[1].clone(), *torch.ones(2, 2, device=DEVICE))
     # The schema check compares values, which torch cannot do in FP8.
     checks = ("test_autograd_registration", "test_faketensor", "test_aot_dispatch_dynamic")
     results = [
-        torch.library.opcheck(
-            torch.ops.lowprec.write_pages, (key, key, slots, *parts), test_utils=checks[:2]
+        *(
+            torch.library.opcheck(operator, (key, key, slots, *parts), test_utils=checks[:2])
+            for operator in (torch.ops.lowprec.write_pages, torch.ops.lowprec.write_kv)
         ),
         torch.library.opcheck(
             torch.ops.lowprec.paged_attention,
@@ -158,6 +161,7 @@ def test_the_operators_pass_opcheck():
     assert {verdict for result in results for verdict in result.values()} == {"SUCCESS"}
 
 
+@pytest.mark.fault(kind="padding-entry")
 @pytest.mark.gpu
 @pytest.mark.parametrize("query_lens", [None, [1, 30, 9]], ids=["decode", "mixed"])
 def test_a_replay_follows_new_lengths(query_lens):

@@ -75,6 +75,7 @@ CASES = [
 ]
 
 
+@pytest.mark.fault(kind="alignment")
 @pytest.mark.parametrize(("cause", "call"), CASES, ids=[cause for cause, _ in CASES])
 def test_the_error_names_the_cause(cause, call):
     with pytest.raises(lowprec.LowprecError, match=cause) as caught:

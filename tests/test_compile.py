@@ -24,6 +24,7 @@ from tests.support import (
     operands,
     uneven,
 )
+from tests.test_package import python
 
 ROWS = (200, 256, 300, 2, 17)
 
@@ -39,6 +40,31 @@ def compiled(function, backend="aot_eager"):
     return torch.compile(function, backend=counter, fullgraph=True, dynamic=True), counter
 
 
+FIRST_CALL = """
+import torch, lowprec
+from torch._dynamo.testing import CompileCounterWithBackend
+
+def product(x, weight):
+    w = lowprec.prepare(lowprec.quantize(weight, "nvfp4"))
+    q = lowprec.quantize(x, "fp8_token")
+    return lowprec.linear(x, w, activations="nvfp4"), lowprec.scaled_mm(q, q)
+
+device, counter = "cuda" if torch.cuda.is_available() else "cpu", CompileCounterWithBackend("aot_eager")
+function = torch.compile(product, backend=counter, fullgraph=True, dynamic=True)
+weight, *inputs = (torch.randn(m, 384, device=device).bfloat16() for m in (48, 200, 256, 300))
+results = [function(x, weight) for x in inputs]
+same = all(all(map(torch.equal, result, product(x, weight))) for x, result in zip(inputs, results))
+print(counter.frame_count, same)
+"""
+
+
+@pytest.mark.fault(kind="lazy-build")
+def test_a_process_whose_first_call_is_traced_gets_one_graph_with_eager_bits():
+    result = python("-c", FIRST_CALL)
+    assert result.stdout.split() == ["1", "True"], result.stderr[-3000:]
+
+
+@pytest.mark.fault(kind="lazy-build")
 @every_format
 def test_quantize_and_dequantize_are_one_graph_with_eager_bytes(format):
     def round_trip(x):
@@ -73,6 +99,7 @@ def test_tiled_layouts_and_the_fused_quantizer_are_one_graph(layout):
     assert counter.frame_count == 1
 
 
+@pytest.mark.fault(kind="lazy-build")
 @every_recipe
 def test_products_are_one_graph_with_eager_bits(recipe):
     weights, activations = RECIPES[recipe]
@@ -136,6 +163,7 @@ def test_a_compiled_call_follows_a_pretence():
             assert function(gaussian(4, 8)).data.dtype == dtype
 
 
+@pytest.mark.fault(kind="lazy-build")
 @every_format
 def test_opcheck(format):
     x, bias = uneven(6, 128, dtype=FP32), gaussian(6, dtype=FP32).requires_grad_()
@@ -151,6 +179,7 @@ def test_opcheck(format):
         torch.library.opcheck(
             ops.quantize_fenced, (x, *checked_request(x, format, layout="8x4")), test_utils=checks[:2]
         )
+        torch.library.opcheck(ops.global_scale, (x,))
     torch.library.opcheck(ops.dequantize, (*flatten(q), FP32), test_utils=checks)
     torch.library.opcheck(ops.scaled_mm, (bias, FP32, *flatten(q), *flatten(q)), test_utils=checks)
     torch.library.opcheck(

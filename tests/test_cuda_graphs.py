@@ -1,3 +1,5 @@
+import copy
+
 import pytest
 import torch
 
@@ -31,17 +33,19 @@ def test_a_replay_quantizes_the_new_input(format):
     assert torch.equal(values, q.dequantize())
 
 
+@pytest.mark.fault(kind="reload-under-graph")
 @every_recipe
 @pytest.mark.parametrize("m", [1, 40, 301])
 def test_a_replay_sees_new_inputs_and_newly_loaded_weights(recipe, m):
     first, second, x = layer(recipe), layer(recipe), uneven(m, 1024)
     first(x)
-    graph, out = captured(lambda: first(x))
-    x.copy_(uneven(m, 1024))
-    first.load_state_dict(second.state_dict())
-    lowprec.reload()
-    graph.replay()
-    assert torch.equal(out, second(x))
+    (graph, out), original = captured(lambda: first(x)), copy.deepcopy(first)
+    for source in (second, original):
+        x.copy_(uneven(m, 1024))
+        first.load_state_dict(source.state_dict())
+        lowprec.reload()
+        graph.replay()
+        assert torch.equal(out, source(x))
 
 
 @every_recipe
@@ -59,6 +63,7 @@ def test_no_call_waits_for_the_gpu(recipe):
     assert torch.equal(out, expected)
 
 
+@pytest.mark.fault(kind="launch-race")
 @pytest.mark.nvidia
 @pytest.mark.parametrize("recipe", ["nvfp4_w4a4", "fp8_w8a8"])
 def test_a_thousand_calls_back_to_back_on_a_side_stream_equal_synchronised_ones(recipe):
@@ -70,6 +75,25 @@ def test_a_thousand_calls_back_to_back_on_a_side_stream_equal_synchronised_ones(
         results = [model(inputs[index % 2]) for index in range(1000)]
     side.synchronize()
     assert torch.equal(torch.stack(results).cpu(), torch.stack(expected * 500))
+
+
+@every_recipe
+@pytest.mark.parametrize("m", [1, 40, 301])
+def test_two_streams_share_one_layer(recipe, m):
+    model, inputs = layer(recipe), [uneven(m, 1024), 50 * uneven(m, 1024)]
+    streams, results = [torch.cuda.Stream() for _ in inputs], [[] for _ in inputs]
+    expected = [model(x).cpu() for x in inputs]
+    for stream in streams:
+        with torch.cuda.stream(stream):
+            # Both queues fill while this runs, so their kernels overlap afterwards.
+            torch.cuda._sleep(200_000_000)
+    for _ in range(100):
+        for stream, x, outs in zip(streams, inputs, results, strict=True):
+            with torch.cuda.stream(stream):
+                outs.append(model(x))
+    torch.cuda.synchronize()
+    for outs, right in zip(results, expected, strict=True):
+        assert (torch.stack(outs) == right.to(DEVICE)).all()
 
 
 @pytest.mark.nvidia

@@ -5,7 +5,8 @@ import torch
 
 import lowprec
 from lowprec.testing import pretend
-from tests.support import DEVICE, FN, FNUZ, Sevens, gaussian, needs_triton
+from tests.paged import batch
+from tests.support import DEVICE, FN, FNUZ, Sevens, every_format, gaussian, needs_triton
 
 X = torch.randn(256, 128, dtype=torch.bfloat16)
 W = lowprec.quantize(X, "nvfp4")
@@ -96,6 +97,22 @@ def test_an_unknown_backend_warns_at_once_and_raises_if_it_is_still_forced_at_a_
         lowprec.scaled_mm(X, W)
 
 
+@pytest.mark.fault(kind="empty-batch")
+@every_format
+def test_an_empty_batch_needs_no_backend(format):
+    w, weights = (lowprec.quantize(gaussian(*shape), format) for shape in ((16, 128), (0, 16, 128)))
+    x, paged, layer = gaussian(0, 128), batch([4], [0]), lowprec.nn.Linear(w, None, format)
+    key, slots = paged.query[:, :2], paged.kv_lens[:0]
+    with lowprec.override(lowprec_disabled_backends=list(lowprec.backends.BACKENDS)):
+        q = lowprec.quantize(x, format)
+        assert q.shape == q.dequantize().shape == lowprec.prepare(q).shape == (0, 128)
+        assert lowprec.silu_mul_quantize(x, format).shape == (0, 64)
+        assert lowprec.scaled_mm(q, w).shape == layer(x).shape == (0, 16)
+        assert lowprec.linear(gaussian(0, 3, 128), weights, activations=format).shape == (0, 3, 16)
+        lowprec.write_kv(key, key, paged.key_cache, paged.value_cache, slots)
+        assert paged.run().shape == (0, 4, 64)
+
+
 def test_no_backend_left_is_an_error():
     with (
         lowprec.override(lowprec_disabled_backends="reference,triton"),
@@ -114,6 +131,7 @@ def test_a_kernel_error_is_not_retried_elsewhere(register):
         lowprec.scaled_mm(X, W)
 
 
+@pytest.mark.fault(kind="false-reason")
 def test_without_triton_the_reason_is_the_package(monkeypatch):
     monkeypatch.setitem(sys.modules, "triton", None)
     with pretend("sm_90"):
@@ -122,6 +140,7 @@ def test_without_triton_the_reason_is_the_package(monkeypatch):
     assert "Triton cannot be imported" in choice.rejected["triton"][0]
 
 
+@pytest.mark.fault(kind="chip-family")
 @needs_triton
 @pytest.mark.parametrize(
     ("target", "fp8_backend"),
@@ -158,6 +177,7 @@ def test_hopper_prefers_ours_for_few_rows_and_torch_to_reference():
             assert lowprec.explain(lowprec.linear, X[:4], w, activations="fp8_token").backend == "torch"
 
 
+@pytest.mark.fault(kind="chip-family")
 @pytest.mark.amd
 def test_rocm_is_not_judged_by_the_capability_that_it_reports(monkeypatch):
     class Mi350:

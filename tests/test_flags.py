@@ -29,6 +29,7 @@ def test_the_defaults_are_frozen():
         lowprec.settings().vllm_rocm_use_aiter = True
 
 
+@pytest.mark.fault(kind="flag-spelling")
 @every_switch
 def test_every_spelling_of_a_switch(environment, field):
     spellings = {
@@ -60,6 +61,7 @@ def test_spellings_of_the_other_flags(environment, variable, text, value):
     assert getattr(lowprec.settings(), variable.lower()) == value
 
 
+@pytest.mark.fault(kind="flag-spelling")
 @pytest.mark.parametrize(
     ("variable", "text"),
     [

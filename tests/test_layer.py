@@ -59,6 +59,7 @@ def test_weight_memory_is_the_formats_own_bytes(recipe):
     assert 8 * stored / (576 * 192) <= (4.5 if "nvfp4" in recipe else 8) * 1.02
 
 
+@pytest.mark.fault(kind="cast-codes")
 @every_recipe
 @pytest.mark.parametrize(
     "change",
@@ -90,13 +91,15 @@ def test_a_cast_changes_the_bias_and_the_nominal_dtype_but_not_a_static_scale():
     )
 
 
+@pytest.mark.fault(kind="reload-under-graph")
 @every_recipe
 def test_a_state_dict_loads_in_place(recipe):
     source, target, x = make(recipe), make(recipe), uneven(3, 128)
     addresses = [buffer.data_ptr() for buffer in target.buffers()]
-    target.load_state_dict(saved_and_loaded(source.state_dict()))
-    assert torch.equal(target(x), source(x))
-    assert addresses == [buffer.data_ptr() for buffer in target.buffers()]
+    for layer in (source, copy.deepcopy(target)):
+        target.load_state_dict(saved_and_loaded(layer.state_dict()))
+        assert torch.equal(target(x), layer(x))
+        assert addresses == [buffer.data_ptr() for buffer in target.buffers()]
 
 
 def test_a_state_dict_has_these_keys_and_the_linear_layout():

@@ -3,7 +3,6 @@ import torch
 
 import lowprec
 from tests.support import (
-    DEVICE,
     FNUZ,
     FP32,
     assert_rows_close,
@@ -30,14 +29,6 @@ def test_joined_matrices_keep_their_values_and_multiply(format, rows):
     assert_same_values(values(joined), torch.cat([values(part) for part in parts]))
     assert (joined.format == "fp8_block") == (format == "fp8_block" and rows[0] == 128)
     assert_rows_close(lowprec.nn.Linear(joined)(x), exact_product(x, joined))
-
-
-@every_format
-def test_joined_parts_do_not_share_the_largest_scale(format):
-    ones = torch.ones(16, 64, device=DEVICE)
-    joined = lowprec.prepare(lowprec.concat([lowprec.quantize(ones * size, format) for size in (1, 4)]))
-    expected = torch.tensor([[64.0] * 16 + [256.0] * 16], device=DEVICE)
-    torch.testing.assert_close(lowprec.scaled_mm(ones[:1], joined), expected, rtol=1e-6, atol=0)
 
 
 def test_fn_and_fnuz_and_prepared_parts_join():

@@ -75,6 +75,7 @@ def test_fnuz_to_fn_changes_only_the_nan_and_240():
     assert_same_values(fn.dequantize(), _every_fp8_byte(FNUZ).dequantize().clamp(-224, 224))
 
 
+@pytest.mark.fault(kind="reload-under-graph")
 @pytest.mark.nvidia
 def test_prepare_is_lossless_and_no_larger_and_twice_is_once():
     w = lowprec.quantize(uneven(48, 192), "nvfp4")

@@ -63,6 +63,7 @@ def test_pages_that_the_window_has_left_may_be_freed(query_lens):
     assert_attention_close(case.run(window=8), expected)
 
 
+@pytest.mark.fault(kind="dropped-kv-scale")
 @decode_and_prefill
 def test_the_scales_are_applied(query_lens):
     case = batch([17, 5, 20], query_lens)
@@ -83,6 +84,7 @@ def test_keys_and_values_may_lie_outside_the_range_of_float16(query_lens, size):
     case.check()
 
 
+@pytest.mark.fault(kind="stale-slot")
 @decode_and_prefill
 def test_stale_slots_give_the_output_of_zeros_there(query_lens):
     case = batch([17, 17, 17], query_lens)
@@ -92,6 +94,7 @@ def test_stale_slots_give_the_output_of_zeros_there(query_lens):
     assert_same_values(with_nan, case.run())
 
 
+@pytest.mark.fault(kind="padding-entry")
 @decode_and_prefill
 @pytest.mark.parametrize("kv_lens", [[5, 0, 3], [5, 3, 0], [0, 0, 0]], ids=str)
 def test_a_sequence_of_length_0_gives_0(kv_lens, query_lens):
@@ -105,6 +108,7 @@ def test_tokens_past_the_last_sequence_give_0():
     assert not case.check()[5:].any()
 
 
+@pytest.mark.fault(kind="vanishing-weights")
 @pytest.mark.parametrize("query_lens", [None, [1]], ids=["decode", "prefill"])
 def test_small_probabilities_do_not_vanish(query_lens):
     keys, query = torch.zeros(256, 16, 1, 64), torch.zeros(1, 1, 64)

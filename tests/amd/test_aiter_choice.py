@@ -48,6 +48,7 @@ def calls(fp8_dtype):
     }
 
 
+@pytest.mark.fault(kind="partial-gate")
 @pytest.mark.parametrize("package", ["present", *UNUSABLE])
 @pytest.mark.parametrize("chip", FP8_OF)
 def test_aiter_is_chosen_only_where_both_flags_the_chip_and_the_package_allow(install, chip, package):
@@ -134,6 +135,7 @@ def test_a_reload_finds_an_aiter_that_has_been_installed_since(install):
         assert lowprec.explain(*call).backend == "aiter"
 
 
+@pytest.mark.fault(kind="false-reason")
 @needs_triton
 def test_on_mi200_the_reason_is_the_chip_and_not_the_package(install):
     install("absent")

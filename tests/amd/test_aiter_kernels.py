@@ -48,6 +48,7 @@ def refusal(*call, **options):
     return "; ".join(lowprec.explain(*call, **options).rejected["aiter"])
 
 
+@pytest.mark.fault(kind="two-maxima")
 @pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
 @pytest.mark.parametrize("format", QUANTIZERS)
 def test_aiter_quantizes_to_the_top_of_the_chips_type(aiter, chip, format, dtype):
@@ -75,6 +76,7 @@ def test_a_given_scale_is_used_and_not_shared():
     assert q.scale.data_ptr() != scale.data_ptr()
 
 
+@pytest.mark.fault(kind="dense-input")
 @pytest.mark.usefixtures("aiter")
 @pytest.mark.parametrize("format", QUANTIZERS)
 def test_any_view_gives_the_bytes_of_its_contiguous_copy(format):
@@ -84,6 +86,7 @@ def test_any_view_gives_the_bytes_of_its_contiguous_copy(format):
         assert_same_bytes(lowprec.quantize(x, format), lowprec.quantize(copy, format))
 
 
+@pytest.mark.fault(kind="zero-block")
 @pytest.mark.usefixtures("chip")
 @pytest.mark.parametrize("format", QUANTIZERS)
 def test_zeros_get_a_positive_scale_though_aiter_has_no_floor(format):
@@ -113,12 +116,14 @@ def test_what_aiter_cannot_quantize_is_refused_with_the_reason(aiter, x, format,
     assert not aiter.calls
 
 
+@pytest.mark.fault(kind="offsets")
 @pytest.mark.usefixtures("aiter")
 def test_more_values_than_aiter_can_index_are_refused():
     with pytest.raises(UnsupportedError, match="at most 2147483647 values"):
         lowprec.quantize(gaussian(1, 32768).expand(65537, -1), "fp8_token")
 
 
+@pytest.mark.fault(kind="empty-batch")
 def test_an_empty_batch_launches_nothing(aiter):
     x, w = gaussian(0, 128), quantized(gaussian(16, 128), "fp8_token")
     assert lowprec.quantize(x, "fp8_token").shape == (0, 128)
@@ -144,6 +149,7 @@ def test_one_scale_is_repeated_for_each_row(formats):
     assert_rows_close(lowprec.scaled_mm(a, w), exact_product(a, w))
 
 
+@pytest.mark.fault(kind="scale-order")
 @pytest.mark.usefixtures("aiter")
 @pytest.mark.parametrize("recipe", PRODUCTS)
 def test_column_major_codes_and_scales_give_the_same_product(recipe):
@@ -174,6 +180,7 @@ def test_a_shape_without_a_preshuffled_kernel_stays_dense_for_the_plain_one(aite
     assert kernels(aiter) == {"gemm_a8w8"}
 
 
+@pytest.mark.fault(kind="padded-stride")
 def test_the_kernel_that_would_misread_padding_never_gets_it(aiter):
     a, w = operands("fp8_w8a8", uneven(3, 512), uneven(64, 512))
     padded = with_poisoned_gaps(w, 768)
@@ -183,6 +190,7 @@ def test_the_kernel_that_would_misread_padding_never_gets_it(aiter):
     assert_rows_close(lowprec.scaled_mm(a, lowprec.prepare(padded)), exact_product(a, w))
 
 
+@pytest.mark.fault(kind="padded-stride")
 def test_the_block_kernel_reads_a_padded_weight_where_it_lies(aiter):
     a, w = operands("fp8_w8a8_block", uneven(3, 512), uneven(64, 512))
     padded = with_poisoned_gaps(w, 768)

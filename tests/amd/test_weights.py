@@ -101,6 +101,7 @@ def test_a_weight_stays_dense_only_if_aiters_dense_kernel_will_read_it(install, 
     assert ready.data.stride(0) == stride
 
 
+@pytest.mark.fault(kind="padded-stride")
 @each_own_backend
 @pytest.mark.parametrize("recipe", ["fp8_w8a16", "fp8_w8a8", "fp8_w8a8_tensor", "fp8_w8a8_block"])
 def test_nan_between_the_rows_changes_no_result(backend, recipe):
@@ -195,6 +196,7 @@ def of_every_byte(dtype):
     return QuantizedTensor.from_parts(every_byte().view(dtype), torch.ones(1, device=DEVICE), "fp8_tensor")
 
 
+@pytest.mark.fault(kind="negative-zero")
 @pytest.mark.parametrize(
     ("source", "other", "scale", "changes"),
     [(FN, FNUZ, 2, {0x7F: 0x80, 0x80: 0, 0xFF: 0x80}), (FNUZ, FN, 0.5, {0x7F: 0x7E, 0x80: 0x7F, 0xFF: 0xFE})],
@@ -209,6 +211,8 @@ def test_converting_changes_only_the_bytes_that_mean_something_else(source, othe
     assert_same_values(float64(converted), float64(q).clamp(-224, 224) if source == FNUZ else float64(q))
 
 
+@pytest.mark.fault(kind="negative-zero")
+@pytest.mark.fault(kind="two-maxima")
 @each_own_backend
 def test_on_mi300_there_is_no_negative_zero_and_the_top_is_224(backend):
     with pretend("gfx942"), lowprec.override(lowprec_backend=backend):
@@ -218,6 +222,7 @@ def test_on_mi300_there_is_no_negative_zero_and_the_top_is_224(backend):
     assert (large.scale.item(), raw(large.data)[0]) == (2, 0x7E)
 
 
+@pytest.mark.fault(kind="fn-as-fnuz")
 @each_own_backend
 @pytest.mark.parametrize(
     ("a_dtype", "w_dtype", "expected"), [(FN, FNUZ, 32), (FNUZ, FN, 32), (FNUZ, FNUZ, 16)], ids=str
@@ -229,6 +234,7 @@ def test_byte_0x38_is_1_in_fn_and_a_half_in_fnuz(backend, a_dtype, w_dtype, expe
         assert (lowprec.scaled_mm(a, w, out_dtype=FP16) == expected).all()
 
 
+@pytest.mark.fault(kind="fn-as-fnuz")
 def test_bytes_of_no_stated_type_are_refused():
     case = paged.batch([5])
     with pytest.raises(ArgumentError, match="say which its bytes are"):

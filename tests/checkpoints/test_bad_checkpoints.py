@@ -18,6 +18,7 @@ def refused(checkpoint, *parts, **options):
     assert isinstance(caught.value, lowprec.LowprecError)
 
 
+@pytest.mark.fault(kind="foreign-checkpoint")
 @pytest.mark.parametrize(
     ("name", "tensor", "change", "cause"),
     [
@@ -54,6 +55,7 @@ def test_a_bad_tensor(sample, name, tensor, change, cause):
     refused(checkpoint, "model.safetensors", tensor, cause)
 
 
+@pytest.mark.fault(kind="foreign-checkpoint")
 @pytest.mark.parametrize(
     ("name", "field", "value", "cause"),
     [

@@ -73,6 +73,7 @@ def test_the_recipe_is_kept(sample, name):
     assert model.generate(tokens[:, :4], max_new_tokens=2, min_new_tokens=2).shape[1] == 6
 
 
+@pytest.mark.fault(kind="scale-direction")
 @pytest.mark.parametrize(
     ("name", "codes", "scales"),
     [
@@ -105,6 +106,7 @@ def test_static_scales_are_read_and_weight_only_drops_them(sample):
     ]
 
 
+@pytest.mark.fault(kind="foreign-checkpoint")
 def test_a_missing_input_scale_is_dynamic_and_said(sample):
     checkpoint = sample("ct-nvfp4")
     with checkpoint.tensors() as tensors:

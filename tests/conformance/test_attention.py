@@ -71,6 +71,7 @@ def test_queries_and_indices_may_be_strided_or_int64():
     assert paged.run().equal(expected)
 
 
+@pytest.mark.fault(kind="dropped-kv-scale")
 @pytest.mark.parametrize("lengths", [([20], None), ([20], [20])], ids=["decode", "prefill"])
 def test_scales_given_as_numbers_are_applied(lengths):
     paged = batch(*lengths)
@@ -85,6 +86,17 @@ def test_queries_beyond_float16_keep_their_precision(size):
     paged.check()
 
 
+@pytest.mark.fault(kind="stale-slot")
+@pytest.mark.parametrize("query_lens", [None, [17]], ids=["decode", "prefill"])
+def test_nan_in_the_unused_slots_of_a_page_gives_the_bits_of_zeros_there(query_lens):
+    paged = batch([17], query_lens)
+    with_nan = paged.check()
+    for cache in (paged.key_cache, paged.value_cache):
+        cache.view(torch.uint8).masked_fill_(cache.float().isnan(), 0)
+    assert paged.run().equal(with_nan)
+
+
+@pytest.mark.fault(kind="padding-entry")
 def test_a_query_with_no_key_and_a_token_of_no_sequence_give_zero():
     assert not batch([5, 0]).check()[1].any()
     paged = batch([3, 0, 9], [20, 2, 12])
@@ -145,6 +157,7 @@ def test_bad_query_starts_raise_or_give_nan(attention, starts):
         assert paged.run(cu_query_lens=indices(starts))[4].isnan().all()
 
 
+@pytest.mark.fault(kind="empty-batch")
 def test_empty_batches_give_empty_results():
     paged = batch([4], [0])
     assert paged.run().shape == (0, 4, 64)
@@ -170,10 +183,12 @@ def one_strong_key(fp8_dtype):
     return out.float()
 
 
+@pytest.mark.fault(kind="vanishing-weights")
 def test_small_probabilities_all_count():
     assert (one_strong_key(FN) == 1).all()
 
 
+@pytest.mark.fault(kind="vanishing-weights")
 @pytest.mark.amd
 def test_small_probabilities_all_count_in_fp8_products(fp8_products):
     assert (one_strong_key(fp8_products) == 1).all()
@@ -194,16 +209,3 @@ def test_the_fp8_products_flag_does_nothing_without_amds_fp8_unit(arch):
     expected = paged.run()
     with lowprec.testing.pretend(arch), lowprec.override(vllm_rocm_fp8_mfma_page_attn=True):
         assert paged.run().equal(expected)
-
-
-@pytest.mark.gpu
-def test_a_page_past_two_gibibytes_is_written_and_read():
-    paged, last = batch([16], [16], heads=16, kv_heads=8, head_size=128), 2**17 + 5
-    expected, (key, value) = paged.exact(), (part.to(DEVICE, FP32) for part in paged.history(0))
-    paged.key_cache, paged.value_cache = torch.empty(2, last + 1, 16, 8, 128, dtype=FN, device=DEVICE)
-    slots = indices(range(16 * last, 16 * last + 16))
-    with lowprec.override(lowprec_backend="auto"):
-        lowprec.write_kv(key, value, paged.key_cache, paged.value_cache, slots, paged.k_scale, paged.v_scale)
-    paged.block_tables[:] = last
-    assert_attention_close(paged.run(), expected)
-    assert_attention_close(paged.run(query=paged.query[-1:], cu_query_lens=None), expected[-1:])

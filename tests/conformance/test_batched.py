@@ -83,12 +83,17 @@ def test_a_fused_fp8_quantize_has_the_same_codes_and_scales(linear, fp8_dtype):
     assert_same_values(linear(x, w, activations="fp8_group"), by_groups(x, w).dequantize())
 
 
+@pytest.mark.fault(kind="ties")
+@pytest.mark.fault(kind="unrounded-scale")
+@pytest.mark.fault(kind="no-saturation")
+@pytest.mark.fault(kind="subnormal-scale")
 @pytest.mark.nvidia
 @pytest.mark.parametrize("dtype", [BF16, FP16, FP32], ids=str)
 def test_a_fused_nvfp4_quantize_has_the_same_values(linear, dtype):
     x = uneven(7, 160, dtype=dtype)[:, 16:96]
     x[0, :9] = torch.tensor([6, -0.25, 0.75, -1.25, 1.75, 2.5, -3.5, 5, 2.5000004])
     x[0, 9:16], x[1, :16], x[2, :16], x[3, :16] = 0, 0, 6 * 2**-9, 6000
+    x[4, :16] = torch.tensor([6.3, 2.55] * 8)
     w = lowprec.quantize(6 * torch.eye(80, device=DEVICE), "nvfp4", global_scale=1.0)
     expected = lowprec.scaled_mm(lowprec.quantize(x, "nvfp4", global_scale=1.0), w)
     assert_same_values(linear(x, w, activations="nvfp4", input_global_scale=1.0), expected)
@@ -97,6 +102,7 @@ def test_a_fused_nvfp4_quantize_has_the_same_values(linear, dtype):
     )
 
 
+@pytest.mark.fault(kind="leaking-row")
 @pytest.mark.parametrize(("activations", "format"), [("nvfp4", "nvfp4"), ("fp8_group", "fp8_tensor")])
 def test_a_bad_value_spoils_its_own_row_of_a_fused_product(linear, activations, format):
     x, w = gaussian(2, 4, 256), lowprec.quantize(gaussian(2, 16, 256), format)
@@ -117,3 +123,14 @@ def test_real_batches_are_right_and_four_runs_give_the_same_bits(linear, b, m, n
     out = linear(x, w, activations="fp8_group")
     assert_rows_close(out, exact_product(by_groups(x, w), w))
     assert all(torch.equal(linear(x, w, activations="fp8_group"), out) for _ in range(3))
+
+
+@pytest.mark.fault(kind="tiny-tensor")
+@pytest.mark.fault(kind="zero-block")
+@pytest.mark.parametrize(("activations", "format"), [("nvfp4", "nvfp4"), ("fp8_group", "fp8_tensor")])
+@pytest.mark.parametrize("size", [0, 1e-17])
+def test_tiny_and_zero_operands_of_a_fused_product_stay_finite(linear, activations, format, size):
+    x = torch.full((2, 16, 256), size, dtype=BF16, device=DEVICE)
+    w, a = lowprec.quantize(x, format), lowprec.quantize(x, activations)
+    out = linear(x, w, activations=activations)
+    torch.testing.assert_close(out.cpu().double(), exact_product(a, w), rtol=2**-7, atol=0)

@@ -33,6 +33,7 @@ def test_values_equal_those_of_the_reference_on_a_cpu(format, shape, dtype):
     assert_same_values(q.dequantize(dtype), float64(q).float().to(dtype))
 
 
+@pytest.mark.fault(kind="subnormal-scale")
 @pytest.mark.parametrize("layout", [prepared, lambda q: q], ids=["prepared", "linear"])
 def test_every_nvfp4_byte_under_every_scale_byte(layout):
     data, scale = every_byte().repeat(256, 1), every_byte()[:, None].repeat(1, 32)
@@ -41,6 +42,7 @@ def test_every_nvfp4_byte_under_every_scale_byte(layout):
     assert_same_values(q.dequantize(), torch.tensor(e4m3_values(FN))[:, None] * codes / torch.tensor(3.0))
 
 
+@pytest.mark.fault(kind="fn-as-fnuz")
 @pytest.mark.parametrize("fp8_dtype", [FN, FNUZ])
 def test_every_fp8_byte(fp8_dtype):
     q = QuantizedTensor.from_parts(every_byte().view(fp8_dtype), torch.ones(1, device=DEVICE), "fp8_tensor")
@@ -54,6 +56,8 @@ def test_each_row_may_have_its_own_global_scale():
     assert_same_values(prepared(q).dequantize(), float64(q).float())
 
 
+@pytest.mark.fault(kind="padded-stride")
+@pytest.mark.fault(kind="scale-order")
 @pytest.mark.parametrize("format", ["nvfp4", "fp8_group"])
 def test_strided_parts_read_as_their_copies(format):
     q = lowprec.quantize(uneven(6, 256), format)

@@ -33,6 +33,7 @@ def test_the_even_element_is_in_the_low_nibble():
     assert raw(q.data).tolist() == [0x71, 0x5A, 0, 0, 0, 0, 0, 0]
 
 
+@pytest.mark.fault(kind="scale-dtype")
 @pytest.mark.parametrize("dtype", [BF16, FP16, torch.float64])
 @pytest.mark.parametrize("shape", [(), (1,)])
 @pytest.mark.parametrize("device", sorted({DEVICE, "cpu"}))
@@ -42,26 +43,31 @@ def test_a_global_scale_of_any_float_type_gives_the_same_bytes(dtype, shape, dev
     assert_same_bytes(lowprec.quantize(x, "nvfp4", global_scale=given), expected)
 
 
+@pytest.mark.fault(kind="scale-dtype")
 def test_a_small_float16_input_has_a_finite_global_scale():
     x = row([0.03], dtype=FP16)
     assert lowprec.quantize(x, "nvfp4").global_scale.item() == pytest.approx(2688 / x.max().item())
 
 
+@pytest.mark.fault(kind="no-saturation")
 def test_a_block_scale_saturates():
     assert nvfp4([6000] * 16) == (0x7E, [2688] * 16)
 
 
+@pytest.mark.fault(kind="subnormal-scale")
 def test_subnormal_and_zero_block_scales_are_kept():
     assert nvfp4([6 * 2**-9] * 16) == (0x01, [6 * 2**-9] * 16)
     assert nvfp4([6 * 2**-11] * 16) == (0x00, [0] * 16)
 
 
+@pytest.mark.fault(kind="ties")
 @pytest.mark.parametrize("sign", [1, -1])
 def test_ties_go_to_the_even_code(sign):
     values = [6, 0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5, 2.500004]
     assert nvfp4([sign * v for v in values])[1] == [sign * v for v in [6, 0, 1, 1, 2, 2, 4, 4, 3]]
 
 
+@pytest.mark.fault(kind="ties")
 @pytest.mark.parametrize(
     ("toward", "expected"), [(0, [0, 0.5, 1, 1.5, 2, 3, 4]), (9, [0.5, 1, 1.5, 2, 3, 4, 6])]
 )
@@ -70,6 +76,7 @@ def test_one_float32_step_breaks_a_tie(toward, expected):
     assert nvfp4([6, *ties.nextafter(torch.tensor(float(toward))).tolist()])[1][1:] == expected
 
 
+@pytest.mark.fault(kind="unrounded-scale")
 def test_codes_are_made_with_the_rounded_scale():
     assert nvfp4([6.3, 2.55]) == (0x38, [6, 3])
 
@@ -82,12 +89,14 @@ def test_a_block_with_nan_or_inf_has_the_nan_scale_and_no_codes(poison):
     assert raw(q.data).tolist() == [0] * 8 + [7] + [0] * 7
 
 
+@pytest.mark.fault(kind="negative-zero")
 def test_fnuz_has_no_negative_zero():
     x = row([-1e-6, -0.0])
     assert raw(lowprec.quantize(x, "fp8_tensor", scale=1.0, fp8_dtype=FNUZ).data)[:2].tolist() == [0, 0]
     assert raw(lowprec.quantize(x, "fp8_tensor", scale=1.0, fp8_dtype=FN).data)[:2].tolist() == [0x80, 0x80]
 
 
+@pytest.mark.fault(kind="two-maxima")
 def test_fnuz_stops_at_224():
     q = lowprec.quantize(row([448]), "fp8_tensor", fp8_dtype=FNUZ)
     assert (q.scale.item(), raw(q.data)[0].item()) == (2, 0x7E)
@@ -95,6 +104,7 @@ def test_fnuz_stops_at_224():
     assert raw(q.data)[:4].tolist() == [0x7E, 0x7E, 0x7E, 0xFE]
 
 
+@pytest.mark.fault(kind="double-rounding")
 def test_float32_is_rounded_to_fp8_once():
     q = lowprec.quantize(
         row([1.0625001, 1.0625, 126.24, 400.2], dtype=FP32), "fp8_tensor", scale=1, fp8_dtype=FN
@@ -108,5 +118,6 @@ def test_nan_and_inf_are_stored_as_nan(fp8_dtype, byte):
     assert raw(q.data)[:5].tolist() == [byte] * 4 + [0x7E]
 
 
+@pytest.mark.fault(kind="alignment")
 def test_a_ragged_weight_has_ragged_blocks():
     assert lowprec.quantize(gaussian(130, 192), "fp8_block").scale.shape == (2, 2)

@@ -31,6 +31,7 @@ def dirty_memory(monkeypatch):
     monkeypatch.setattr(torch.Tensor, "new_empty", dirty)
 
 
+@pytest.mark.fault(kind="scale-padding")
 @pytest.mark.usefixtures("quantizer", "dirty_memory")
 @pytest.mark.parametrize(
     "shape",
@@ -56,6 +57,7 @@ def test_every_byte_is_written(layout, shape):
     assert_same_bytes(q.with_layout("linear"), cpu_reference(x, "nvfp4"))
 
 
+@pytest.mark.fault(kind="scale-padding")
 @pytest.mark.usefixtures("dequantizer")
 @pytest.mark.parametrize("shape", [(150, 80), (3, 5, 272)], ids=str)
 def test_values_do_not_depend_on_the_layout_or_its_padding(layout, shape):

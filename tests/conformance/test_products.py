@@ -53,6 +53,7 @@ def ones(*shape, dtype=BF16):
     return torch.ones(shape, dtype=dtype, device=DEVICE)
 
 
+@pytest.mark.fault(kind="alignment")
 @every_recipe
 @pytest.mark.parametrize(
     ("m", "n", "k"),
@@ -116,6 +117,7 @@ def test_a_long_sum_of_one_sign_is_right_to_16_bits(recipe, m):
     check(*operands(recipe, gaussian(m, 16384).abs(), gaussian(128, 16384).abs()))
 
 
+@pytest.mark.fault(kind="alignment")
 @fp8_recipes
 @few_and_many_rows
 @pytest.mark.parametrize("k", [1, 1368])
@@ -123,6 +125,7 @@ def test_fp8_takes_any_k(recipe, m, k):
     check(*operands(recipe, uneven(m, k), uneven(50, k)))
 
 
+@pytest.mark.fault(kind="alignment")
 @pytest.mark.parametrize(
     ("recipe", "n", "k"),
     [
@@ -137,6 +140,7 @@ def test_no_alignment_is_demanded(recipe, n, k):
     check(*operands(recipe, uneven(2, k), uneven(n, k)), out_dtype=FP32)
 
 
+@pytest.mark.fault(kind="fn-as-fnuz")
 @few_and_many_rows
 @pytest.mark.parametrize(("a_dtype", "w_dtype"), [(FN, FNUZ), (FNUZ, FN), (FNUZ, FNUZ)], ids=str)
 def test_fn_and_fnuz_mix(m, a_dtype, w_dtype):
@@ -151,6 +155,7 @@ def test_group_sizes_may_differ(m, a_group, w_group):
     check(a, lowprec.quantize(uneven(48, 400), "fp8_group", group_size=w_group))
 
 
+@pytest.mark.fault(kind="dense-input")
 @few_and_many_rows
 @pytest.mark.parametrize("recipe", ["nvfp4_w4a16", "fp8_w8a16"])
 def test_strided_activations(recipe, m):
@@ -165,6 +170,7 @@ def test_strided_activations(recipe, m):
         check(view, w)
 
 
+@pytest.mark.fault(kind="padded-stride")
 @few_and_many_rows
 def test_a_padded_weight_is_read_by_its_stride(m):
     a, w = operands("fp8_w8a8", uneven(m, 512), uneven(64, 512), fp8_dtype=FN)
@@ -172,6 +178,7 @@ def test_a_padded_weight_is_read_by_its_stride(m):
     assert torch.equal(check(a, QuantizedTensor.from_parts(padded, w.scale, w.format)), check(a, w))
 
 
+@pytest.mark.fault(kind="scale-order")
 def test_column_major_scales_give_the_same_product():
     x = gaussian(3, 2, 128).clamp(-1, 1) * 2 ** torch.arange(6, device=DEVICE).view(3, 2, 1)
     a, w = operands("fp8_w8a8_block", x.view(3, 256), uneven(256, 256))
@@ -179,6 +186,7 @@ def test_column_major_scales_give_the_same_product():
     assert torch.equal(check(*turned), check(a, w))
 
 
+@pytest.mark.fault(kind="crossed-group")
 @pytest.mark.parametrize("m", [1, 8, 16, 32, 64, 128, 256, 512, 4096])
 def test_no_tile_crosses_a_scale_group(m):
     scales = torch.tensor([[1.0, 8.0]], device=DEVICE)
@@ -187,6 +195,7 @@ def test_no_tile_crosses_a_scale_group(m):
     assert (lowprec.scaled_mm(a, w) == 1152).all()
 
 
+@pytest.mark.fault(kind="crossed-group")
 @pytest.mark.parametrize("m", [1, 40])
 @pytest.mark.parametrize("recipe", ["fp8_w8a8_tensor", "fp8_w8a8_block"])
 @pytest.mark.usefixtures("long_sums")
@@ -195,12 +204,14 @@ def test_a_long_sum_of_ones_is_exact(recipe, m):
     assert (lowprec.scaled_mm(a, w) == 12800).all()
 
 
+@pytest.mark.fault(kind="narrow-sum")
 @pytest.mark.parametrize("recipe", ["nvfp4_w4a16", "nvfp4_w4a4"])
 @pytest.mark.parametrize("m", [1, 40])
 def test_a_sum_is_scaled_before_it_is_narrowed(recipe, m):
     assert (check(*operands(recipe, ones(m, 4096, dtype=FP16), ones(16, 4096, dtype=FP16))) == 4096).all()
 
 
+@pytest.mark.fault(kind="tiny-tensor")
 @every_recipe
 @pytest.mark.parametrize("m", [4, 300])
 def test_tiny_and_zero_operands_stay_finite(recipe, m):
@@ -226,12 +237,14 @@ def test_a_weight_outside_float16_is_not_folded_into_it():
     check(*operands("nvfp4_w4a16", 1000 * gaussian(300, 128, dtype=FP16), 1e-7 * gaussian(256, 128)))
 
 
+@pytest.mark.fault(kind="subnormal-scale")
 @pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
 def test_a_subnormal_scale_survives_the_product(dtype):
     w = lowprec.quantize(row([6 * 2**-9] * 16), "nvfp4", global_scale=1.0)
     assert lowprec.scaled_mm(ones(1, 16, dtype=dtype), w).item() == 96 * 2**-9
 
 
+@pytest.mark.fault(kind="subnormal-scale")
 @pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
 @pytest.mark.parametrize("layout", [prepared, lambda q: q], ids=["prepared", "linear"])
 def test_every_code_under_every_scale_byte_is_decoded_exactly(dtype, layout):
@@ -243,6 +256,7 @@ def test_every_code_under_every_scale_byte_is_decoded_exactly(dtype, layout):
     assert_same_values(out, torch.tensor(E2M1 * 4)[:, None] * torch.tensor(e4m3_values(FN)))
 
 
+@pytest.mark.fault(kind="fn-as-fnuz")
 @pytest.mark.parametrize("fp8_dtype", [FN, FNUZ], ids=str)
 @pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
 def test_every_fp8_byte_is_decoded_exactly(fp8_dtype, dtype):
@@ -264,6 +278,7 @@ def test_each_row_of_either_operand_may_have_its_own_global_scale(m):
     check(rescaled(lowprec.quantize(x, "nvfp4")), w)
 
 
+@pytest.mark.fault(kind="leaking-row")
 @every_recipe
 @few_and_many_rows
 def test_nan_stays_in_its_row_and_its_column(recipe, m):
@@ -273,6 +288,7 @@ def test_nan_stays_in_its_row_and_its_column(recipe, m):
     assert torch.equal(lowprec.scaled_mm(a, w).isnan().cpu(), exact_product(a, w).isnan())
 
 
+@pytest.mark.fault(kind="empty-batch")
 @every_recipe
 @pytest.mark.parametrize(
     ("x_shape", "w_shape"),
@@ -327,3 +343,51 @@ def test_nvfp4_operands_in_any_layout(layout, m):
     check(x, w)
     a = lowprec.quantize(x, "nvfp4", layout=layout)
     assert torch.equal(check(a, w), lowprec.linear(x, w, activations="nvfp4"))
+
+
+@pytest.mark.fault(kind="shared-scale")
+@every_recipe
+def test_joined_weights_do_not_share_the_largest_scale(recipe):
+    (a, small), (_, large) = (operands(recipe, ones(1, 64), size * ones(16, 64)) for size in (1, 4))
+    joined = lowprec.prepare(lowprec.concat([small, large]))
+    assert lowprec.scaled_mm(a, joined).tolist() == [[64] * 16 + [256] * 16]
+
+
+@pytest.mark.fault(kind="scale-padding")
+@pytest.mark.nvidia
+@pytest.mark.parametrize("layout", ["128x4", "8x4"])
+@pytest.mark.parametrize("shape", [(1, 48), (129, 80)], ids=str)
+def test_the_padding_of_scales_does_not_reach_the_product(layout, shape):
+    a, w = (lowprec.quantize(uneven(rows, shape[1]), "nvfp4", layout=layout) for rows in (shape[0], 16))
+    expected = check(a, w)
+    # A vendor's kernel multiplies the padding, and is promised zeros there.
+    if lowprec.explain(lowprec.scaled_mm, a, w).backend not in ("torch", "flashinfer"):
+        for q in (a, w):
+            q.scale.view(torch.uint8).masked_fill_(q.scale.view(torch.uint8) == 0, 0x7F)
+        assert torch.equal(lowprec.scaled_mm(a, w), expected)
+
+
+@pytest.mark.fault(kind="subnormal-scale")
+@pytest.mark.parametrize(("value", "total"), [(6 * 2**-9, 128 * 36 * 2**-18), (6 * 2**-11, 0)])
+def test_subnormal_scales_on_both_sides_survive_the_product(value, total):
+    a, w = operands("nvfp4_w4a4", value * ones(3, 128), value * ones(32, 128), global_scale=1.0)
+    assert (lowprec.scaled_mm(a, w) == total).all()
+
+
+@pytest.mark.fault(kind="launch-race")
+@on_gpu
+@pytest.mark.parametrize("recipe", ["nvfp4_w4a4", "fp8_w8a8", "fp8_w8a8_tensor", "fp8_w8a8_block"])
+def test_a_thousand_quantizes_and_products_on_a_side_stream_equal_synchronised_ones(multiplier, recipe):
+    def pair(x):
+        return lowprec.scaled_mm(lowprec.quantize(x, a.format), w)
+
+    inputs, side = [uneven(16, 384), 50 * uneven(16, 384)], torch.cuda.Stream()
+    a, w = operands(recipe, inputs[0], uneven(128, 384))
+    with lowprec.override(lowprec_backend=f"scaled_mm={multiplier}"):
+        expected = [pair(x).cpu() for x in inputs]
+        with torch.cuda.stream(side):
+            # The host queues far ahead while this runs.
+            torch.cuda._sleep(200_000_000)
+            results = [pair(inputs[index % 2]) for index in range(1000)]
+    side.synchronize()
+    assert torch.equal(torch.stack(results).cpu(), torch.stack(expected * 500))

@@ -53,6 +53,7 @@ def test_dynamic_scales(format, shape, dtype):
     check(uneven(*shape, dtype=dtype), format)
 
 
+@pytest.mark.fault(kind="alignment")
 @every_fp8_format
 @pytest.mark.parametrize("width", [1, 200, 1368, 10944])
 def test_fp8_takes_any_width(format, width):
@@ -87,12 +88,14 @@ def test_any_group_size(group_size):
     check(uneven(7, 464), "fp8_group", group_size=group_size)
 
 
+@pytest.mark.fault(kind="tiny-tensor")
 @every_format
 @pytest.mark.parametrize("magnitude", [1e-42, 1e-17, 1e-9, 1e19, 1e36])
 def test_the_whole_range_of_float32(format, magnitude):
     check(uneven(130, 464, dtype=FP32) * magnitude, format)
 
 
+@pytest.mark.fault(kind="double-rounding")
 @every_format
 @pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
 @pytest.mark.parametrize("shuffled", [False, True])
@@ -117,12 +120,14 @@ VIEWS = {
 }
 
 
+@pytest.mark.fault(kind="dense-input")
 @every_format
 @pytest.mark.parametrize("view", VIEWS)
 def test_a_view_gives_the_bytes_of_its_contiguous_copy(format, view):
     check(VIEWS[view](uneven(128, 256)), format)
 
 
+@pytest.mark.fault(kind="leaking-row")
 @pytest.mark.parametrize(
     ("format", "options"),
     [
@@ -143,6 +148,8 @@ def test_a_bad_row_does_not_leak_into_others(format, options, poison):
     assert float64(q)[5:].isnan().all()
 
 
+@pytest.mark.fault(kind="tiny-tensor")
+@pytest.mark.fault(kind="zero-block")
 @every_format
 def test_zeros_have_finite_scales_and_come_back_as_zeros(format):
     x = gaussian(4, 208 if format == "nvfp4" else 200)
@@ -154,6 +161,7 @@ def test_zeros_have_finite_scales_and_come_back_as_zeros(format):
         assert (float64(q)[0] == 0).all()
 
 
+@pytest.mark.fault(kind="empty-batch")
 @every_format
 @pytest.mark.parametrize("shape", [(0, 128), (0, 3, 128), (3, 0, 128), (3, 0)], ids=str)
 def test_an_empty_tensor_gives_empty_parts(format, shape):

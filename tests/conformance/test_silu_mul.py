@@ -4,6 +4,8 @@ import pytest
 import torch
 
 import lowprec
+from lowprec import compat
+from tests.conformance.test_quantize import VIEWS
 from tests.support import (
     BF16,
     DEVICE,
@@ -13,6 +15,7 @@ from tests.support import (
     INF,
     NAN,
     assert_rows_close,
+    assert_same_bytes,
     cpu_reference,
     every_format,
     every_tiled_layout,
@@ -43,6 +46,7 @@ def check(x, format, **options):
     return q, expected
 
 
+@pytest.mark.fault(kind="fused-differs")
 @every_format
 @pytest.mark.parametrize(
     ("shape", "dtype"),
@@ -73,6 +77,7 @@ def test_layouts(layout):
     check(uneven(150, 160), "nvfp4", global_scale=30.0, layout=layout)
 
 
+@pytest.mark.fault(kind="fused-differs")
 @every_format
 def test_a_far_negative_gate_is_small_and_not_zero(format):
     x = torch.tensor([[-10.0] * 16 + [1.0] * 16], dtype=BF16, device=DEVICE)
@@ -81,6 +86,7 @@ def test_a_far_negative_gate_is_small_and_not_zero(format):
     )
 
 
+@pytest.mark.fault(kind="leaking-row")
 @pytest.mark.parametrize("format", ["nvfp4", "fp8_token"])
 def test_extreme_gates_and_an_overflowing_product(format):
     x = gaussian(4, 32, dtype=FP16)
@@ -88,6 +94,36 @@ def test_extreme_gates_and_an_overflowing_product(format):
     assert float64(check(x, format)[0]).isnan().any(1).tolist() == [False, True, True, True]
 
 
+@pytest.mark.fault(kind="empty-batch")
 @every_format
 def test_an_empty_batch(format):
     assert lowprec.silu_mul_quantize(gaussian(0, 256), format).shape == (0, 128)
+
+
+@pytest.mark.fault(kind="short-buffer")
+@pytest.mark.nvidia
+def test_vllms_function_writes_whole_tiles_and_nothing_past_them(fused_quantizer):
+    if DEVICE == "cpu" and fused_quantizer != "reference":
+        pytest.skip("the interpreter takes minutes for so much padding")
+    x, arena = uneven(1, 2 * 14336), torch.full((114688 + 64,), 0x7F, dtype=torch.uint8, device=DEVICE)
+    result, scales = compat.create_fp4_output_tensors(1, 14336, DEVICE, True)
+    assert scales.nbytes == 114688
+    result.fill_(1)
+    g = torch.tensor([100.0], device=DEVICE)
+    with pytest.raises(
+        lowprec.LowprecError, match="result_block_scale has 896 bytes, but the result has 114688"
+    ):
+        compat.silu_and_mul_nvfp4_quant(result, arena[:896].view(torch.int32), x, g)
+    assert (result == 1).all() and (arena == 0x7F).all()
+    compat.silu_and_mul_nvfp4_quant(result, arena[:114688].view(torch.int32).view(scales.shape), x, g)
+    assert (arena[114688:] == 0x7F).all()
+    assert (arena[:114688].view(-1, 512)[:, 4:] == 0).all()
+    assert (arena[:114688].view(-1, 512)[:, :4] != 0x7F).all()
+
+
+@pytest.mark.fault(kind="dense-input")
+@pytest.mark.parametrize("format", ["nvfp4", "fp8_block"])
+@pytest.mark.parametrize("view", VIEWS)
+def test_a_view_gives_the_bytes_of_its_contiguous_copy(format, view):
+    x = VIEWS[view](uneven(32, 256))
+    assert_same_bytes(lowprec.silu_mul_quantize(x, format), lowprec.silu_mul_quantize(x.contiguous(), format))

@@ -25,6 +25,7 @@ def expected_bytes(x, cache, slots, scale):
     return flat.flatten()
 
 
+@pytest.mark.fault(kind="padding-entry")
 @pytest.mark.parametrize(
     ("heads", "size", "page", "dtype", "fp8_dtype"),
     [(8, 128, 16, BF16, FN), (3, 96, 5, FP16, FNUZ), (1, 64, 1, FP32, FN), (5, 256, 7, BF16, FNUZ)],
@@ -57,7 +58,20 @@ def test_a_slot_out_of_range_writes_nowhere(slot):
     assert (raw(guarded) == UNTOUCHED).all()
 
 
+@pytest.mark.fault(kind="empty-batch")
 def test_no_tokens_change_nothing():
     pair, x = caches(1, 4, 1, 64), gaussian(0, 1, 64)
     lowprec.write_kv(x, x, *pair, indices([]))
     assert (raw(pair) == UNTOUCHED).all()
+
+
+@pytest.mark.fault(kind="double-rounding")
+@pytest.mark.parametrize("dtype", [BF16, FP16, FP32], ids=str)
+@pytest.mark.parametrize("fp8_dtype", [FN, FNUZ], ids=str)
+def test_every_16_bit_pattern_is_rounded_once(dtype, fp8_dtype):
+    x = torch.arange(65536).to(torch.int16).view(FP16 if dtype == FP16 else BF16).to(dtype)
+    # In float32, one step past each pattern is past its tie, by less than float16 can hold.
+    x = (x.nextafter(2 * x) if dtype == FP32 else x).view(32, 8, 256).to(DEVICE)
+    keys, values = caches(2, 16, 8, 256, dtype=fp8_dtype)
+    lowprec.write_kv(x, x, keys, values, indices(range(32)))
+    assert raw(keys).equal(expected_bytes(x, keys, range(32), 1.0))

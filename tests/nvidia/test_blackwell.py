@@ -45,6 +45,7 @@ def ranking(target, **flags):
     return names[:-1]
 
 
+@pytest.mark.fault(kind="chip-family")
 @needs_triton
 @pytest.mark.usefixtures("flashinfer")
 @pytest.mark.parametrize("target", ["sm_100", "sm_103", "sm_120"])
@@ -66,6 +67,8 @@ def test_spark_ranks_flashinfer_last_among_the_native_kernels(monkeypatch, trito
         assert "completion fence" in lowprec.explain(lowprec.scaled_mm, W, W).rejected["flashinfer"][0]
 
 
+@pytest.mark.fault(kind="false-reason")
+@pytest.mark.fault(kind="chip-family")
 @needs_triton
 @pytest.mark.usefixtures("flashinfer")
 @pytest.mark.parametrize("target", ["sm_80", "sm_90", "sm_130", "gfx90a", "gfx950"])
@@ -77,6 +80,7 @@ def test_other_chips_emulate_and_the_reason_is_the_chip(target):
         ]
 
 
+@pytest.mark.fault(kind="false-reason")
 def test_a_missing_or_broken_package_is_the_reason(install, monkeypatch, tmp_path):
     def reason():
         with pretend("sm_120"):
@@ -93,6 +97,7 @@ def test_a_missing_or_broken_package_is_the_reason(install, monkeypatch, tmp_pat
     assert "broken (ModuleNotFoundError: No module named 'its_missing_dependency')" in reason()
 
 
+@pytest.mark.fault(kind="first-device")
 @pytest.mark.usefixtures("flashinfer")
 def test_each_device_is_judged_by_its_own_chip():
     w = lowprec.quantize(torch.ones(256, 256, dtype=BF16), "nvfp4")

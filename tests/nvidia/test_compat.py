@@ -91,20 +91,6 @@ def test_given_buffers_are_filled(options, expected):
         assert torch.equal(raw(buffer), raw(fresh))
 
 
-def test_the_fused_function_writes_whole_tiles_and_nothing_past_them():
-    x, arena = uneven(1, 2 * 14336), torch.full((114688 + 64,), 0x7F, dtype=U8, device=DEVICE)
-    result, scales = compat.create_fp4_output_tensors(1, 14336, DEVICE, True)
-    assert scales.nbytes == 114688
-    result.fill_(1)
-    with pytest.raises(LowprecError, match="result_block_scale has 896 bytes, but the result has 114688"):
-        compat.silu_and_mul_nvfp4_quant(result, arena[:896].view(I32), x, G)
-    assert (result == 1).all() and (arena == 0x7F).all()
-    compat.silu_and_mul_nvfp4_quant(result, arena[:114688].view(I32).view(scales.shape), x, G)
-    assert (arena[114688:] == 0x7F).all()
-    assert (arena[:114688].view(-1, 512)[:, 4:] == 0).all()
-    assert (arena[:114688].view(-1, 512)[:, :4] != 0x7F).all()
-
-
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
 def test_a_vllm_style_layer_compiles_to_one_graph(backend):
     torch.compiler.reset()

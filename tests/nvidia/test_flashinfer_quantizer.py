@@ -59,6 +59,7 @@ def test_it_runs_only_when_named_and_never_below_blackwell():
             lowprec.quantize(x, "nvfp4")
 
 
+@pytest.mark.fault(kind="scale-padding")
 @pytest.mark.usefixtures("asked_for")
 @every_layout
 @pytest.mark.parametrize("version", ["0.6.7", "0.7.2"])
@@ -131,6 +132,7 @@ def test_the_fence_is_one_wait_and_no_pdl_with_the_same_bytes(
     assert_same_bytes(q, cpu_reference(x, "nvfp4", layout="128x4"))
 
 
+@pytest.mark.fault(kind="first-device")
 @pytest.mark.usefixtures("asked_for", "flashinfer")
 def test_the_fence_follows_the_tensors_own_device(synchronized):
     x = uneven(4, 64)
@@ -161,6 +163,7 @@ def test_the_fenced_function_waits_once_on_spark_whichever_backend_quantizes(
     assert len(synchronized) == waits
 
 
+@pytest.mark.fault(kind="launch-race")
 @pytest.mark.gpu
 def test_the_wait_is_on_the_current_stream_and_after_the_kernel(
     asked_for, flashinfer, synchronized, monkeypatch

@@ -14,6 +14,7 @@ from tests.support import assert_same_bytes, cpu_reference, every_tiled_layout, 
 pytestmark = pytest.mark.nvidia
 
 
+@pytest.mark.fault(kind="scale-padding")
 @every_tiled_layout
 @pytest.mark.parametrize(("m", "k"), [(90, 48), (150, 80), (64, 7152), (255, 2064), (256, 128)])
 def test_each_scale_lies_at_its_offset_and_the_rest_is_zero(layout, m, k):
