@@ -19,7 +19,7 @@ from lowprec.selfcheck.budgets import budget_of
 from lowprec.selfcheck.trial import Outcome, Trial
 
 _START_SECONDS = 300
-# A process that is stuck in the driver may not end even when it is killed.
+# A worker ends itself at its time limit. One that is stuck in the driver may not end even when it is killed.
 _EXIT_SECONDS = 5
 _LOG_BYTES = 4000
 # Each one costs the whole time limit.
@@ -50,7 +50,8 @@ class _Worker:
         self._allow(_START_SECONDS)
 
     def _allow(self, seconds: float) -> None:
-        self.limit, self.deadline = seconds, time.monotonic() + seconds
+        self.limit, self.due = seconds, time.monotonic() + seconds
+        self.deadline = self.due + _EXIT_SECONDS
 
     def give(self, trial: Trial, timeout: float) -> None:
         self.trial, self.is_free = trial, False
@@ -58,7 +59,7 @@ class _Worker:
         self.log.truncate(0)
         # A process that has died shows as the end of its answers.
         with suppress(ConnectionError):
-            self.connection.send(trial)
+            self.connection.send((trial, self.limit))
 
     def stop(self) -> None:
         """With any compilers that it has started."""
@@ -94,7 +95,7 @@ class _Worker:
         try:
             answer = self.connection.recv() if self.connection.poll() else (self._hang(), False)
         except (EOFError, ConnectionError):
-            answer = self._crash(), False
+            answer = self._hang() if time.monotonic() >= self.due else self._crash(), False
         if answer is None:
             self.is_free = True
             return None

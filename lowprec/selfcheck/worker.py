@@ -49,8 +49,12 @@ def serve(connection: Connection) -> None:
         torch.ones(1, device=device).item()
         connection.send(None)
         while True:
-            outcome = trial.run(connection.recv(), device)
+            task, seconds = connection.recv()
+            # This says where it hung, and ends it even if the command has been killed.
+            faulthandler.dump_traceback_later(seconds, exit=True)
+            outcome = trial.run(task, device)
             connection.send((outcome, not outcome.failed or _still_works(device)))
+            faulthandler.cancel_dump_traceback_later()
 
 
 if __name__ == "__main__":

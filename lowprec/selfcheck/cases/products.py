@@ -24,7 +24,8 @@ _ROWS, _ROWS_WITH_BIAS = (1, 13, 40, 100, 300), (13, 100)
 # In whole blocks, as vendors' kernels need, and deep enough to be split.
 _N, _K = 256, 1152
 _RAGGED_K = 464
-_MANY_ROWS = 2050
+# The largest tiles are chosen only where there are enough of them.
+_FILLS_A_CHIP = (520, 4240, 256)
 
 
 @dataclass(frozen=True)
@@ -146,9 +147,9 @@ def _of_nvfp4(w4a16: ScaledMM, w4a4: ScaledMM) -> Iterator[Case]:
     yield replace(w4a16, shape=(7, 35, _RAGGED_K), dtype=FP32, bias=True, layout=LINEAR, view=v.unaligned)
     # The sum of the codes is beyond float16.
     yield replace(w4a16, shape=(1, 32, 4096), dtype=FP16, values=v.one_sign)
-    # A folded weight, and the largest tile.
-    yield replace(w4a16, shape=(_MANY_ROWS, _N, 128), bias=True)
-    yield replace(w4a16, shape=(_MANY_ROWS, 784, 128), dtype=FP16)
+    # Enough rows to fold even a prepared weight.
+    yield replace(w4a16, shape=(2050, _N, 128), bias=True)
+    yield replace(w4a16, shape=_FILLS_A_CHIP, dtype=FP16)
     yield _as_linear(w4a4, shape=(33, 160, 96), layout=SWIZZLED, scale=37.7)
     yield replace(w4a4, a_format=Format.FP8_TOKEN)
 
@@ -163,6 +164,7 @@ def _of_fp8(w8a16: ScaledMM, w8a8: ScaledMM, tensor: ScaledMM, block: ScaledMM) 
     yield replace(w8a8, shape=(40, 32, 4096), values=v.one_sign)
     yield _as_linear(tensor, scale=0.03)
     for case in (w8a8, block):
+        yield replace(case, shape=_FILLS_A_CHIP)
         # K in whole blocks and N not.
         for m in _ROWS[2:]:
             yield _as_linear(case, shape=(m, 136, 384), dtype=FP16, bias=True)
