@@ -1,20 +1,18 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
-# Starts a recipe line, and gives it an empty folder that goes when the line ends.
-SCRATCH := scratch=$$(mktemp -d) && trap 'rm -r "$$scratch"' EXIT &&
 
-.PHONY: demo test test-without-triton test-oldest test-installs examples lint
+.PHONY: demo test test-without-triton test-oldest test-installs lint
 
 demo: $(VENV)/installed
-	$(BIN)/lowprec compare $(MODEL)
+	$(BIN)/lowprec compare HuggingFaceTB/SmolLM2-135M-Instruct
 
 test: $(VENV)/installed
 	$(BIN)/python -m pytest -n auto
 
 test-without-triton: $(VENV)/installed
-	$(SCRATCH) $(BIN)/python .ci/borrow.py "$$scratch" triton flashinfer && \
+	scratch=$$(mktemp -d) && trap 'rm -r "$$scratch"' EXIT && \
+		$(BIN)/python .ci/borrow.py "$$scratch" triton flashinfer && \
 		"$$scratch/venv/bin/python" -m pytest -n auto
 
 test-oldest:
@@ -22,12 +20,6 @@ test-oldest:
 
 test-installs: $(VENV)/installed
 	$(BIN)/python .ci/check_installs.py
-
-examples: $(VENV)/installed
-	$(BIN)/python examples/sentence_embeddings.py
-	$(BIN)/python examples/qat.py distilbert/distilgpt2 1
-	$(SCRATCH) $(BIN)/lowprec quantize $(MODEL) "$$scratch" --recipe fp8_w8a16 && \
-		$(BIN)/torchrun --standalone --nproc-per-node 3 examples/tensor_parallel.py "$$scratch"
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .

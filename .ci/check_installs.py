@@ -41,9 +41,10 @@ def files_in(folder: Path) -> set[Path]:
     }
 
 
-def lower_bounds() -> list[str]:
+def lower_bounds(wheel: Path) -> list[str]:
     """Torch's is left to `make test-oldest`, for its size."""
-    required = [each for each in metadata.requires("lowprec") or () if "extra ==" not in each]
+    (distribution,) = metadata.distributions(path=[str(wheel)])
+    required = [each for each in distribution.requires or () if "extra ==" not in each]
     return [each.replace(">=", "==") for each in required if not each.startswith("torch")]
 
 
@@ -69,7 +70,8 @@ def main(scratch: Path) -> None:
     clone, dist = scratch / "clone", scratch / "dist"
     run("git", "clone", ROOT, clone, cwd=scratch)
     run(sys.executable, "-m", "build", "--sdist", "--wheel", "--outdir", dist, clone, cwd=scratch)
-    (wheel,), (sdist,), bounds = dist.glob("*.whl"), dist.glob("*.tar.gz"), lower_bounds()
+    (wheel,), (sdist,) = dist.glob("*.whl"), dist.glob("*.tar.gz")
+    bounds = lower_bounds(wheel)
     ways = {
         "wheel": ([f"{wheel}[models]"], MAIN_JOB),
         "sdist": ([f"{sdist}[models]"], MAIN_JOB),
