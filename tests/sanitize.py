@@ -46,15 +46,17 @@ TOOLS = {
 _SUMMARY = re.compile(r"^=+ (?:ERROR|RACECHECK) SUMMARY: (\d+) ", re.M)
 _CASE = "lowprec case: "
 _LINES_SHOWN = 12
+_RACE = tl.constexpr(
+    "{ .shared .b32 cell; st.volatile.shared.b32 [cell], $1; ld.volatile.shared.b32 $0, [cell]; }"
+)
 
 
 @triton.jit
 def planted_faults(x, out, SIZE: tl.constexpr):
     """Reads an x that nothing has written, one past its end, and has all threads share one cell."""
     index = tl.arange(0, SIZE)
-    race = "{ .shared .b32 cell; st.volatile.shared.b32 [cell], $1; ld.volatile.shared.b32 $0, [cell]; }"
     values = tl.load(x + index + 1) + index
-    tl.store(out + index, tl.inline_asm_elementwise(race, "=r,r", [values], tl.int32, False, 1))
+    tl.store(out + index, tl.inline_asm_elementwise(_RACE, "=r,r", [values], tl.int32, False, 1))
 
 
 def run_planted_faults(device):
@@ -220,7 +222,8 @@ def sanitize(options, device):
             found, names = judge_shard(run, deadline)
             problems += found
             launched[run.tool].update(names)
-            print(f"{run.path.stem}: {'FAILED' if found else 'clean'} by {time.monotonic() - start:.0f} s")
+            verdict = "FAILED" if found else "clean"
+            print(f"{run.path.stem}: {verdict} by {time.monotonic() - start:.0f} s", flush=True)
     finally:
         for run in (*planted, *shards):
             run.stop()
