@@ -44,10 +44,15 @@ class _Worker:
                 env=os.environ | paths,
                 start_new_session=True,
             )
-        self.connection.send((device, list(modules)))
+        self._send((device, list(modules)))
         self.trial: Trial | None = None
         self.is_free, self.is_stopped = False, False
         self._allow(_START_SECONDS)
+
+    def _send(self, message: object) -> None:
+        # A process that has died shows as the end of its answers.
+        with suppress(ConnectionError):
+            self.connection.send(message)
 
     def _allow(self, seconds: float) -> None:
         self.limit, self.due = seconds, time.monotonic() + seconds
@@ -57,9 +62,7 @@ class _Worker:
         self.trial, self.is_free = trial, False
         self._allow(timeout * budget_of(trial.backend).patience)
         self.log.truncate(0)
-        # A process that has died shows as the end of its answers.
-        with suppress(ConnectionError):
-            self.connection.send((trial, self.limit))
+        self._send((trial, self.limit))
 
     def stop(self) -> None:
         """With any compilers that it has started."""

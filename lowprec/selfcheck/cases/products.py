@@ -132,7 +132,7 @@ def _of_any_recipe(case: ScaledMM) -> Iterator[Case]:
         if case.a_format is not None:
             yield _as_linear(sized)
     yield replace(case, shape=(7, 35, _RAGGED_K), layout=LINEAR)
-    yield replace(case, shape=(130, 130, _RAGGED_K), dtype=FP16, bias=True, layout=LINEAR)
+    yield replace(case, shape=(130, 132, _RAGGED_K), dtype=FP16, bias=True, layout=LINEAR)
     for values in (v.bad_rows, v.zero_rows):
         yield replace(case, values=values)
         if case.a_format is not None:
@@ -144,6 +144,8 @@ def _of_nvfp4(w4a16: ScaledMM, w4a4: ScaledMM) -> Iterator[Case]:
     for case in (w4a16, w4a4):
         yield replace(case, values=v.tiny)
     yield replace(w4a16, joined=True)
+    # Prepared, and in no kernel's whole tiles.
+    yield replace(w4a16, shape=(37, 144, 320), bias=True)
     yield replace(w4a16, shape=(7, 35, _RAGGED_K), dtype=FP32, bias=True, layout=LINEAR, view=v.unaligned)
     # The sum of the codes is beyond float16.
     yield replace(w4a16, shape=(1, 32, 4096), dtype=FP16, values=v.one_sign)
