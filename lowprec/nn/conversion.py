@@ -63,6 +63,12 @@ def _own_quantizers(format: Format, method: str) -> AbstractContextManager[Any]:
     return override(vllm_rocm_use_aiter=False, **({"lowprec_backend": AUTO} if exempt else {}))
 
 
+def _settled_scales(model: torch.nn.Module) -> dict[str, torch.Tensor]:
+    layers = ((name, layer) for name, layer in model.named_modules() if isinstance(layer, Linear))
+    scales = {name: layer.weight.global_scale for name, layer in layers}
+    return {name: scale for name, scale in scales.items() if scale is not None and scale.ndim == 0}
+
+
 def _progress(items: list[Any], description: str) -> Iterable[Any]:
     return track(items, description, console=Console(stderr=True))
 
@@ -94,7 +100,7 @@ class _Conversion:
         # A QATLinear has learned to live with the nearest rounding, under its own global scale.
         self.trained = {name for name in weights if isinstance(model.get_submodule(name), QATLinear)}
         others = {name: weight for name, weight in weights.items() if name not in self.trained}
-        self.global_scales = shared_global_scales(others) if shares else {}
+        self.global_scales = shared_global_scales(others, _settled_scales(model)) if shares else {}
 
     def _layers(self, groups: list[list[str]]) -> dict[str, torch.nn.Module]:
         return {name: self.model.get_submodule(name) for names in groups for name in names}

@@ -26,13 +26,18 @@ def siblings(names: Iterable[str]) -> list[list[str]]:
     return [family for family in families.values() if len(family) > 1]
 
 
-def shared_global_scales(weights: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+def shared_global_scales(
+    weights: Mapping[str, torch.Tensor], settled: Mapping[str, torch.Tensor]
+) -> dict[str, torch.Tensor]:
+    """`settled` has the scales of layers that an earlier, perhaps interrupted, call has quantized."""
     scales: dict[str, torch.Tensor] = {}
-    for family in siblings(weights):
-        scale = global_scale_for(
-            torch.stack([weights[name].detach().abs().amax().float().cpu() for name in family])
-        )
-        scales |= dict.fromkeys(family, scale)
+    for family in siblings([*weights, *settled]):
+        if left := [name for name in family if name in weights]:
+            own = global_scale_for(
+                torch.stack([weights[name].detach().abs().amax().float().cpu() for name in left])
+            )
+            theirs = [settled[name].cpu() for name in family if name in settled]
+            scales |= dict.fromkeys(left, torch.stack([own, *theirs]).min())
     return scales
 
 
