@@ -29,10 +29,10 @@ def folder_of(source: str | os.PathLike[str]) -> Path:
     if not isinstance(source, str | os.PathLike):
         raise ArgumentError(f"A checkpoint is a folder or a hub name, not {type(source).__name__}.")
     path = Path(source).expanduser()
-    if path.is_dir():
+    if os.path.isdir(path):
         return path
     if (
-        path.exists()
+        os.path.exists(path)
         or not isinstance(source, str)
         or source.startswith((".", "/", "~"))
         or source.count("/") > 1
@@ -103,7 +103,8 @@ def _shard(index: Path, tensor: str, name: object) -> Path:
     file = index.parent / str(name)
     if file.suffix != ".safetensors":
         raise ArgumentError(f"{index} puts {tensor} in {name!r}, but only safetensors files are read.")
-    if not file.is_file():
+    # Path.is_file would raise for a name that is too long.
+    if not os.path.isfile(file):
         raise ArgumentError(f"{file} is missing, and {index.name} puts {tensor} in it.")
     return file
 

@@ -107,7 +107,7 @@ def read_layer(
         _nvfp4(tensors, prefix, names, *shape) if is_nvfp4 else _fp8(tensors, prefix, names, scheme, *shape)
     )
     _check_zero_points(tensors, prefix, "weight", "input")
-    if (name := f"{prefix}.weight_shape") in tensors and tuple(tensors.read(name).tolist()) != shape:
+    if (name := f"{prefix}.weight_shape") in tensors and tensors.read(name).tolist() != [*shape]:
         raise tensors.error(name, f"contradicts the config, which asks for {shape}")
     if scheme.static and scheme.activations is Format.NVFP4:
         name = f"{prefix}.{names.input_global_scale}"

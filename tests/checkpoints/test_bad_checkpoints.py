@@ -44,6 +44,7 @@ def refused(checkpoint, *parts, **options):
         ),
         ("ct-fp8-channel-dynamic", f"{Q}.weight_scale", lambda x: x[:1], "has shape (1, 1)"),
         ("ct-fp8-block", f"{Q}.weight_zero_point", lambda x: torch.ones(1), "is not zero"),
+        ("ct-fp8-block", f"{Q}.weight_shape", lambda x: torch.tensor(128), "contradicts the config"),
         ("modelopt-nvfp4", f"{Q}.pre_quant_scale", lambda x: torch.ones(128), "has no place"),
     ],
 )
@@ -63,6 +64,9 @@ def test_a_bad_tensor(sample, name, tensor, change, cause):
         ("ct-nvfp4", "transform_config", {"config_groups": {"v": {"type": "hadamard"}}}, "rotations"),
         ("ct-nvfp4", "sparsity_config", {"format": "sparse-24-bitmask"}, "sparse-24"),
         ("ct-nvfp4", "ignore", ["re:("], "regular expression"),
+        ("ct-nvfp4", "ignore", ["re:a{9999999999}"], "regular expression"),
+        ("ct-nvfp4", "ignore", ["re:" + "(" * 2000], "regular expression"),
+        ("ct-fp8-block", f"{GROUP}.weights.block_structure", [2**64, 128], str(2**64)),
         ("ct-nvfp4", f"{GROUP}.weights.type", "int", "'int'"),
         ("ct-nvfp4", f"{GROUP}.weights.symmetric", False, "False"),
         (
@@ -76,6 +80,7 @@ def test_a_bad_tensor(sample, name, tensor, change, cause):
         ("modelopt-nvfp4", "group_size", 32, "32"),
         ("hf-fp8-block", "fmt", "e5m2", "e5m2"),
         ("hf-fp8-block", "weight_block_size", [128, 0], "0"),
+        ("hf-fp8-block", "weight_block_size", [2**64, 128], str(2**64)),
         ("hf-fp8-block", "expert_dtype", "fp4", "fp4"),
     ],
 )
@@ -141,7 +146,10 @@ def test_a_truncated_file(sample, name, kept):
 
 def test_a_missing_shard_and_a_pickle(sample):
     checkpoint = sample("ct-nvfp4")
-    checkpoint.split()
+    places = checkpoint.split()
+    checkpoint.index(places | {"lm_head.weight": "x" * 300 + ".safetensors"})
+    refused(checkpoint, "x.safetensors is missing")
+    checkpoint.index(places)
     (checkpoint.path / "model-1.safetensors").unlink()
     refused(checkpoint, "model-1.safetensors is missing")
     (checkpoint.path / "model.safetensors.index.json").rename(checkpoint.path / "pytorch_model.bin")
@@ -156,7 +164,8 @@ def test_an_index_cannot_point_outside_its_folder(sample, place):
 
 
 def test_a_path_that_is_no_folder(tmp_path):
-    with pytest.raises(ValueError, match="not a folder"):
-        lowprec.load(tmp_path / "absent")
+    for name in ("absent", "x" * 300):
+        with pytest.raises(ValueError, match="not a folder"):
+            lowprec.load(tmp_path / name)
     with pytest.raises(ValueError, match=r"Cannot read .*config.json"):
         lowprec.load(tmp_path)

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from typing import Annotated, Any, ClassVar, NamedTuple
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, Field
 
 from lowprec.formats import FP8_BLOCK, Format
+from lowprec.ops.limits import LONGEST
 
 
 class Scheme(NamedTuple):
@@ -78,11 +79,12 @@ def absent(feature: str) -> AfterValidator:
 def _checked_pattern(pattern: str) -> str:
     try:
         re.compile(pattern.removeprefix("re:") if pattern.startswith("re:") else "")
-    except re.error as error:
-        raise ValueError(f"{pattern!r} is not a regular expression ({error})") from None
+    except (re.error, OverflowError, RecursionError) as error:
+        raise ValueError(f"{pattern!r:.80} is not a regular expression ({error})") from None
     return pattern
 
 
+Extent = Annotated[int, Field(gt=0, le=LONGEST)]  # of a block or a group
 Pattern = Annotated[str, AfterValidator(_checked_pattern)]
 Patterns = Annotated[list[Pattern], BeforeValidator(lambda value: [] if value is None else value)]
 

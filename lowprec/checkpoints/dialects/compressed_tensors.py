@@ -3,9 +3,18 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, PositiveInt, model_validator
+from pydantic import BaseModel, BeforeValidator, model_validator
 
-from lowprec.checkpoints.dialects.base import Dialect, Layer, Names, Patterns, Scheme, absent, matches_exactly
+from lowprec.checkpoints.dialects.base import (
+    Dialect,
+    Extent,
+    Layer,
+    Names,
+    Patterns,
+    Scheme,
+    absent,
+    matches_exactly,
+)
 from lowprec.formats import FP8_BLOCK, NVFP4_BLOCK, Format
 
 _NVFP4_FORMAT, _FP8_FORMAT, _FP8_WEIGHTS_FORMAT, _MIXED_FORMAT = (
@@ -30,9 +39,9 @@ class _Numbers(BaseModel):
     strategy: str
     symmetric: Literal[True] = True
     dynamic: Literal[True, False, "local"] = False
-    group_size: PositiveInt | None = None
+    group_size: Extent | None = None
     block_structure: Annotated[
-        tuple[PositiveInt, PositiveInt] | None,
+        tuple[Extent, Extent] | None,
         BeforeValidator(lambda value: value.split("x") if isinstance(value, str) else value),
     ] = None
     actorder: Literal["weight", "static", False] | None = None

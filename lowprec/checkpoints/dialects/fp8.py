@@ -2,9 +2,7 @@
 
 from typing import Literal
 
-from pydantic import PositiveInt
-
-from lowprec.checkpoints.dialects.base import Dialect, Layer, Names, Patterns, Scheme, matches_within
+from lowprec.checkpoints.dialects.base import Dialect, Extent, Layer, Names, Patterns, Scheme, matches_within
 from lowprec.formats import Format
 
 
@@ -16,7 +14,7 @@ class Fp8(Dialect):
 
     fmt: Literal["e4m3"] = "e4m3"
     activation_scheme: Literal["dynamic", "static"] = "dynamic"
-    weight_block_size: tuple[PositiveInt, PositiveInt] | None = None
+    weight_block_size: tuple[Extent, Extent] | None = None
     modules_to_not_convert: Patterns = []
     ignored_layers: Patterns = []
     scale_fmt: Literal["float", "ue8m0"] | None = None
