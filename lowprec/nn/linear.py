@@ -7,7 +7,7 @@ import torch
 
 from lowprec import checks, ops
 from lowprec.errors import ArgumentError
-from lowprec.formats import FN, FP8_DTYPES, Format, parse_format, rescaled
+from lowprec.formats import FN, FNUZ, FP8_DTYPES, Format, parse_format, rescaled
 from lowprec.nn import shortcut
 from lowprec.nn.weight import ExactBuffers, QuantizedWeight
 from lowprec.ops.products import activation_request
@@ -21,6 +21,9 @@ def autocast_dtype(x: torch.Tensor) -> torch.dtype | None:
     device = x.device.type
     is_on = device != "meta" and torch.is_autocast_enabled(device)
     return torch.get_autocast_dtype(device) if is_on else None
+
+
+_SCALE_IS_FNUZ = "input_scale_is_fnuz"
 
 
 class Linear(ExactBuffers):
@@ -89,11 +92,12 @@ class Linear(ExactBuffers):
             self._rescale_input(self._scaled_for, self.input_fp8_dtype())
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        """FP8 codes show which type the input's scale is for. Beside NVFP4 codes it is always for fn."""
+        """FP8 codes show which type the input's scale is for. Beside NVFP4 codes, a flag says it."""
         super()._save_to_state_dict(destination, prefix, keep_vars)
         if self.input_scale is not None and self.qweight.format is Format.NVFP4:
-            key = prefix + "input_scale"
-            destination[key] = rescaled(destination[key], self._scaled_for or self.input_fp8_dtype(), FN)
+            destination[prefix + _SCALE_IS_FNUZ] = torch.tensor(
+                (self._scaled_for or self.input_fp8_dtype()) == FNUZ
+            )
 
     def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, local_metadata: dict[str, Any], *arguments: Any
@@ -103,7 +107,10 @@ class Linear(ExactBuffers):
         data = data if isinstance(data, torch.Tensor) else held
         saved = new = held.dtype
         if self.qweight.format is Format.NVFP4:
-            saved, new = FN, target_of((data if assign else held).device).fp8_dtype
+            saved = new = target_of((data if assign else held).device).fp8_dtype
+            # A state dict from before there was a flag is taken as it is.
+            if (is_fnuz := state_dict.pop(prefix + _SCALE_IS_FNUZ, None)) is not None:
+                saved = FNUZ if is_fnuz else FN
         elif data is not held and data.dtype in FP8_DTYPES:
             saved, new = data.dtype, self.qweight.fp8_dtype_after_load(data, assign)
         self._rescale_input(self._scaled_for or self.input_fp8_dtype(), new)

@@ -348,6 +348,16 @@ def test_an_nvfp4_layers_static_fp8_scale_covers_the_same_inputs_on_another_chip
         assert_same_values(output(layer, x), expected)
 
 
+@pytest.mark.parametrize("chip", ["gfx942", "gfx950"])
+def test_a_state_dict_that_does_not_name_its_scales_type_keeps_the_scale(chip):
+    with pretend(chip):
+        saved, new = (
+            Linear(quantized(gaussian(16, 64), "nvfp4"), None, "fp8_tensor", s) for s in (0.25, 1.0)
+        )
+        new.load_state_dict({key: value for key, value in saved.state_dict().items() if "fnuz" not in key})
+        assert new.input_scale == 0.25
+
+
 @needs_triton
 @pytest.mark.parametrize(
     ("chip", "recipe", "shape", "options", "reason"),
