@@ -10,7 +10,8 @@ _VECTOR_BYTES = 16
 def dense(tensor: torch.Tensor) -> torch.Tensor:
     """Contiguous, and aligned for vector loads."""
     if tensor.is_contiguous() and tensor.data_ptr() % _VECTOR_BYTES == 0:
-        return tensor
+        # A dimension of one may have any stride, and torch's products look at it.
+        return tensor.view(-1).view(tensor.shape) if 1 in tensor.shape else tensor
     return tensor.clone(memory_format=torch.contiguous_format)
 
 

@@ -82,8 +82,7 @@ def _rowwise(
 def _in_fours(matrix: torch.Tensor, dim: int) -> torch.Tensor:
     missing = -matrix.shape[dim] % 4
     padded = F.pad(matrix, (0, missing) if dim else (0, 0, 0, missing)) if missing else matrix
-    # torch checks the stride of a dimension of one too.
-    return dense(padded).view(-1).view(padded.shape)
+    return dense(padded)
 
 
 def _blockwise(
