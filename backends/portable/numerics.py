@@ -56,14 +56,19 @@ def load_input(x: tl.tensor, inside: tl.tensor, up_offset: tl.tensor) -> tl.tens
 
 
 @triton.jit
-def finite_magnitude(x: tl.tensor) -> tl.tensor:
-    magnitude = tl.abs(widen(x))
-    return tl.where(magnitude < float("inf"), magnitude, 0.0)
+def infinity_to_nan(x: tl.tensor) -> tl.tensor:
+    return tl.fma(x, 0.0, x)
 
 
 @triton.jit
-def infinity_to_nan(x: tl.tensor) -> tl.tensor:
-    return tl.fma(x, 0.0, x)
+def finite_magnitude(x: tl.tensor, SM: tl.constexpr = 0) -> tl.tensor:
+    """|x|, for a maximum that leaves NaN and Inf out. They become 0 or, with SM, a NaN that it skips."""
+    if SM:
+        magnitude = tl.abs(infinity_to_nan(widen(x)))
+    else:
+        magnitude = tl.abs(widen(x))
+        magnitude = tl.where(magnitude < float("inf"), magnitude, 0.0)
+    return magnitude
 
 
 @triton.jit

@@ -27,6 +27,8 @@ _TILE = 2048
 _WIDEST_TILE = 16384
 _MOST_THREADS = 512
 _VALUES_PER_THREAD = 16
+# A block is read in halves, the second twice. Holding it whole leaves too few programs on a processor.
+_BLOCK_WIDTH, _BLOCK_THREADS = 64, 256
 
 
 @triton.jit(do_not_specialize=["m"])
@@ -45,6 +47,7 @@ def _quantize_fp8_kernel(
     EXTENT: tl.constexpr,
     COLUMN_MAJOR: tl.constexpr,
     FNUZ: tl.constexpr,
+    RELEASES: tl.constexpr,
     SM: tl.constexpr,
 ) -> None:
     """One program quantizes RUNS runs of GROUP values, WIDTH columns at a time.
@@ -53,12 +56,15 @@ def _quantize_fp8_kernel(
     "block": the program's runs lie one above the other in a matrix of m rows, and have one.
     """
     wait_for_previous_kernel(SM)
+    if RELEASES and SM:
+        tl.extra.cuda.gdc_launch_dependents()
     ACROSS: tl.constexpr = (K + GROUP - 1) // GROUP
     program, lanes = tl.program_id(0).to(tl.int64), tl.arange(0, RUNS)[:, None]
     if EXTENT == "block":
-        band, bands = program // ACROSS, tl.cdiv(m, RUNS)
-        row = band % bands * RUNS + lanes
-        real, row, group = row < m, band // bands * m + row, program % ACROSS
+        # In 32 bits: the loads wait for these divisions.
+        band, bands = tl.program_id(0) // ACROSS, tl.cdiv(m, RUNS).to(tl.int32)
+        row = (band % bands).to(tl.int64) * RUNS + lanes
+        real, row, group = row < m, (band // bands).to(tl.int64) * m + row, tl.program_id(0) % ACROSS
         slot, leads = program + 0 * lanes, lanes == 0
     else:
         # Dividing the program's first run in 64 bits leaves 32 for each thread.
@@ -75,13 +81,11 @@ def _quantize_fp8_kernel(
     values = load_input(source, inside, UP)
 
     if given is None:
-        magnitudes = finite_magnitude(values)
+        magnitudes = finite_magnitude(values, SM)
         for start in range(WIDTH, GROUP, WIDTH):
             more = load_input(source + start, real & (within + start < GROUP) & (columns + start < K), UP)
-            magnitudes = tl.maximum(magnitudes, finite_magnitude(more))
-        amax = tl.max(magnitudes, 1, keep_dims=True)
-        if EXTENT == "block":
-            amax = tl.max(amax, 0, keep_dims=True)
+            magnitudes = tl.maximum(magnitudes, finite_magnitude(more, SM))
+        amax = tl.max(magnitudes) if EXTENT == "block" else tl.max(magnitudes, 1, keep_dims=True)
         s = fp8_scale(amax, FNUZ)
     elif EXTENT == "tensor":
         s = tl.load(given)
@@ -108,14 +112,16 @@ def _encode(
     return codes
 
 
-def plan(problem: QuantizeProblem) -> QuantizePlan:
+def plan(problem: QuantizeProblem, releases: bool = False) -> QuantizePlan:
+    """With `releases`, on Hopper, the next kernel gets ready while this one runs."""
     k, target, (format, dtype, _, group_size) = problem.k, problem.target, problem.result
     assert format is not None
     extent = {Format.FP8_TENSOR: "tensor", Format.FP8_BLOCK: "block"}.get(format, "run")
     group = tile_columns(k, _TILE) if extent == "tensor" else min(group_size or k, k)
-    width = min(next_power_of_2(group), _WIDEST_TILE)
+    widest, threads = (_BLOCK_WIDTH, _BLOCK_THREADS) if extent == "block" else (_WIDEST_TILE, _MOST_THREADS)
+    width = min(next_power_of_2(group), widest)
     runs = FP8_BLOCK if extent == "block" else max(_TILE // width, 1)
-    warps = max(min(runs * width // _VALUES_PER_THREAD, _MOST_THREADS) // target.warp_size, 1)
+    warps = max(min(runs * width // _VALUES_PER_THREAD, threads) // target.warp_size, 1)
     column_major = problem.prefers_column_major and format is Format.FP8_GROUP
 
     def run(x: torch.Tensor, given: torch.Tensor | None) -> QuantizedTensor:
@@ -136,6 +142,7 @@ def plan(problem: QuantizeProblem) -> QuantizePlan:
             target,
             *(rows, data, written, None if given is None else given.contiguous(), m, rows.stride(0)),
             *(k, k if problem.gated else None, group, runs, width, extent, column_major, dtype == FNUZ),
+            RELEASES=releases,
             num_warps=warps,
             enable_fp_fusion=False,
         )

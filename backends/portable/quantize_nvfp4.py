@@ -16,7 +16,7 @@ from lowprec.interfaces import QuantizePlan, QuantizeProblem
 from lowprec.layouts import LAYOUTS, LINEAR, SCALE_TILE_COLUMNS
 from lowprec.tensor import QuantizedTensor, nvfp4_tensor
 
-_TILE_BLOCKS = 128
+_WIDEST_TILE = 128  # in blocks
 
 
 @triton.jit(do_not_specialize=["m", "padded_m"])
@@ -80,10 +80,12 @@ def _quantize_nvfp4_kernel(
 def plan(problem: QuantizeProblem) -> QuantizePlan:
     k, layout, target = problem.k, problem.result.layout or LINEAR, problem.target
     blocks = k // NVFP4_BLOCK
-    columns = max(tile_columns(k, _TILE_BLOCKS * NVFP4_BLOCK) // NVFP4_BLOCK, SCALE_TILE_COLUMNS)
-    tile_rows, converts = _TILE_BLOCKS // columns, bool(sm_of(target)) and target.has_fp4_unit
-    # A second block a thread hides the scattered stores of tiled scales. A gated block is twice the loads.
-    threads = _TILE_BLOCKS if problem.gated else _TILE_BLOCKS // 2
+    columns = max(tile_columns(k, _WIDEST_TILE * NVFP4_BLOCK) // NVFP4_BLOCK, SCALE_TILE_COLUMNS)
+    # Four blocks a thread hide the scattered stores of tiled scales. A gated block has the registers for one.
+    tile_blocks, threads = (
+        (_WIDEST_TILE, _WIDEST_TILE) if problem.gated else (2 * _WIDEST_TILE, _WIDEST_TILE // 2)
+    )
+    tile_rows, converts = tile_blocks // columns, bool(sm_of(target)) and target.has_fp4_unit
 
     def run(x: torch.Tensor, given: torch.Tensor | None) -> QuantizedTensor:
         rows, shape = as_rows(x), (*x.shape[:-1], k)

@@ -6,13 +6,22 @@ import triton.language as tl
 
 from lowprec.backends.portable.launch import launch, tile_columns, wait_for_previous_kernel
 from lowprec.backends.portable.numerics import finite_magnitude, load_input
-from lowprec.formats import FP8_AMAX_FLOOR, FP8_MAX, NVFP4_AMAX_FLOOR, NVFP4_MAX, Format, ceil_div
+from lowprec.formats import (
+    FP8_AMAX_FLOOR,
+    FP8_MAX,
+    NVFP4_AMAX_FLOOR,
+    NVFP4_MAX,
+    Format,
+    ceil_div,
+    next_power_of_2,
+)
 from lowprec.interfaces import QuantizeProblem, row_bucket
 
-_TILE = 8192
-_PROGRAMS_PER_PROCESSOR = 8
+_TILE = 4096
+# As many as run at once, so that they sweep the tensor together.
+_PROGRAMS_PER_PROCESSOR = 6
 # Up to here, one program takes less time than a second launch.
-_TILES_FOR_ONE_PROGRAM = 2
+_TILES_FOR_ONE_PROGRAM = 4
 
 
 @triton.jit(do_not_specialize=["m", "tiles"])
@@ -36,13 +45,14 @@ def _amax_kernel(
     wait_for_previous_kernel(SM)
     across = tl.cdiv(k, COLUMNS)
     largest = tl.zeros((ROWS, COLUMNS), tl.float32)
-    tile = tl.program_id(0)
-    while tile < tiles:
+    # From the end, so that the start is still in the cache for the pass that follows.
+    tile = tiles - 1 - tl.program_id(0)
+    while tile >= 0:
         rows = ((tile // across).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
         columns = (tile % across * COLUMNS + tl.arange(0, COLUMNS))[None, :]
         values = load_input(x + rows * row_stride + columns, (rows < m) & (columns < k), up_offset)
-        largest = tl.maximum(largest, finite_magnitude(values))
-        tile += tl.num_programs(0)
+        largest = tl.maximum(largest, finite_magnitude(values, SM))
+        tile -= tl.num_programs(0)
     result = tl.max(largest)
     if FINAL:
         result = tl.maximum(result, FLOOR)
@@ -57,7 +67,9 @@ def tensor_scale(x: torch.Tensor, problem: QuantizeProblem) -> torch.Tensor:
     """NVFP4's global scale, or FP8's one scale, of the matrix x; of shape [1]."""
     nvfp4 = problem.format is Format.NVFP4
     floor, limit = (NVFP4_AMAX_FLOOR, NVFP4_MAX) if nvfp4 else (FP8_AMAX_FLOOR, FP8_MAX[problem.result.dtype])
-    m, k, columns = len(x), problem.k, tile_columns(problem.k, _TILE)
+    m, k = len(x), problem.k
+    # One row is never cut into narrow tiles, which would take it another launch.
+    columns = min(next_power_of_2(k), _TILE) if m == 1 else tile_columns(k, _TILE)
     tiles = ceil_div(m, _TILE // columns) * ceil_div(k, columns)
     # The launches depend on the bucket alone, so that a new row count in it compiles nothing.
     bucket_tiles = ceil_div(row_bucket(m), _TILE // columns) * ceil_div(k, columns)
