@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from lowprec.backends import native, portable, reference
 from lowprec.backends.amd import aiter_attention, aiter_mm, aiter_package, aiter_quantize
-from lowprec.backends.nvidia import flashinfer
+from lowprec.backends.nvidia import flashinfer, hopper
 from lowprec.envconfig.settings import Settings
 from lowprec.interfaces import Implementation, MMProblem
 
@@ -36,6 +36,7 @@ BACKENDS = {
         needs_check=lambda problem: True,
         fuses=aiter_mm.fuses,
     ),
+    hopper.NAME: Backend((hopper.HopperMM(),), hopper.drawbacks, lambda problem: True, hopper.fuses),
     "torch": Backend((native.TorchMM(),), native.drawbacks, lambda problem: True),
     "triton": Backend(portable.IMPLEMENTATIONS, portable.drawbacks, portable.needs_check, portable.fuses),
     REFERENCE: Backend(reference.IMPLEMENTATIONS),

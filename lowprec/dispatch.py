@@ -14,6 +14,8 @@ from lowprec.platform import is_capturing
 
 UNFUSED = object()
 _table: dict[str, Backend] = dict(BACKENDS)
+# A program may have given its own backend this name before lowprec had one, so it may still.
+_REPLACEABLE = ("hopper",)
 
 
 @dataclass(frozen=True)
@@ -28,12 +30,16 @@ class Explanation:
         return "\n".join([self.backend or "no backend", *losers])
 
 
+def is_built_in(name: str | None) -> bool:
+    return name in BACKENDS and _table[name] is BACKENDS[name]
+
+
 def register_backend(name: str, *implementations: Implementation[Any, Any]) -> Callable[[], None]:
     """Add a backend, ranked above all others, and return a function that removes it again."""
     global _table
     if not isinstance(name, str) or not BACKEND_NAME.fullmatch(name) or name == AUTO:
         raise ArgumentError(f"{name!r} cannot name a backend: use lower-case letters, digits, - and _.")
-    if name in _table:
+    if name in _table and not (name in _REPLACEABLE and is_built_in(name)):
         raise ArgumentError(f"There is already a backend named {name!r}; choose another name.")
     operations = {item.operation for item in implementations if isinstance(item, Implementation)}
     if not implementations or len(operations) != len(implementations):
@@ -41,12 +47,16 @@ def register_backend(name: str, *implementations: Implementation[Any, Any]) -> C
             f"Backend {name!r} needs one Quantizer, ScaledMM or PagedAttention, or one of each, not "
             f"{implementations!r}."
         )
-    _table = {name: Backend(implementations), **_table}
+    added = Backend(implementations)
+    _table = {name: added} | {other: backend for other, backend in _table.items() if other != name}
     state.forget_plans()
 
     def remove() -> None:
         global _table
-        _table = {other: backend for other, backend in _table.items() if other != name}
+        users = {
+            other: backend for other, backend in _table.items() if other != name and not is_built_in(other)
+        }
+        _table = users | {other: backend for other, backend in BACKENDS.items() if other not in users}
         state.forget_plans()
 
     return remove
@@ -93,7 +103,7 @@ def _as_asked(backend: Backend, problem: Problem, snapshot: state.Snapshot) -> P
         return problem
     if backend.fuses(problem):
         forced = _forced(problem.quantize, snapshot.settings)
-        if _table[forced] is backend if forced else choose(problem.quantize, snapshot).backend in BACKENDS:
+        if _table[forced] is backend if forced else is_built_in(choose(problem.quantize, snapshot).backend):
             return problem
     return problem.unfused
 

@@ -20,6 +20,9 @@ ROW_ERROR = {BF16: 5e-3, FP16: 1e-3, FP32: 5e-4}
 NAN, INF = float("nan"), float("inf")
 
 needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="Triton is not installed")
+needs_nvrtc = pytest.mark.skipif(
+    not all(map(importlib.util.find_spec, ("triton", "cuda"))), reason="torch was not built for CUDA"
+)
 every_format = pytest.mark.parametrize("format", FORMATS)
 every_fp8_format = pytest.mark.parametrize("format", FP8_FORMATS)
 every_tiled_layout = pytest.mark.parametrize("layout", ["128x4", "8x4", "128x4_shuffled", "sm103"])

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import lowprec
+from lowprec.platform import real_target
 from tests.support import BF16, DEVICE, assert_same_bytes, every_format, every_recipe, uneven
 
 pytestmark = pytest.mark.gpu
@@ -111,6 +112,10 @@ def test_after_a_warmup_no_row_count_compiles_a_kernel(monkeypatch, recipe):
     triton, module, compiled = pytest.importorskip("triton"), layer(recipe), []
     lowprec.warmup(module, max_rows=64)
     monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **call: compiled.append(call["repr"]))
+    if real_target(torch.device(DEVICE, 0)).sm == 90:
+        monkeypatch.setattr(
+            "lowprec.backends.nvidia.hopper.products.machine_code", lambda *call: compiled.append(call)
+        )
     for rows in range(1, 65):
         module(uneven(rows, 1024))
     assert compiled == []

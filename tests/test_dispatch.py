@@ -6,7 +6,7 @@ import torch
 import lowprec
 from lowprec.testing import pretend
 from tests.paged import batch
-from tests.support import DEVICE, FN, FNUZ, Sevens, every_format, gaussian, needs_triton
+from tests.support import DEVICE, FN, FNUZ, Sevens, every_format, gaussian, needs_nvrtc, needs_triton
 
 X = torch.randn(256, 128, dtype=torch.bfloat16)
 W = lowprec.quantize(X, "nvfp4")
@@ -147,8 +147,9 @@ def test_without_triton_the_reason_is_the_package(monkeypatch):
     [
         *(
             pytest.param(t, "torch", marks=pytest.mark.nvidia)
-            for t in ("sm_89", "sm_90", "sm_100", "sm_103", "sm_120", "sm_121")
+            for t in ("sm_89", "sm_100", "sm_103", "sm_120", "sm_121")
         ),
+        pytest.param("sm_90", "hopper", marks=[pytest.mark.nvidia, needs_nvrtc]),
         *(pytest.param(t, "triton", marks=pytest.mark.nvidia) for t in ("sm_80", "sm_86", "sm_130")),
         *(pytest.param(t, "torch", marks=pytest.mark.amd) for t in ("gfx942", "gfx950", "gfx1201")),
         pytest.param("gfx90a", "triton", marks=pytest.mark.amd),
@@ -162,7 +163,7 @@ def test_each_chip_gets_a_kernel_that_fits(target, fp8_backend):
         assert lowprec.explain(lowprec.quantize, X, "nvfp4").backend == "triton"
         assert lowprec.explain(lowprec.scaled_mm, X, W).backend == "triton"
         block = lowprec.explain(lowprec.linear, X, lowprec.quantize(X, "fp8_block"), activations="fp8_group")
-        assert block.backend == ("torch" if target == "sm_90" else "triton")
+        assert block.backend == ("hopper" if target == "sm_90" else "triton")
         assert lowprec.scaled_mm(w, w).isfinite().all()
 
 

@@ -32,7 +32,7 @@ def dequantize(q: QuantizedTensor, dtype: torch.dtype, target: Target) -> torch.
     return widen_codes(q, dtype, target)
 
 
-def _activation_reader(problem: MMProblem) -> tuple[Operand, Callable[[Any], Activations]]:
+def activation_reader(problem: MMProblem) -> tuple[Operand, Callable[[Any], Activations]]:
     """What the kernel will read in place of `a`, and the step that makes it. No step rounds."""
     a, target = problem.a, problem.target
     if a.format is None:
@@ -80,7 +80,7 @@ def plan(problem: MMProblem) -> MMPlan | FusedPlan:
         return mm_fp4.plan(problem)
     if _may_fold(problem):
         return partial(_folded, target=problem.target)
-    operand, read = _activation_reader(problem)
+    operand, read = activation_reader(problem)
     tile, quantize = choose_tile(problem._replace(a=operand)), problem.quantize
     multiply = partial((mm_nvfp4 if problem.format is Format.NVFP4 else mm_fp8).multiply, problem, tile)
     if quantize is None:

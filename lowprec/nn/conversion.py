@@ -11,9 +11,9 @@ from rich.console import Console
 from rich.progress import track
 
 from lowprec import ops
-from lowprec.backends import BACKENDS
 from lowprec.backends.reference import fp8
 from lowprec.backends.reference.nvfp4 import global_scale_for
+from lowprec.dispatch import is_built_in
 from lowprec.envconfig.settings import AUTO, forced_backend
 from lowprec.envconfig.state import override, settings
 from lowprec.errors import ArgumentError, suggest
@@ -50,7 +50,7 @@ def check_method(method: str, is_calibrated: bool) -> None:
 def _users_quantizer(values: torch.Tensor, format: Format) -> str | None:
     """A backend that the program registered gets the weights that it asks for, although it cannot search."""
     backend = ops.explain(ops.quantize, values, format).backend if format is Format.NVFP4 else None
-    return None if backend in BACKENDS else backend
+    return None if is_built_in(backend) else backend
 
 
 def _own_quantizers(format: Format, method: str) -> AbstractContextManager[Any]:

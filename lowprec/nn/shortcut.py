@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from lowprec.backends.portable.replay import Recording, recording
-from lowprec.dispatch import choose
+from lowprec.dispatch import choose, is_built_in
 from lowprec.envconfig import state
 from lowprec.ops import products
 from lowprec.platform import real_target
@@ -31,7 +31,7 @@ def _runs_our_kernels(layer: Any, x: torch.Tensor) -> bool:
         choose(problem, state.current()).backend for problem in (product, product.quantize) if problem
     }
     # ROCm has never run a replay.
-    return target.vendor == "nvidia" and backends == {"triton"}
+    return target.vendor == "nvidia" and backends <= {"triton", "hopper"} and all(map(is_built_in, backends))
 
 
 def _first_calls(layer: Any, x: torch.Tensor, key: Hashable, tensors: list[torch.Tensor]) -> torch.Tensor:

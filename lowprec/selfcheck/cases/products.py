@@ -26,6 +26,8 @@ _N, _K = 256, 1152
 _RAGGED_K = 464
 # The largest tiles are chosen only where there are enough of them.
 _FILLS_A_CHIP = (520, 4240, 256)
+# Hopper's blocks then share both operands, and go round their ring of stages.
+_IN_CLUSTERS = (250, 6128, _K)
 
 
 @dataclass(frozen=True)
@@ -152,6 +154,7 @@ def _of_nvfp4(w4a16: ScaledMM, w4a4: ScaledMM) -> Iterator[Case]:
     # Enough rows to fold even a prepared weight.
     yield replace(w4a16, shape=(2050, _N, 128), bias=True)
     yield replace(w4a16, shape=_FILLS_A_CHIP, dtype=FP16)
+    yield replace(w4a16, shape=_IN_CLUSTERS)
     yield _as_linear(w4a4, shape=(33, 160, 96), layout=SWIZZLED, scale=37.7)
     yield replace(w4a4, a_format=Format.FP8_TOKEN)
 
@@ -167,6 +170,7 @@ def _of_fp8(w8a16: ScaledMM, w8a8: ScaledMM, tensor: ScaledMM, block: ScaledMM) 
     yield _as_linear(tensor, scale=0.03)
     for case in (w8a8, block):
         yield replace(case, shape=_FILLS_A_CHIP)
+        yield replace(case, shape=_IN_CLUSTERS)
         # K in whole blocks and N not.
         for m in _ROWS[2:]:
             yield _as_linear(case, shape=(m, 136, 384), dtype=FP16, bias=True)

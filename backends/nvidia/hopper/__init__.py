@@ -1,0 +1,97 @@
+"""The `hopper` backend: products in CUDA C++, for clusters and the copy engine, which Triton does not reach.
+
+Its other modules import Triton and CUDA's bindings, so they are imported when a plan is made and no sooner.
+"""
+
+import functools
+import importlib
+
+from lowprec.backends.portable.support import cannot_launch
+from lowprec.envconfig.settings import Settings
+from lowprec.formats import FN, FP8_BLOCK, Format
+from lowprec.interfaces import FusedPlan, MMPlan, MMProblem, ScaledMM, unmet
+from lowprec.layouts import LINEAR, PREPARED
+
+NAME = "hopper"
+_LARGE_WEIGHT = 2**26
+_OUTER_SCALED = (Format.FP8_TENSOR, Format.FP8_TOKEN)
+
+
+@functools.cache
+def _cannot_compile() -> list[str]:
+    try:
+        importlib.import_module("cuda.bindings.nvrtc").nvrtcVersion()
+    except Exception as error:
+        return [f"NVRTC cannot be loaded through cuda-bindings ({error})"]
+    return []
+
+
+def _operand_limits(problem: MMProblem) -> list[str]:
+    a, w = problem.a, problem.w
+    if w.format is Format.NVFP4:
+        return unmet(
+            (w.layout == PREPARED, "the weight is not prepared for Hopper"),
+            (
+                a.dtype.itemsize <= 2 and (a.format is Format.NVFP4 or not a.group_size),
+                "a does not fit in 16 bits",
+            ),
+        )
+    in_blocks = (a.format, a.group_size, w.format) == (Format.FP8_GROUP, FP8_BLOCK, Format.FP8_BLOCK)
+    return unmet(
+        (a.dtype == w.dtype == FN, f"an FP8 weight and its input must both be {FN}"),
+        (
+            in_blocks or (a.format in _OUTER_SCALED and w.format in _OUTER_SCALED),
+            "its scales span whole rows, or are 1x128 by 128x128",
+        ),
+        (w.layout == LINEAR, "the weight was prepared for AITER; prepare it again"),
+        # Rows are copied in 16 bytes, and results are stored in fours.
+        (problem.n % 4 == 0 and problem.k % 16 == 0, "N must be a multiple of 4 and K of 16"),
+    )
+
+
+class HopperMM(ScaledMM):
+    """FP8 by FP8, and 16-bit values by a prepared NVFP4 weight."""
+
+    def why_not(self, problem: MMProblem, settings: Settings) -> list[str]:
+        if problem.target.sm != 90:
+            return [f"its kernels are for sm_90, not {problem.target.arch}"]
+        needs_triton = problem.quantize or (problem.format is Format.NVFP4 and problem.a.format)
+        return (
+            cannot_launch(problem.target)
+            + _cannot_compile()
+            + _operand_limits(problem)
+            + unmet(
+                (not problem.batched, "it has no batched product"),
+                (problem.out_dtype.itemsize == 2, "its output is 16-bit"),
+                (
+                    not needs_triton or "triton" not in settings.lowprec_disabled_backends,
+                    "triton would make its input, and LOWPREC_DISABLED_BACKENDS names that",
+                ),
+            )
+        )
+
+    def plan(self, problem: MMProblem) -> MMPlan | FusedPlan:
+        from lowprec.backends.nvidia.hopper import products
+
+        return products.plan(problem)
+
+
+def drawbacks(problem: MMProblem, settings: Settings) -> list[str]:
+    """Where another kernel was measured faster."""
+    per_token = Format.FP8_TOKEN in (problem.a.format, problem.format)
+    nvfp4 = problem.format is Format.NVFP4
+    # These kernels start and end more slowly than Triton's thin ones, which a large weight makes up for.
+    few_rows = 4 if not nvfp4 else 8 if problem.n * problem.k > _LARGE_WEIGHT else 16
+    return unmet(
+        (problem.row_bucket > few_rows, "triton is faster at so few rows"),
+        (nvfp4 or per_token or problem.row_bucket <= 256, "torch is faster at so many rows"),
+    )
+
+
+def fuses(problem: MMProblem) -> bool:
+    """Emulated NVFP4 needs no codes, and an FP8 product gets ready while its input is quantized."""
+    if problem.quantize is None or problem.target.sm != 90:
+        return False
+    if problem.format is Format.NVFP4:
+        return problem.quantize.format is Format.NVFP4
+    return problem.quantize.format in (*_OUTER_SCALED, Format.FP8_GROUP)

@@ -1,0 +1,132 @@
+"""Handing a product's operands to the kernels."""
+
+import functools
+from typing import Any
+
+import torch
+
+from lowprec.backends.memory import aligned_rows, dense
+from lowprec.backends.nvidia.hopper.compiler import machine_code
+from lowprec.backends.nvidia.hopper.kernel import INT32, INT64, POINTER, Kernel, Matrix
+from lowprec.backends.nvidia.hopper.tiles import DEPTH, LARGEST_CLUSTER, Tile, choose_tile
+from lowprec.backends.portable import quantize_fp8
+from lowprec.backends.portable.operands import Activations, row_stride
+from lowprec.backends.portable.products import activation_reader
+from lowprec.backends.portable.round_nvfp4 import round_activations
+from lowprec.formats import Format
+from lowprec.interfaces import FusedPlan, MMPlan, MMProblem
+from lowprec.layouts import FRAGMENT_ROWS
+from lowprec.tensor import QuantizedTensor
+
+_ROW_BYTES = 128
+_WARPGROUP = 128
+_MOST_INPUTS = 5
+_FP8_TYPES = (POINTER, INT64, INT64) * 2
+_NVFP4_TYPES = (POINTER, INT64, INT32, POINTER, INT64)
+_RESULT_TYPES = (POINTER, POINTER, INT32, INT32, INT32, INT32)
+
+
+def specialized(problem: MMProblem, tile: Tile) -> tuple[str, dict[str, object]]:
+    """The kernel's file and its macros. No size is among them, so all layers with one tile share it."""
+    nvfp4 = problem.format is Format.NVFP4
+    width = tile.tokens if nvfp4 else tile.channels // tile.across
+    sums = range(width // 2)
+    macros: dict[str, object] = {name.upper(): value for name, value in tile._asdict().items()} | {
+        "OUT": str(problem.out_dtype).removeprefix("torch."),
+        "BIAS": str(problem.bias_dtype or problem.out_dtype).removeprefix("torch."),
+        "DEPTH": DEPTH,
+        "SHARED_BYTES": problem.target.shared_memory,
+        "WIDTH": width,
+        # An instruction names each of its registers.
+        "SHAPE": f'"m64n{width}"',
+        "SUM_NAMES": '"{' + ", ".join(f"%{at}" for at in sums) + '}"',
+        "SUM_OPERANDS(sums)": ", ".join(f'"+f"(sums[{at}])' for at in sums),
+        **{f"INPUT_{at}": f'"%{len(sums) + at}"' for at in range(_MOST_INPUTS)},
+    }
+    if nvfp4:
+        # A product may start early. A quantizer's small blocks would crowd on the first free processors.
+        releases = problem.a.format is None and problem.quantize is None
+        return "mm_nvfp4.cu", macros | {
+            "BFLOAT": int(problem.a.dtype != torch.float16),
+            "RELEASES": int(releases),
+        }
+    return "mm_fp8.cu", macros | {"GROUPED": int(problem.format is Format.FP8_BLOCK)}
+
+
+@functools.cache
+def _loaded(name: str, macros: tuple[tuple[str, object], ...], *arguments: Any) -> Kernel:
+    return Kernel(machine_code(name, dict(macros)), *arguments)
+
+
+def _blocks_at_once(problem: MMProblem) -> dict[int, int]:
+    """For each size of cluster. One lies in a single section of the chip, and those differ between GPUs."""
+    block = (problem.device.index, _WARPGROUP, problem.target.shared_memory, ())
+    return {
+        size: size * _loaded("probe.cu", (("CLUSTER", size),), *block).clusters_at_once(size)
+        for size in range(2, LARGEST_CLUSTER + 1)
+    } | {1: problem.target.processors}
+
+
+def _rows(values: torch.Tensor, box_rows: int) -> Matrix:
+    (rows, columns), size = values.shape, values.element_size()
+    # torch gives a single row any stride.
+    stride = values.stride(0) if rows > 1 else columns
+    return Matrix(size, (rows, columns), stride * size, (box_rows, _ROW_BYTES // size), swizzled=True)
+
+
+class Product:
+    def __init__(self, problem: MMProblem) -> None:
+        tile, nvfp4 = choose_tile(problem, _blocks_at_once(problem)), problem.format is Format.NVFP4
+        self._problem, self._tile = problem, tile
+        self._operands, types = (self._nvfp4, _NVFP4_TYPES) if nvfp4 else (self._fp8, _FP8_TYPES)
+        name, macros = specialized(problem, tile)
+        threads = _WARPGROUP * (tile.down * tile.across * tile.slices + 1)
+        block = (problem.device.index, threads, problem.target.shared_memory, types + _RESULT_TYPES)
+        self._kernel = _loaded(name, tuple(macros.items()), *block)
+
+    def _fp8(self, a: Activations, w: QuantizedTensor) -> tuple[tuple[Matrix, ...], tuple[Any, ...]]:
+        assert a.scale is not None
+        codes = aligned_rows(w.data)
+        scales = (
+            a.scale,
+            row_stride(a.scale),
+            a.scale.stride(-1),
+            w.scale,
+            row_stride(w.scale),
+            w.scale.stride(-1),
+        )
+        return (_rows(codes, self._tile.channels // self._tile.weight_sharers),), (codes, *scales)
+
+    def _nvfp4(self, a: Activations, w: QuantizedTensor) -> tuple[tuple[Matrix, ...], tuple[Any, ...]]:
+        k, box = self._problem.k, (self._tile.channels // FRAGMENT_ROWS, DEPTH)
+        # One element is what a band of rows has for one column: 8 bytes of codes, or 1 of scales.
+        bands = tuple(
+            Matrix(size, (self._problem.n // FRAGMENT_ROWS, k), k * size, box, False) for size in (8, 1)
+        )
+        outer = (a.scale, row_stride(a.scale), int(a.divides), w.global_scale, row_stride(w.global_scale))
+        return bands, (dense(w.data), dense(w.scale), *outer)
+
+    def __call__(
+        self, a: Activations, w: QuantizedTensor, bias: torch.Tensor | None, out: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        tile, values, n = self._tile, aligned_rows(a.values), self._problem.n
+        m, (matrices, operands) = len(values), self._operands(a, w)
+        out = values.new_empty((m, n), dtype=self._problem.out_dtype) if out is None else out
+        copied, bias = tile.tokens_copied(m), None if bias is None else bias.contiguous()
+        self._kernel(
+            tile.blocks(m, n),
+            (_rows(values, copied), *matrices),
+            *(values, *operands, bias, out, m, n, self._problem.k, copied),
+        )
+        return out
+
+
+def plan(problem: MMProblem) -> MMPlan | FusedPlan:
+    multiply, quantize = Product(problem), problem.quantize
+    if quantize is None:
+        _, read = activation_reader(problem)
+        return lambda a, w, bias: multiply(read(a), w, bias)
+    if quantize.format is Format.NVFP4:
+        return lambda x, given, *rest: multiply(round_activations(x, given, quantize), *rest)
+    (_, read), encode = activation_reader(problem), quantize_fp8.plan(quantize, releases=True)
+    return lambda x, given, *rest: multiply(read(encode(x, given)), *rest)

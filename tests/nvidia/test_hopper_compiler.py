@@ -1,0 +1,80 @@
+"""NVRTC needs no GPU, so Hopper's kernels compile wherever torch was built for CUDA."""
+
+import re
+import subprocess
+import sys
+
+import pytest
+
+from lowprec.backends.nvidia.hopper.tiles import choose_tile
+from lowprec.ops.products import mm_problem
+from lowprec.platform import parse_target
+from tests.nvidia.test_hopper import H100, RECIPES
+from tests.support import BF16, FP16, gaussian, needs_nvrtc, operands
+
+pytestmark = [pytest.mark.nvidia, needs_nvrtc]
+PROBE = ("probe.cu", {"CLUSTER": 2})
+REGISTERS = 2**16
+
+
+@pytest.fixture
+def compiler(tmp_path, monkeypatch):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    return pytest.importorskip("lowprec.backends.nvidia.hopper.compiler")
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize(("rows", "n"), [(16, 4096), (64, 28672), (256, 4096), (256, 6144), (4096, 4096)])
+def test_products_compile_to_overlapping_matrix_instructions(recipe, rows, n, compiler, tmp_path):
+    from triton import knobs
+
+    from lowprec.backends.nvidia.hopper.products import specialized
+
+    dtype = FP16 if rows == 64 else BF16
+    a, w = operands(recipe, gaussian(1, 128, dtype=dtype), gaussian(128, 128))
+    problem = mm_problem(parse_target("sm_90"), a, w, None, dtype)._replace(row_bucket=rows, n=n, k=4096)
+    tile = choose_tile(problem, H100)
+    code, report = compiler.compile_source(*specialized(problem, tile))
+    (tmp_path / "code").write_bytes(code)
+    assembly = subprocess.check_output([knobs.nvidia.nvdisasm.path, tmp_path / "code"], text=True)
+    assert ("HGMMA" if "nvfp4" in recipe else "QGMMA") in assembly and "serialized" not in report
+    # A warpgroup would wait for ever for registers that the block did not start with.
+    threads = 128 * (tile.down * tile.across * tile.slices + 1)
+    registers = int(re.search(r"Used (\d+) registers", report)[1])
+    assert "USETMAXREG" not in assembly or registers == REGISTERS // threads // 8 * 8
+
+
+def test_a_compile_error_carries_the_compilers_words(compiler):
+    with pytest.raises(RuntimeError, match=r"probe\.cu.*NO_SUCH_SIZE"):
+        compiler.machine_code("probe.cu", {"CLUSTER": "NO_SUCH_SIZE"})
+
+
+def test_a_kernel_is_compiled_once(compiler, monkeypatch):
+    code = compiler.machine_code(*PROBE)
+    assert code != compiler.machine_code("probe.cu", {"CLUSTER": 3})
+    monkeypatch.delattr(compiler, "compile_source")
+    assert compiler.machine_code(*PROBE) == code
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda kept: b"", lambda kept: kept[:-1], lambda kept: kept[:99] + kept[:98:-1]]
+)
+def test_a_damaged_file_is_compiled_again_and_mended(damage, compiler, tmp_path):
+    code, (file,) = compiler.machine_code(*PROBE), (tmp_path / "lowprec").iterdir()
+    file.write_bytes(damage(whole := file.read_bytes()))
+    assert compiler.machine_code(*PROBE) == code and file.read_bytes() == whole
+
+
+def test_a_folder_that_cannot_be_written_only_costs_time(compiler, tmp_path):
+    (tmp_path / "lowprec").write_text("in the way")
+    assert compiler.machine_code(*PROBE) == compiler.compile_source(*PROBE)[0]
+
+
+def test_two_processes_fill_one_empty_cache(compiler, tmp_path):
+    program = (
+        f"import {compiler.__name__} as c\nfor n in range(1, 9): c.machine_code('probe.cu', {{'CLUSTER': n}})"
+    )
+    processes = [subprocess.Popen([sys.executable, "-c", program]) for _ in range(2)]
+    assert [process.wait() for process in processes] == [0, 0]
+    kept = [file.read_bytes() for file in (tmp_path / "lowprec").iterdir()]
+    assert len(kept) == 8 and any(each.endswith(compiler.compile_source(*PROBE)[0]) for each in kept)
