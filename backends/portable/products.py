@@ -11,19 +11,12 @@ from lowprec.backends.portable.dequantize_fp8 import widen_codes
 from lowprec.backends.portable.dequantize_nvfp4 import unpack
 from lowprec.backends.portable.operands import Activations
 from lowprec.backends.portable.round_nvfp4 import round_activations
-from lowprec.backends.portable.support import uses_fp4_unit
+from lowprec.backends.portable.support import folds, uses_fp4_unit
 from lowprec.backends.portable.tiles import SHALLOWEST_TILE, choose_tile
 from lowprec.formats import Format
 from lowprec.interfaces import FusedPlan, MMPlan, MMProblem, Operand
-from lowprec.layouts import PREPARED
 from lowprec.platform import Target
 from lowprec.tensor import QuantizedTensor
-
-_MOST_ROWS_UNFOLDED = 256
-# Hopper decodes a prepared weight beside its matrix unit at nearly no cost.
-_MOST_ROWS_UNFOLDED_PREPARED = 2048
-# A folded weight is rounded. The error of a row stays small only as an average over many channels.
-_FEWEST_CHANNELS_FOLDED = 256
 
 
 def dequantize(q: QuantizedTensor, dtype: torch.dtype, target: Target) -> torch.Tensor:
@@ -50,21 +43,6 @@ def activation_reader(problem: MMProblem) -> tuple[Operand, Callable[[Any], Acti
     return Operand(None, torch.float32), lambda q: Activations(widen_codes(q, torch.float32, target))
 
 
-def _may_fold(problem: MMProblem) -> bool:
-    """With many rows it pays to widen the weight once, scale and all, for the vendor's 16-bit product.
-
-    Only to bfloat16: a scaled weight can lie outside float16's range.
-    """
-    decodes_fast = problem.target.sm == 90 and problem.w.layout == PREPARED
-    return (
-        not problem.batched
-        and problem.row_bucket > (_MOST_ROWS_UNFOLDED_PREPARED if decodes_fast else _MOST_ROWS_UNFOLDED)
-        and problem.n >= _FEWEST_CHANNELS_FOLDED
-        and problem.a.dtype == problem.out_dtype == torch.bfloat16
-        and problem.bias_dtype in (None, torch.bfloat16)
-    )
-
-
 def _folded(a: Any, w: QuantizedTensor, bias: torch.Tensor | None, target: Target) -> torch.Tensor:
     if w.format is Format.NVFP4:
         weights = unpack(w, torch.bfloat16, target, w.global_scale)
@@ -78,7 +56,7 @@ def _folded(a: Any, w: QuantizedTensor, bias: torch.Tensor | None, target: Targe
 def plan(problem: MMProblem) -> MMPlan | FusedPlan:
     if uses_fp4_unit(problem):
         return mm_fp4.plan(problem)
-    if _may_fold(problem):
+    if folds(problem):
         return partial(_folded, target=problem.target)
     operand, read = activation_reader(problem)
     tile, quantize = choose_tile(problem._replace(a=operand)), problem.quantize

@@ -1,9 +1,12 @@
-"""What the installed Triton can do on a chip."""
+"""Which of our kernels suit a problem, a chip and the installed Triton."""
 
 import importlib
 import os
 
+import torch
+
 from lowprec.interfaces import AttentionProblem, MMProblem, unmet
+from lowprec.layouts import PREPARED
 from lowprec.platform import Target
 
 _OLDEST_SM = 80
@@ -12,6 +15,11 @@ _OLDEST_TRITON = (3, 6)
 _NATIVE_FP4_SINCE = {100: (3, 6), 103: (3, 6), 120: (3, 6), 121: (3, 8)}
 # Gluon is experimental. Our kernel has run on the first of these, and compiles on the others.
 _GLUON_VERSIONS = ((3, 6), (3, 7), (3, 8))
+_MOST_ROWS_UNFOLDED = 256
+# Hopper decodes a prepared weight beside its matrix unit at nearly no cost.
+_MOST_ROWS_UNFOLDED_PREPARED = 2048
+# A folded weight is rounded. The error of a row stays small only as an average over many channels.
+_FEWEST_CHANNELS_FOLDED = 256
 
 
 def _version() -> tuple[int, ...]:
@@ -41,6 +49,21 @@ def multiplies_fp4_natively(target: Target) -> bool:
 
 def uses_fp4_unit(problem: MMProblem) -> bool:
     return problem.is_w4a4 and not problem.batched and multiplies_fp4_natively(problem.target)
+
+
+def folds(problem: MMProblem) -> bool:
+    """With many rows it pays to widen the weight once, scale and all, for the vendor's 16-bit product.
+
+    Only to bfloat16: a scaled weight can lie outside float16's range.
+    """
+    decodes_fast = problem.target.sm == 90 and problem.w.layout == PREPARED
+    return (
+        not problem.batched
+        and problem.row_bucket > (_MOST_ROWS_UNFOLDED_PREPARED if decodes_fast else _MOST_ROWS_UNFOLDED)
+        and problem.n >= _FEWEST_CHANNELS_FOLDED
+        and problem.a.dtype == problem.out_dtype == torch.bfloat16
+        and problem.bias_dtype in (None, torch.bfloat16)
+    )
 
 
 def prefills_in_gluon(problem: AttentionProblem) -> bool:

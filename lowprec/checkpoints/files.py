@@ -24,20 +24,24 @@ def needed(module: str) -> Any:
         raise UnsupportedError(f"Checkpoints need {module}; install lowprec's models extra.") from None
 
 
-def folder_of(source: str | os.PathLike[str]) -> Path:
-    """A local folder, or the download of a hub name."""
+def local_folder(source: str | os.PathLike[str]) -> Path | None:
+    """None for a hub name."""
     if not isinstance(source, str | os.PathLike):
         raise ArgumentError(f"A checkpoint is a folder or a hub name, not {type(source).__name__}.")
     path = Path(source).expanduser()
     if os.path.isdir(path):
         return path
-    if (
-        os.path.exists(path)
-        or not isinstance(source, str)
-        or source.startswith((".", "/", "~"))
-        or source.count("/") > 1
-    ):
+    is_name = isinstance(source, str) and source[:1] not in (".", "/", "~") and source[-1:] != "/"
+    if os.path.exists(path) or not is_name or os.fspath(source).count("/") > 1:
         raise ArgumentError(f"Cannot load {source}: it is not a folder.")
+    return None
+
+
+def folder_of(source: str | os.PathLike[str]) -> Path:
+    """A local folder, or the download of a hub name."""
+    if folder := local_folder(source):
+        return folder
+    source = os.fspath(source)
     folder = _download(source, ["*config.json", _INDEX, _SINGLE])
     if (folder / _SINGLE).is_file() or not (folder / _INDEX).is_file():
         return folder

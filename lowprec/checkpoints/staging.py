@@ -31,9 +31,11 @@ def checked_target(path: str | os.PathLike[str], overwrite: bool) -> Path:
     return target
 
 
-def _flush(folder: Path) -> None:
+def _finish(folder: Path) -> None:
     for file in folder.rglob("*"):
         if file.is_file():
+            # safetensors leaves its files for their owner alone, so a server's user could not read them.
+            file.chmod(folder.stat().st_mode & 0o666)
             with file.open("r+b") as opened:
                 os.fsync(opened.fileno())
 
@@ -45,7 +47,7 @@ def staged(path: str | os.PathLike[str], overwrite: bool) -> Iterator[Path]:
     new.mkdir(parents=True)
     try:
         yield new
-        _flush(new)
+        _finish(new)
         if checked_target(path, overwrite).exists():
             target.rename(old)
         new.rename(target)

@@ -8,7 +8,7 @@ import torch
 import lowprec
 from lowprec.checkpoints.dialects import MODELOPT_FILE, dialect_of
 from lowprec.checkpoints.dialects.base import Unquantized
-from lowprec.checkpoints.files import CONFIG, needed, read_json
+from lowprec.checkpoints.files import CONFIG, local_folder, needed, read_json
 from lowprec.errors import ArgumentError
 from lowprec.nn.survey import log
 
@@ -21,11 +21,9 @@ def _load(kind: str, name: str, **options: Any) -> Any:
     transformers = needed("transformers")
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    is_path = name.startswith((".", "/", "~")) or name.endswith("/") or name.count("/") > 1
-    if Path(name).is_file() or (is_path and not Path(name).is_dir()):
-        raise ArgumentError(f"Cannot load {name}: it is not a folder.")
+    source = local_folder(name) or name
     try:
-        return getattr(transformers, kind).from_pretrained(name, trust_remote_code=False, **options)
+        return getattr(transformers, kind).from_pretrained(source, trust_remote_code=False, **options)
     except torch.OutOfMemoryError:
         raise
     except Exception as error:

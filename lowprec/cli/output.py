@@ -39,6 +39,7 @@ def versions() -> dict[str, str]:
         "triton",
         "triton-rocm",
         "pytorch-triton-rocm",
+        "cuda-bindings",
         "humming-kernels",
         "flashinfer-python",
         "amd-aiter",

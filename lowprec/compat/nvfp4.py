@@ -17,8 +17,9 @@ from lowprec.formats import FN
 from lowprec.layouts import LAYOUTS, LINEAR, SCALE_TILE_COLUMNS, SWIZZLED, TiledScales
 from lowprec.ops import quantization
 from lowprec.ops.library import define
+from lowprec.parts import check_nvfp4_width
 from lowprec.platform import target_of
-from lowprec.tensor import QuantizedTensor, check_nvfp4_width
+from lowprec.tensor import QuantizedTensor
 
 Pair = tuple[torch.Tensor, torch.Tensor]
 _SCALE_DTYPES = (torch.int32, torch.uint8, FN)

@@ -26,11 +26,12 @@ from lowprec.nn.linear import Linear
 from lowprec.nn.qat import QATLinear
 from lowprec.nn.siblings import shared_global_scales
 from lowprec.nn.survey import DEFAULT_SKIP, Survey, conv1d_class, log, matrix
+from lowprec.ops.quantization import METHODS
 from lowprec.recipes import Recipe, parse_recipe
 from lowprec.tensor import QuantizedTensor
 
 ModelT = TypeVar("ModelT", bound=torch.nn.Module)
-_METHODS = ("nearest", "search", "gptq")
+_METHODS = (*METHODS, "gptq")
 
 
 def _check_weight(name: str, weight: torch.Tensor) -> None:

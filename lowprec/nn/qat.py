@@ -8,7 +8,7 @@ import torch
 from lowprec import checks, ops
 from lowprec.layouts import SWIZZLED
 from lowprec.nn.linear import autocast_dtype
-from lowprec.tensor import check_nvfp4_width
+from lowprec.parts import check_nvfp4_width
 
 
 class _StraightThrough(torch.autograd.Function):

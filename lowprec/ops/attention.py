@@ -13,7 +13,7 @@ from lowprec.errors import ArgumentError
 from lowprec.formats import FP8_DTYPES
 from lowprec.interfaces import AttentionProblem, Cache, Sequences, WriteKVProblem
 from lowprec.ops import gradients, limits
-from lowprec.ops.library import define, define_composite, is_traced
+from lowprec.ops.library import define, define_composite, is_traced, needs_operator
 from lowprec.ops.mutation import write_safely
 from lowprec.platform import Target, real_target, target_of
 
@@ -205,10 +205,7 @@ def attend(
     query: torch.Tensor, cache: Cache, sequences: Sequences, options: tuple[float, bool, int | None]
 ) -> torch.Tensor:
     """With checked arguments. The cache may also be of the query's own type."""
-    trains = torch.is_grad_enabled() and (
-        query.requires_grad or cache.keys.requires_grad or cache.values.requires_grad
-    )
-    run = torch.ops.lowprec.paged_attention if trains or is_traced(query) else _attend
+    run = torch.ops.lowprec.paged_attention if needs_operator(query, cache.keys, cache.values) else _attend
     return run(query, *cache, *sequences, *options)
 
 

@@ -23,3 +23,11 @@ def define_composite(name: str, signature: str, body: Callable[..., Any]) -> Non
 def is_traced(tensor: torch.Tensor) -> bool:
     """Whether a call must go through its operator. Eager calls skip that, which saves host time."""
     return torch.compiler.is_compiling() or type(tensor) is not torch.Tensor or tensor.is_meta
+
+
+def needs_operator(first: torch.Tensor, *others: torch.Tensor | None) -> bool:
+    """Tracing and gradients both go through the operator."""
+    trains = torch.is_grad_enabled() and any(
+        each is not None and each.requires_grad for each in (first, *others)
+    )
+    return trains or is_traced(first)

@@ -13,7 +13,7 @@ from lowprec.formats import Format, parse_format
 from lowprec.interfaces import MMProblem, Operand, row_bucket
 from lowprec.layouts import AITER_TILES, LINEAR, SWIZZLED
 from lowprec.ops import gradients, limits
-from lowprec.ops.library import define, is_traced
+from lowprec.ops.library import define, needs_operator
 from lowprec.ops.quantization import REQUEST_SCHEMA, Request, checked_request, quantize_problem
 from lowprec.platform import Target, real_target
 from lowprec.tensor import (
@@ -122,11 +122,6 @@ def _run_product(
     return out if out.ndim == len(shape) else out.view(shape)
 
 
-def _needs_operator(values: torch.Tensor, bias: torch.Tensor | None) -> bool:
-    trains = torch.is_grad_enabled() and (values.requires_grad or (bias is not None and bias.requires_grad))
-    return trains or is_traced(values)
-
-
 def resolve_out_dtype(a: torch.Tensor | QuantizedTensor, out_dtype: torch.dtype | None) -> torch.dtype:
     if out_dtype is not None:
         checks.check_float_dtype("out_dtype", out_dtype)
@@ -144,7 +139,7 @@ def scaled_mm(
     out_dtype = resolve_out_dtype(a, out_dtype)
     if not isinstance(a, QuantizedTensor):
         return linear_as(a, None, w, bias, out_dtype)
-    if _needs_operator(a.data, bias):
+    if needs_operator(a.data, bias):
         return torch.ops.lowprec.scaled_mm(bias, out_dtype, *flatten(w), *flatten(a))
     return _run_product(a, w, bias, out_dtype)
 
@@ -228,7 +223,7 @@ def linear_as(
     out: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """`linear` on checked arguments, with any output type, and into `out` if that is given."""
-    if _needs_operator(x, bias):
+    if needs_operator(x, bias):
         result = torch.ops.lowprec.linear(bias, out_dtype, *flatten(w), x, *(request or _UNQUANTIZED))
     else:
         writable = out if out is not None and len(w.shape) == 3 and out.stride(-1) == 1 else None

@@ -15,8 +15,9 @@ from lowprec.interfaces import Operand, QuantizeProblem
 from lowprec.layouts import LAYOUTS, LINEAR, check_layout
 from lowprec.ops import limits
 from lowprec.ops.library import define, is_traced
+from lowprec.parts import check_nvfp4_width
 from lowprec.platform import Target, pretended_target, real_target
-from lowprec.tensor import QuantizedTensor, check_nvfp4_width, nvfp4_tensor
+from lowprec.tensor import QuantizedTensor, nvfp4_tensor
 
 METHODS = ("nearest", "search")
 

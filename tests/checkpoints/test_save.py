@@ -98,6 +98,11 @@ def test_what_vllm_would_misread_is_said(tmp_path, caplog):
     assert f"vLLM joins {Q}" in caplog.text and "static input scales" in caplog.text
 
 
+def test_whoever_may_read_the_config_may_read_the_weights(tmp_path):
+    lowprec.save(lowprec.quantize_model(tiny_llama(), "fp8_w8a16"), tmp_path / "out")
+    assert len({file.stat().st_mode for file in (tmp_path / "out").iterdir()}) == 1
+
+
 def test_a_folder_is_replaced_only_on_request(tmp_path):
     first, second, path = quantized(), quantized("fp8_w8a8"), tmp_path / "out"
     lowprec.save(first, path)

@@ -9,7 +9,7 @@ from lowprec.errors import UnsupportedError
 from lowprec.interfaces import Implementation
 from lowprec.platform import parse_target, real_target
 from tests.paged import batch
-from tests.support import DEVICE, gaussian
+from tests.support import DEVICE, FORMATS, gaussian
 
 # These run every case. Any other backend may refuse one, and the test is skipped with its reason.
 COMPLETE = ("reference", "triton")
@@ -29,10 +29,10 @@ class PlannedFor(Implementation):
         return self.implementation.plan(problem._replace(target=self.target))
 
 
-def _small_call(operation):
+def _small_call(operation, format):
     x, paged = gaussian(16, 128), batch([3])
     with lowprec.override(lowprec_backend="reference"):
-        q = lowprec.quantize(x, "fp8_tensor")
+        q = lowprec.quantize(x, format)
     token, caches = paged.query[:, :2], (paged.key_cache, paged.value_cache)
     return {
         "dequantize": (q.dequantize,),
@@ -45,9 +45,9 @@ def _small_call(operation):
 def _backends(operation):
     def runs(name):
         with lowprec.override(lowprec_backend=f"{operation}={name}"):
-            return lowprec.explain(*call).backend == name
+            return any(lowprec.explain(*call).backend == name for call in calls)
 
-    call = _small_call(operation)
+    calls = [_small_call(operation, format) for format in FORMATS]
     names = [name for name in BACKENDS if runs(name)]
     if "triton" in names:
         names.append(pytest.param("triton-as-gfx90a", marks=pytest.mark.amd))

@@ -106,6 +106,7 @@ def test_each_device_is_judged_by_its_own_chip():
 
 
 @pytest.mark.usefixtures("flashinfer")
+@needs_triton
 @pytest.mark.parametrize(("target", "backend"), [("sm_90", "triton"), ("sm_100", "flashinfer")])
 def test_auto_takes_bmm_fp8_only_where_its_sums_are_accurate(target, backend):
     q = lowprec.quantize(torch.empty(2, 16, 512, dtype=BF16, device="meta"), "fp8_tensor")

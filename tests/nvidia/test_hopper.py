@@ -42,16 +42,16 @@ def choice(recipe, m, n=256, k=256, target="sm_90", dtype=BF16, **options):
 @pytest.mark.parametrize(
     ("recipe", "expected"),
     [
-        ("nvfp4_w4a16", ["triton", "triton", "hopper", "hopper", "hopper"]),
-        ("nvfp4_w4a4", ["triton", "triton", "hopper", "hopper", "hopper"]),
-        ("fp8_w8a8", ["triton", "hopper", "hopper", "hopper", "hopper"]),
-        ("fp8_w8a8_block", ["triton", "hopper", "hopper", "hopper", "torch"]),
-        ("fp8_w8a8_tensor", ["triton", "hopper", "hopper", "hopper", "torch"]),
-        ("fp8_w8a16", ["triton"] * 5),
+        ("nvfp4_w4a16", ["triton", "triton", "hopper", "hopper", "hopper", "triton"]),
+        ("nvfp4_w4a4", ["triton", "triton", "hopper", "hopper", "hopper", "hopper"]),
+        ("fp8_w8a8", ["triton", "hopper", "hopper", "hopper", "hopper", "torch"]),
+        ("fp8_w8a8_block", ["triton", "hopper", "hopper", "hopper", "torch", "torch"]),
+        ("fp8_w8a8_tensor", ["triton", "hopper", "hopper", "hopper", "torch", "torch"]),
+        ("fp8_w8a16", ["triton"] * 6),
     ],
 )
 def test_it_is_chosen_at_the_row_counts_where_it_is_fastest(recipe, expected):
-    assert [choice(recipe, m).backend for m in (4, 8, 32, 256, 512)] == expected
+    assert [choice(recipe, m).backend for m in (4, 8, 32, 256, 512, 4096)] == expected
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ Its other modules import Triton and CUDA's bindings, so they are imported when a
 import functools
 import importlib
 
-from lowprec.backends.portable.support import cannot_launch
+from lowprec.backends.portable.support import cannot_launch, folds
 from lowprec.envconfig.settings import Settings
 from lowprec.formats import FN, FP8_BLOCK, Format
 from lowprec.interfaces import FusedPlan, MMPlan, MMProblem, ScaledMM, unmet
@@ -14,6 +14,7 @@ from lowprec.layouts import LINEAR, PREPARED
 
 NAME = "hopper"
 _LARGE_WEIGHT = 2**26
+_FEW_ROWS = "triton is faster at so few rows"
 _OUTER_SCALED = (Format.FP8_TENSOR, Format.FP8_TOKEN)
 
 
@@ -78,14 +79,13 @@ class HopperMM(ScaledMM):
 
 def drawbacks(problem: MMProblem, settings: Settings) -> list[str]:
     """Where another kernel was measured faster."""
-    per_token = Format.FP8_TOKEN in (problem.a.format, problem.format)
-    nvfp4 = problem.format is Format.NVFP4
-    # These kernels start and end more slowly than Triton's thin ones, which a large weight makes up for.
-    few_rows = 4 if not nvfp4 else 8 if problem.n * problem.k > _LARGE_WEIGHT else 16
-    return unmet(
-        (problem.row_bucket > few_rows, "triton is faster at so few rows"),
-        (nvfp4 or per_token or problem.row_bucket <= 256, "torch is faster at so many rows"),
-    )
+    rows = problem.row_bucket
+    if problem.format is Format.NVFP4:
+        # It starts and ends more slowly than Triton's thin kernels, which a large weight makes up for.
+        few = 8 if problem.n * problem.k > _LARGE_WEIGHT else 16
+        return unmet((rows > few, _FEW_ROWS), (not folds(problem), "triton is faster at so many rows"))
+    many = 1024 if Format.FP8_TOKEN in (problem.a.format, problem.format) else 256
+    return unmet((rows > 4, _FEW_ROWS), (rows <= many, "torch is faster at so many rows"))
 
 
 def fuses(problem: MMProblem) -> bool:
