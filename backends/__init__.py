@@ -20,6 +20,8 @@ class Backend(NamedTuple):
     needs_check: Callable[[Any], bool] = lambda problem: False
     # Whether its product takes over `problem.quantize`, and so plans a FusedPlan.
     fuses: Callable[[MMProblem], bool] = lambda problem: False
+    # The backend whose quantizer its FusedPlan runs, if it has none of its own.
+    quantizes_with: str | None = None
 
     def find(self, operation: str) -> Implementation[Any, Any] | None:
         return next((item for item in self.implementations if item.operation == operation), None)
@@ -36,7 +38,9 @@ BACKENDS = {
         needs_check=lambda problem: True,
         fuses=aiter_mm.fuses,
     ),
-    hopper.NAME: Backend((hopper.HopperMM(),), hopper.drawbacks, lambda problem: True, hopper.fuses),
+    hopper.NAME: Backend(
+        (hopper.HopperMM(),), hopper.drawbacks, lambda problem: True, hopper.fuses, "triton"
+    ),
     "torch": Backend((native.TorchMM(),), native.drawbacks, lambda problem: True),
     "triton": Backend(portable.IMPLEMENTATIONS, portable.drawbacks, portable.needs_check, portable.fuses),
     REFERENCE: Backend(reference.IMPLEMENTATIONS),

@@ -102,6 +102,12 @@ def _as_asked(backend: Backend, problem: Problem, snapshot: state.Snapshot) -> P
     if not isinstance(problem, MMProblem) or problem.quantize is None:
         return problem
     if backend.fuses(problem):
+        if backend.quantizes_with:
+            return (
+                problem
+                if choose(problem.quantize, snapshot).backend == backend.quantizes_with
+                else problem.unfused
+            )
         forced = _forced(problem.quantize, snapshot.settings)
         if _table[forced] is backend if forced else is_built_in(choose(problem.quantize, snapshot).backend):
             return problem

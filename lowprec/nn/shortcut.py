@@ -9,7 +9,7 @@ from lowprec.backends.portable.replay import Recording, recording
 from lowprec.dispatch import choose, is_built_in
 from lowprec.envconfig import state
 from lowprec.ops import products
-from lowprec.platform import real_target
+from lowprec.platform import is_capturing, real_target
 
 # With more rows the GPU takes longer than the host.
 _MOST_ROWS = 1024
@@ -41,7 +41,8 @@ def _first_calls(layer: Any, x: torch.Tensor, key: Hashable, tensors: list[torch
         out = layer.checked_forward(x)
         if len(replays) >= _MOST_REPLAYS:
             replays.clear()
-        if x.numel() <= _MOST_ROWS * layer.in_features:
+        # A capture puts the checks off.
+        if x.numel() <= _MOST_ROWS * layer.in_features and not is_capturing(x.device):
             replays[key] = _NEVER if key in replays else _SEEN
         return out
     token = recording.set(record := Recording(tensors))

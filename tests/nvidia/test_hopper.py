@@ -8,6 +8,9 @@ import torch
 
 import lowprec
 from lowprec.backends.nvidia.hopper import tiles
+from lowprec.backends.portable.replay import Replay
+from lowprec.dispatch import is_fused
+from lowprec.envconfig import state
 from lowprec.ops import products
 from lowprec.platform import parse_target, real_target
 from tests.support import (
@@ -63,18 +66,30 @@ def test_it_is_chosen_at_the_row_counts_where_it_is_fastest(recipe, expected):
         ("fp8_w8a8", {"fp8_dtype": FNUZ}, "must both be"),
         ("fp8_w8a8", {"dtype": FP32}, "output is 16-bit"),
         ("nvfp4_w4a16", {"k": 80}, "not prepared"),
-        ("nvfp4_w4a16", {"dtype": FP32}, "does not fit in 16 bits"),
+        ("nvfp4_w4a16", {"dtype": FP32}, "a is float32"),
     ],
 )
 def test_it_says_what_it_cannot_run(recipe, options, reason):
     assert reason in choice(recipe, 64, **options).rejected["hopper"][0]
 
 
-def test_disabling_triton_keeps_its_quantizer_out_of_a_fused_call():
+@pytest.mark.parametrize(
+    ("flags", "fused"),
+    [
+        ({}, True),
+        ({"lowprec_backend": "quantize=triton"}, True),
+        ({"lowprec_backend": "quantize=reference"}, False),
+        ({"lowprec_disabled_backends": "triton"}, False),
+        ({"lowprec_disabled_backends": "triton", "lowprec_backend": "scaled_mm=hopper"}, False),
+    ],
+)
+def test_it_takes_over_the_quantize_only_where_that_would_be_tritons(flags, fused):
     x, w = gaussian(64, 256), lowprec.quantize(gaussian(256, 256), "fp8_token")
-    with lowprec.testing.pretend("sm_90"), lowprec.override(lowprec_disabled_backends="triton"):
-        rejected = lowprec.explain(lowprec.linear, x, w, activations="fp8_token").rejected
-    assert "LOWPREC_DISABLED_BACKENDS" in rejected["hopper"][0]
+    request = products.activation_request(x, w, None, "fp8_token", None, None)
+    with lowprec.testing.pretend("sm_90") as target, lowprec.override(**flags):
+        assert lowprec.explain(lowprec.linear, x, w, activations="fp8_token").backend == "hopper"
+        problem = products.linear_problem(target, x, request, w, None, BF16)
+        assert is_fused(problem, "hopper", state.current()) == fused
 
 
 def test_a_program_may_still_name_its_own_backend_hopper():
@@ -163,3 +178,17 @@ def test_its_first_call_may_be_captured():
         out = lowprec.scaled_mm(a, w, bias)
     graph.replay()
     assert_rows_close(out, exact_product(a, w, bias))
+
+
+@pytest.mark.gpu
+@on_hopper
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_a_layer_replays_its_launches_even_if_its_first_call_was_captured(recipe):
+    layer = lowprec.nn.Linear.from_linear(torch.nn.Linear(256, 128, device=DEVICE, dtype=BF16), recipe)
+    inputs = [uneven(40, 256) for _ in range(4)]
+    with torch.no_grad(), lowprec.override(lowprec_backend="scaled_mm=hopper"):
+        with torch.cuda.graph(torch.cuda.CUDAGraph()):
+            layer(inputs[0])
+        for x in inputs:
+            assert torch.equal(layer(x), layer.checked_forward(x))
+        assert any(isinstance(each, Replay) for each in state.current().replays.values())

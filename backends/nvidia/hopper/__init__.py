@@ -3,7 +3,6 @@
 Its other modules import Triton and CUDA's bindings, so they are imported when a plan is made and no sooner.
 """
 
-import functools
 import importlib
 
 from lowprec.backends.portable.support import cannot_launch, folds
@@ -18,7 +17,6 @@ _FEW_ROWS = "triton is faster at so few rows"
 _OUTER_SCALED = (Format.FP8_TENSOR, Format.FP8_TOKEN)
 
 
-@functools.cache
 def _cannot_compile() -> list[str]:
     try:
         importlib.import_module("cuda.bindings.nvrtc").nvrtcVersion()
@@ -32,10 +30,8 @@ def _operand_limits(problem: MMProblem) -> list[str]:
     if w.format is Format.NVFP4:
         return unmet(
             (w.layout == PREPARED, "the weight is not prepared for Hopper"),
-            (
-                a.dtype.itemsize <= 2 and (a.format is Format.NVFP4 or not a.group_size),
-                "a does not fit in 16 bits",
-            ),
+            (a.dtype.itemsize <= 2, "a is float32"),
+            (a.format is not Format.FP8_GROUP, "it has no group scales for a beside an NVFP4 weight"),
         )
     in_blocks = (a.format, a.group_size, w.format) == (Format.FP8_GROUP, FP8_BLOCK, Format.FP8_BLOCK)
     return unmet(
@@ -56,7 +52,7 @@ class HopperMM(ScaledMM):
     def why_not(self, problem: MMProblem, settings: Settings) -> list[str]:
         if problem.target.sm != 90:
             return [f"its kernels are for sm_90, not {problem.target.arch}"]
-        needs_triton = problem.quantize or (problem.format is Format.NVFP4 and problem.a.format)
+        needs_triton = problem.format is Format.NVFP4 and problem.a.format
         return (
             cannot_launch(problem.target)
             + _cannot_compile()
@@ -66,7 +62,7 @@ class HopperMM(ScaledMM):
                 (problem.out_dtype.itemsize == 2, "its output is 16-bit"),
                 (
                     not needs_triton or "triton" not in settings.lowprec_disabled_backends,
-                    "triton would make its input, and LOWPREC_DISABLED_BACKENDS names that",
+                    "triton would decode its input, and LOWPREC_DISABLED_BACKENDS names that",
                 ),
             )
         )

@@ -22,9 +22,10 @@ struct alignas(1024) Stage {
   uint2 scales[BANDS][FRAGMENTS][WARP / 4];
 };
 using Nvfp4Block = Block<Stage, 4>;
-using Share = Registers<SUMS + 56>;
+constexpr int REGISTERS_FOR_TWO = SUMS + 56;
+using Share = Registers<REGISTERS_FOR_TWO>;
 // With no registers for two fragments, a warpgroup waits for its products and the others fill the gap.
-constexpr int PENDING = SUMS + 56 <= Share::MULTIPLYING;
+constexpr int PENDING = REGISTERS_FOR_TWO <= Share::MULTIPLYING ? 1 : 0;
 
 // Two E4M3 scales, each times the power of two that `decode_pair` needs.
 INLINE u32 decode_scales(u16 pair) {

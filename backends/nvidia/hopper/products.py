@@ -109,6 +109,7 @@ class Product:
     def __call__(
         self, a: Activations, w: QuantizedTensor, bias: torch.Tensor | None, out: torch.Tensor | None = None
     ) -> torch.Tensor:
+        """An `out` is dense and fresh: only a batched product is given a caller's."""
         tile, values, n = self._tile, aligned_rows(a.values), self._problem.n
         m, (matrices, operands) = len(values), self._operands(a, w)
         out = values.new_empty((m, n), dtype=self._problem.out_dtype) if out is None else out
