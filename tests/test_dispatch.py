@@ -174,7 +174,7 @@ def test_hopper_prefers_ours_for_few_rows_and_torch_to_reference():
     with pretend("sm_90"):
         choice = lowprec.explain(lowprec.linear, X[:4], w, activations="fp8_token")
         assert (choice.backend, choice.rejected["torch"]) == ("triton", ["triton is faster at so few rows"])
-        with lowprec.override(lowprec_disabled_backends=["triton"]):
+        with lowprec.override(lowprec_disabled_backends=["triton", "hopper"]):
             assert lowprec.explain(lowprec.linear, X[:4], w, activations="fp8_token").backend == "torch"
 
 

@@ -42,7 +42,7 @@ def _linear(x: torch.Tensor, w: QuantizedTensor, bias: Any, **options: Any) -> l
     return (
         [product]
         if is_fused(product, choose(product, snapshot).backend, snapshot)
-        else [product.quantize, product.unfused]
+        else [product.quantize, product]
     )
 
 
