@@ -70,8 +70,8 @@ def current() -> Snapshot:
 def forget_plans() -> None:
     """Make every call choose its backend again, and look for vendor packages again."""
     global _base
-    importlib.invalidate_caches()
     with _lock:
+        importlib.invalidate_caches()
         if _base is not None:
             _base = Snapshot(_base.settings)
 
@@ -87,8 +87,8 @@ def reload() -> dict[str, tuple[Any, Any]]:
     A bad value raises and leaves everything as it was.
     """
     global _base
-    importlib.invalidate_caches()
     with _lock:
+        importlib.invalidate_caches()
         old = _base.settings if _base else Settings.model_construct()
         _base = Snapshot(_accepted(from_environment()))
         return {name: (getattr(old, name), new) for name, new in _base.settings if getattr(old, name) != new}

@@ -1,3 +1,4 @@
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -155,3 +156,22 @@ def test_threads_keep_their_own_overrides_while_others_reload():
     with ThreadPoolExecutor(workers) as pool:
         list(pool.map(work, range(workers)))
     assert lowprec.settings().model_dump() == DEFAULTS
+
+
+def test_threads_may_reload_while_python_remembers_missing_folders(monkeypatch):
+    """Forgetting those is not safe in two threads at once."""
+
+    def work(index):
+        for turn in range(50):
+            sys.path_importer_cache.update({f"missing-{index}-{turn}-{at}": None for at in range(200)})
+            lowprec.reload()
+
+    monkeypatch.setattr(sys, "path_importer_cache", dict(sys.path_importer_cache))
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-6)
+    try:
+        with ThreadPoolExecutor(4) as pool:
+            list(pool.map(work, range(4)))
+    finally:
+        sys.setswitchinterval(interval)
+    assert not any(name.startswith("missing-") for name in sys.path_importer_cache)
