@@ -17,7 +17,7 @@ import sys
 import tempfile
 import time
 from collections import defaultdict
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from unittest import mock
 
@@ -113,11 +113,22 @@ def launches(target):
             yield names
 
 
+@contextmanager
+def without_cublas():
+    """racecheck itself crashes in cuBLAS's kernels, so the product after a widened weight runs on the CPU."""
+
+    def on_cpu(product):
+        return lambda *operands, out: out.copy_(product(*(each.cpu().float() for each in operands)))
+
+    with mock.patch.multiple(torch, mm=on_cpu(torch.mm), addmm=on_cpu(torch.addmm)):
+        yield
+
+
 def run_shard(path, device):
     """Fresh memory is not poisoned here: that would write it, and blind initcheck."""
     target, failures = real_target(device), []
     cases = {case.name: case for case in selection.chosen_cases(target, [], [])}
-    with launches(target) as launched:
+    with launches(target) as launched, without_cublas() if "racecheck" in path.name else nullcontext():
         for backend, name in json.loads(path.read_text()):
             print(f"{_CASE}{backend} {name}", flush=True)
             outcome = trial.run(trial.Trial(backend, cases[name]), device)

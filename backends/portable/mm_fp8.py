@@ -105,6 +105,8 @@ def _mm_fp8_kernel(
             starts += tl.arange(0, SLICES) * DEPTH
         if A_GROUP is None and W_GROUP is None:
             sums = mm_steps.add_fp8_product(weights, inputs, sums, A_FNUZ, W_FNUZ, SM)
+            if not weights.dtype.is_fp8():
+                mm_steps.finish_step(SLICES, SM)
         else:
             part = mm_steps.add_fp8_product(weights, inputs, tl.zeros_like(sums), A_FNUZ, W_FNUZ, SM)
             scales = 1.0

@@ -91,6 +91,7 @@ def _mm_nvfp4_kernel(
         if IN_FOURS:
             inputs = in_fours(inputs)
         sums = mm_steps.add_product(weights, mm_steps.as_right_operand(inputs, SLICES), sums)
+        mm_steps.finish_step(SLICES, SM)
     mm_steps.store_result(sums, a_outer, w_outer, bias, out, out_stride, tokens, channels, m, n)
 
 

@@ -83,6 +83,16 @@ def as_right_operand(a: tl.tensor, SLICES: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def finish_step(SLICES: tl.constexpr, SM: tl.constexpr) -> None:
+    """Wait for Hopper's matrix unit to read the weights that were decoded into registers.
+
+    Triton lets it run on into the next step, which reuses those registers. Now and then that spoils a sum.
+    """
+    if SM == 90 and SLICES == 1:
+        tl.inline_asm_elementwise("wgmma.wait_group.sync.aligned 0; // $0", "=r", [], tl.int32, False, 1)
+
+
+@triton.jit
 def _dot_16(w: tl.tensor, a: tl.tensor, sums: tl.tensor) -> tl.tensor:
     if INTERPRETED:  # it multiplies the bits of bfloat16
         w, a = widen(w), widen(a)

@@ -11,6 +11,7 @@ from lowprec.ops.products import mm_problem
 from lowprec.platform import parse_target
 from tests.nvidia.test_hopper import H100, RECIPES
 from tests.support import BF16, FP16, gaussian, needs_nvrtc, operands
+from tests.targets.hazards import disassemble, overwritten_operands
 
 pytestmark = [pytest.mark.nvidia, needs_nvrtc]
 PROBE = ("probe.cu", {"CLUSTER": 2})
@@ -25,9 +26,7 @@ def compiler(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("recipe", RECIPES)
 @pytest.mark.parametrize(("rows", "n"), [(16, 4096), (64, 28672), (256, 4096), (256, 6144), (4096, 4096)])
-def test_products_compile_to_overlapping_matrix_instructions(recipe, rows, n, compiler, tmp_path):
-    from triton import knobs
-
+def test_products_compile_to_overlapping_matrix_instructions(recipe, rows, n, compiler):
     from lowprec.backends.nvidia.hopper.products import specialized
 
     dtype = FP16 if rows == 64 else BF16
@@ -35,8 +34,8 @@ def test_products_compile_to_overlapping_matrix_instructions(recipe, rows, n, co
     problem = mm_problem(parse_target("sm_90"), a, w, None, dtype)._replace(row_bucket=rows, n=n, k=4096)
     tile = choose_tile(problem, H100)
     code, report = compiler.compile_source(*specialized(problem, tile))
-    (tmp_path / "code").write_bytes(code)
-    assembly = subprocess.check_output([knobs.nvidia.nvdisasm.path, tmp_path / "code"], text=True)
+    assembly = disassemble(code)
+    assert overwritten_operands(assembly) == []
     assert ("HGMMA" if "nvfp4" in recipe else "QGMMA") in assembly and "serialized" not in report
     # A warpgroup would wait for ever for registers that the block did not start with.
     threads = 128 * (tile.down * tile.across * tile.slices + 1)

@@ -21,6 +21,7 @@ from lowprec.ops import attention, decoding, products, quantization
 from lowprec.recipes import RECIPES
 from lowprec.tensor import rearranged
 from tests.support import prepared
+from tests.targets.hazards import disassemble, overwritten_operands
 
 INSTRUCTIONS = re.compile(
     r"\b(?:wgmma\.mma_async|mma\.sync|tcgen05\.mma|v_mfma|v_wmma|cvt\.rn\.satfinite)[\w.:]*"
@@ -155,7 +156,15 @@ def main(arch):
                 assert getattr(kernel.metadata, "launch_pdl", False) == bool(
                     first and first[0] != ".global"
                 ), name
-            report[name] = {"shared": shared, "instructions": sorted(set(INSTRUCTIONS.findall(code)))}
+            assemblies = [
+                disassemble(kernel.asm["cubin"]) for kernel in kernels if "wgmma" in kernel.asm.get("ptx", "")
+            ]
+            hazards = [each for assembly in assemblies for each in overwritten_operands(assembly)]
+            report[name] = {
+                "shared": shared,
+                "hazards": hazards,
+                "instructions": sorted(set(INSTRUCTIONS.findall(code))),
+            }
             kernels.clear()
     print(json.dumps(report, indent=1))
 

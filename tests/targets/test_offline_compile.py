@@ -45,6 +45,7 @@ def test_kernels_compile_to_the_right_instructions_and_fit(arch):
     assert result.returncode == 0, result.stderr[-3000:]
     report, (shared_memory, wide, narrow) = json.loads(result.stdout), TARGETS[arch]
     assert {name: case["shared"] for name, case in report.items() if case["shared"] > shared_memory} == {}
+    assert {name: case["hazards"] for name, case in report.items() if case["hazards"]} == {}
     if arch == "sm_121" and triton_version() < (3, 8):
         narrow += f"|{MMA_16}"  # 3.6 does not know that this chip has an FP8 unit, and widens exactly
     for name, case in report.items():
