@@ -15,8 +15,9 @@ test-without-triton: $(VENV)/installed
 		$(BIN)/python .ci/borrow.py "$$scratch" triton flashinfer && \
 		"$$scratch/venv/bin/python" -m pytest -n auto
 
+# The interpreter of that torch's Triton fails on a later NumPy.
 test-oldest:
-	$(MAKE) test VENV=$(VENV)/oldest TORCH='"torch==2.11.*"'
+	$(MAKE) test VENV=$(VENV)/oldest TORCH='"torch==2.11.*" "numpy<2.4"'
 
 test-installs: $(VENV)/installed
 	$(BIN)/python .ci/check_installs.py
