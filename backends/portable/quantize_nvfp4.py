@@ -81,10 +81,9 @@ def plan(problem: QuantizeProblem) -> QuantizePlan:
     k, layout, target = problem.k, problem.result.layout or LINEAR, problem.target
     blocks = k // NVFP4_BLOCK
     columns = max(tile_columns(k, _WIDEST_TILE * NVFP4_BLOCK) // NVFP4_BLOCK, SCALE_TILE_COLUMNS)
-    # Four blocks a thread hide the scattered stores of tiled scales. A gated block has the registers for one.
-    tile_blocks, threads = (
-        (_WIDEST_TILE, _WIDEST_TILE) if problem.gated else (2 * _WIDEST_TILE, _WIDEST_TILE // 2)
-    )
+    # More blocks a thread hide the scattered stores of tiled scales, where there are registers for them.
+    threads = _WIDEST_TILE if problem.gated else _WIDEST_TILE // 2
+    tile_blocks = _WIDEST_TILE if problem.gated or problem.searches else 2 * _WIDEST_TILE
     tile_rows, converts = tile_blocks // columns, bool(sm_of(target)) and target.has_fp4_unit
 
     def run(x: torch.Tensor, given: torch.Tensor | None) -> QuantizedTensor:
