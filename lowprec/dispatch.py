@@ -34,9 +34,19 @@ def is_built_in(name: str | None) -> bool:
     return name in BACKENDS and _table[name] is BACKENDS[name]
 
 
+def _rank(users: dict[str, Backend]) -> None:
+    """Users' backends go first, and hide a built-in one of the same name."""
+    global _table
+    _table = users | {name: backend for name, backend in BACKENDS.items() if name not in users}
+    state.forget_plans()
+
+
+def _users(without: str) -> dict[str, Backend]:
+    return {name: backend for name, backend in _table.items() if name != without and not is_built_in(name)}
+
+
 def register_backend(name: str, *implementations: Implementation[Any, Any]) -> Callable[[], None]:
     """Add a backend, ranked above all others, and return a function that removes it again."""
-    global _table
     if not isinstance(name, str) or not BACKEND_NAME.fullmatch(name) or name == AUTO:
         raise ArgumentError(f"{name!r} cannot name a backend: use lower-case letters, digits, - and _.")
     if name in _table and not (name in _REPLACEABLE and is_built_in(name)):
@@ -47,19 +57,8 @@ def register_backend(name: str, *implementations: Implementation[Any, Any]) -> C
             f"Backend {name!r} needs one Quantizer, ScaledMM or PagedAttention, or one of each, not "
             f"{implementations!r}."
         )
-    added = Backend(implementations)
-    _table = {name: added} | {other: backend for other, backend in _table.items() if other != name}
-    state.forget_plans()
-
-    def remove() -> None:
-        global _table
-        users = {
-            other: backend for other, backend in _table.items() if other != name and not is_built_in(other)
-        }
-        _table = users | {other: backend for other, backend in BACKENDS.items() if other not in users}
-        state.forget_plans()
-
-    return remove
+    _rank({name: Backend(implementations)} | _users(without=name))
+    return lambda: _rank(_users(without=name))
 
 
 def _unknown_backend(variable: str, name: str) -> str:
@@ -101,17 +100,15 @@ def _as_asked(backend: Backend, problem: Problem, snapshot: state.Snapshot) -> P
     """A product with its quantize if `backend` fuses the two, unless the user chose the quantizer."""
     if not isinstance(problem, MMProblem) or problem.quantize is None:
         return problem
-    if backend.fuses(problem):
-        if backend.quantizes_with:
-            return (
-                problem
-                if choose(problem.quantize, snapshot).backend == backend.quantizes_with
-                else problem.unfused
-            )
-        forced = _forced(problem.quantize, snapshot.settings)
-        if _table[forced] is backend if forced else is_built_in(choose(problem.quantize, snapshot).backend):
-            return problem
-    return problem.unfused
+    if not backend.fuses(problem):
+        return problem.unfused
+    if backend.quantizes_with:
+        fuses = choose(problem.quantize, snapshot).backend == backend.quantizes_with
+    elif forced := _forced(problem.quantize, snapshot.settings):
+        fuses = _table[forced] is backend
+    else:
+        fuses = is_built_in(choose(problem.quantize, snapshot).backend)
+    return problem if fuses else problem.unfused
 
 
 def is_fused(problem: MMProblem, name: str | None, snapshot: state.Snapshot) -> bool:

@@ -9,7 +9,8 @@ import torch
 from torch.utils import _pytree as pytree
 
 from lowprec import ops
-from lowprec.backends import BACKENDS, REFERENCE
+from lowprec.backends import REFERENCE
+from lowprec.dispatch import is_built_in
 from lowprec.envconfig import state
 from lowprec.errors import UnsupportedError
 from lowprec.interfaces import ScaledMM
@@ -55,7 +56,7 @@ def fresh_memory_poisoned() -> Iterator[None]:
 def _flags(trial: Trial) -> dict[str, Any]:
     """The quantize before a product is left to auto, which lets a backend fuse it, among exact quantizers."""
     operation = ScaledMM.operation if trial.case.function is ops.linear else trial.case.operation
-    inexact = [name for name in backend_names() if name not in BACKENDS or not budget_of(name).exact]
+    inexact = [name for name in backend_names() if not is_built_in(name) or not budget_of(name).exact]
     disabled = {*inexact, *state.settings().lowprec_disabled_backends} - {REFERENCE}
     forced = f"{operation}={trial.backend}"
     return {"lowprec_backend": forced, "lowprec_disabled_backends": disabled, **trial.case.flags}
