@@ -159,6 +159,11 @@ def row_bucket(rows: int) -> int:
     return min(next_power_of_2(max(rows, 1)), _LARGEST_BUCKET)
 
 
+def in_last_bucket(rows: int) -> bool:
+    """That bucket has no largest row count."""
+    return row_bucket(rows) == _LARGEST_BUCKET
+
+
 Problem = QuantizeProblem | DequantizeProblem | MMProblem | WriteKVProblem | AttentionProblem
 QuantizePlan = Callable[[torch.Tensor, torch.Tensor | None], QuantizedTensor]
 DequantizePlan = Callable[[QuantizedTensor], torch.Tensor]

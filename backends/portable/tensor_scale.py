@@ -15,7 +15,7 @@ from lowprec.formats import (
     ceil_div,
     next_power_of_2,
 )
-from lowprec.interfaces import QuantizeProblem, row_bucket
+from lowprec.interfaces import QuantizeProblem, in_last_bucket, row_bucket
 
 _TILE = 4096
 # As many as run at once, so that they sweep the tensor together.
@@ -73,12 +73,9 @@ def tensor_scale(x: torch.Tensor, problem: QuantizeProblem) -> torch.Tensor:
     tiles = ceil_div(m, _TILE // columns) * ceil_div(k, columns)
     # The launches depend on the bucket alone, so that a new row count in it compiles nothing.
     bucket_tiles = ceil_div(row_bucket(m), _TILE // columns) * ceil_div(k, columns)
-    most, in_last_bucket = (
-        _PROGRAMS_PER_PROCESSOR * problem.target.processors,
-        row_bucket(m) == row_bucket(2 * m),
-    )
-    final = bucket_tiles <= _TILES_FOR_ONE_PROGRAM and not in_last_bucket
-    programs = 1 if final else most if in_last_bucket else min(bucket_tiles, most)
+    most, unbounded = _PROGRAMS_PER_PROCESSOR * problem.target.processors, in_last_bucket(m)
+    final = bucket_tiles <= _TILES_FOR_ONE_PROGRAM and not unbounded
+    programs = 1 if final else most if unbounded else min(bucket_tiles, most)
     out = x.new_empty(programs, dtype=torch.float32)
     launch(
         _amax_kernel,

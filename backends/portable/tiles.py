@@ -7,7 +7,7 @@ import math
 from typing import NamedTuple
 
 from lowprec.formats import NVFP4_BLOCK, Format, ceil_div
-from lowprec.interfaces import MMProblem, row_bucket
+from lowprec.interfaces import MMProblem, in_last_bucket
 from lowprec.layouts import PREPARED
 
 SHALLOWEST_TILE = 32
@@ -43,8 +43,8 @@ def _sliced(problem: MMProblem, depth: int) -> Tile:
 
 def _split(problem: MMProblem, tile: Tile, resident: int) -> Tile:
     """Split K for as long as all the programs run at once, `resident` on each processor."""
-    # The last bucket has no largest row count, and the parts are indexed in 32 bits.
-    if problem.batched or problem.row_bucket == row_bucket(2 * problem.row_bucket):
+    # The parts are indexed in 32 bits, which the last bucket could pass.
+    if problem.batched or in_last_bucket(problem.row_bucket):
         return tile
     room = resident * problem.target.processors // _count(problem, tile.tokens, tile.channels)
     limit = max(min(room, problem.k // (_FEWEST_STEPS * tile.depth), _MOST_SPLITS), 1)

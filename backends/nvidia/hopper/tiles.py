@@ -87,28 +87,18 @@ def candidates(nvfp4: bool, rows: int) -> Iterator[Tile]:
 
 
 def _microseconds(problem: MMProblem, tile: Tile, at_once: int) -> float:
-    m, area, blocks = (
-        problem.row_bucket,
-        tile.tokens * tile.channels,
-        tile.blocks(problem.row_bucket, problem.n),
-    )
+    m, area = problem.row_bucket, tile.tokens * tile.channels
+    token_bytes, weight_bytes = DEPTH * tile.tokens, float(DEPTH * tile.channels)
     if problem.format is Format.NVFP4:
-        token_bytes, weight_bytes = 2 * DEPTH * tile.tokens, (0.5 + 1 / NVFP4_BLOCK) * DEPTH * tile.channels
+        token_bytes, weight_bytes = 2 * token_bytes, (0.5 + 1 / NVFP4_BLOCK) * weight_bytes
         arithmetic = 0.065 + 2.7e-5 * area + 1.3e-3 * tile.channels
     else:
-        token_bytes, weight_bytes, rows = (
-            DEPTH * tile.tokens,
-            DEPTH * tile.channels,
-            max(tile.tokens, _UNIT_ROWS),
-        )
+        rows = max(tile.tokens, _UNIT_ROWS)
         arithmetic = 0.014 + 2e-5 * rows * tile.channels + 1.4e-4 * rows * tile.across
+    blocks = tile.blocks(m, problem.n)
     waves = ceil_div(blocks, at_once)
-    cache = (
-        blocks
-        / waves
-        * (token_bytes / tile.token_sharers + weight_bytes / tile.weight_sharers)
-        * _PER_CACHE_BYTE
-    )
+    loaded = token_bytes / tile.token_sharers + weight_bytes / tile.weight_sharers
+    cache = blocks / waves * loaded * _PER_CACHE_BYTE
     memory = blocks / waves * weight_bytes / ceil_div(m, tile.tokens) * _PER_MEMORY_BYTE
     loader = _PER_SHARER * tile.token_sharers * tile.weight_sharers
     # The slowest sets the pace, and one that comes close slows it further.
