@@ -123,3 +123,15 @@ class Sevens(lowprec.ScaledMM):
 
 def triton_version():
     return tuple(int(part) for part in importlib.import_module("triton").__version__.split(".")[:2])
+
+
+def assert_a_thousand_queued_calls_equal_synchronised_ones(call, width):
+    """On a side stream, with two inputs in turn."""
+    inputs, side = [uneven(16, width), 50 * uneven(16, width)], torch.cuda.Stream()
+    expected = [call(x).cpu() for x in inputs]
+    with torch.cuda.stream(side):
+        # The host queues far ahead while this runs.
+        torch.cuda._sleep(500_000_000)
+        results = [call(inputs[index % 2]) for index in range(1000)]
+    side.synchronize()
+    assert torch.equal(torch.stack(results).cpu(), torch.stack(expected * 500))

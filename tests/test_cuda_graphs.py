@@ -5,7 +5,15 @@ import torch
 
 import lowprec
 from lowprec.platform import real_target
-from tests.support import BF16, DEVICE, assert_same_bytes, every_format, every_recipe, uneven
+from tests.support import (
+    BF16,
+    DEVICE,
+    assert_a_thousand_queued_calls_equal_synchronised_ones,
+    assert_same_bytes,
+    every_format,
+    every_recipe,
+    uneven,
+)
 
 pytestmark = pytest.mark.gpu
 
@@ -68,14 +76,7 @@ def test_no_call_waits_for_the_gpu(recipe):
 @pytest.mark.nvidia
 @pytest.mark.parametrize("recipe", ["nvfp4_w4a4", "fp8_w8a8"])
 def test_a_thousand_calls_back_to_back_on_a_side_stream_equal_synchronised_ones(recipe):
-    model, inputs, side = layer(recipe), [uneven(16, 1024), 50 * uneven(16, 1024)], torch.cuda.Stream()
-    expected = [model(x).cpu() for x in inputs]
-    with torch.cuda.stream(side):
-        # The host queues far ahead while this runs.
-        torch.cuda._sleep(500_000_000)
-        results = [model(inputs[index % 2]) for index in range(1000)]
-    side.synchronize()
-    assert torch.equal(torch.stack(results).cpu(), torch.stack(expected * 500))
+    assert_a_thousand_queued_calls_equal_synchronised_ones(layer(recipe), 1024)
 
 
 @every_recipe

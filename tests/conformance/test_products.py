@@ -17,6 +17,7 @@ from tests.support import (
     FP16,
     FP32,
     NAN,
+    assert_a_thousand_queued_calls_equal_synchronised_ones,
     assert_rows_close,
     assert_same_values,
     every_byte,
@@ -381,13 +382,6 @@ def test_a_thousand_quantizes_and_products_on_a_side_stream_equal_synchronised_o
     def pair(x):
         return lowprec.scaled_mm(lowprec.quantize(x, a.format), w)
 
-    inputs, side = [uneven(16, 384), 50 * uneven(16, 384)], torch.cuda.Stream()
-    a, w = operands(recipe, inputs[0], uneven(128, 384))
+    a, w = operands(recipe, uneven(16, 384), uneven(128, 384))
     with lowprec.override(lowprec_backend=f"scaled_mm={multiplier}"):
-        expected = [pair(x).cpu() for x in inputs]
-        with torch.cuda.stream(side):
-            # The host queues far ahead while this runs.
-            torch.cuda._sleep(200_000_000)
-            results = [pair(inputs[index % 2]) for index in range(1000)]
-    side.synchronize()
-    assert torch.equal(torch.stack(results).cpu(), torch.stack(expected * 500))
+        assert_a_thousand_queued_calls_equal_synchronised_ones(pair, 384)
