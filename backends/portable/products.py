@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from lowprec.backends.portable import mm_fp4, mm_fp8, mm_nvfp4
+from lowprec.backends.portable import mm_fp4, mm_fp8, mm_nvfp4, quantize_fp8
 from lowprec.backends.portable.dequantize_fp8 import widen_codes
 from lowprec.backends.portable.dequantize_nvfp4 import unpack
 from lowprec.backends.portable.operands import Activations
@@ -43,6 +43,17 @@ def activation_reader(problem: MMProblem) -> tuple[Operand, Callable[[Any], Acti
     return Operand(None, torch.float32), lambda q: Activations(widen_codes(q, torch.float32, target))
 
 
+def plan_around(multiply: Callable[..., torch.Tensor], problem: MMProblem) -> MMPlan | FusedPlan:
+    """For a kernel that takes Activations. A quantize that it takes over gets a launch of its own."""
+    (_, read), quantize = activation_reader(problem), problem.quantize
+    if quantize is None:
+        return lambda a, w, bias: multiply(read(a), w, bias)
+    if quantize.format is Format.NVFP4:
+        return lambda x, given, *rest: multiply(round_activations(x, given, quantize), *rest)
+    encode = quantize_fp8.plan(quantize, releases=True)
+    return lambda x, given, *rest: multiply(read(encode(x, given)), *rest)
+
+
 def _folded(a: Any, w: QuantizedTensor, bias: torch.Tensor | None, target: Target) -> torch.Tensor:
     if w.format is Format.NVFP4:
         weights = unpack(w, torch.bfloat16, target, w.global_scale)
@@ -58,12 +69,10 @@ def plan(problem: MMProblem) -> MMPlan | FusedPlan:
         return mm_fp4.plan(problem)
     if folds(problem):
         return partial(_folded, target=problem.target)
-    operand, read = activation_reader(problem)
-    tile, quantize = choose_tile(problem._replace(a=operand)), problem.quantize
-    multiply = partial((mm_nvfp4 if problem.format is Format.NVFP4 else mm_fp8).multiply, problem, tile)
-    if quantize is None:
-        return lambda a, w, bias: multiply(read(a), w, bias)
-    if quantize.format is Format.NVFP4:
-        return lambda x, given, *rest: multiply(round_activations(x, given, quantize), *rest)
+    operand, quantize = activation_reader(problem)[0], problem.quantize
+    kernel = mm_nvfp4 if problem.format is Format.NVFP4 else mm_fp8
+    multiply = partial(kernel.multiply, problem, choose_tile(problem._replace(a=operand)))
+    if quantize is None or quantize.format is Format.NVFP4:
+        return plan_around(multiply, problem)
     floats = partial(Activations, group_size=operand.group_size, quantize_to=operand.dtype)
     return lambda x, given, *rest: multiply(floats(x), *rest)

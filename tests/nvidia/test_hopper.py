@@ -1,13 +1,14 @@
 """The `hopper` backend: when it is chosen, and that each of its tiles gives the product."""
 
 import itertools
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
 import lowprec
-from lowprec.backends.nvidia.hopper import tiles
+from lowprec.backends.nvidia.hopper import drawbacks, tiles
 from lowprec.backends.portable.replay import Replay
 from lowprec.dispatch import is_fused
 from lowprec.envconfig import state
@@ -16,6 +17,7 @@ from lowprec.platform import parse_target, real_target
 from tests.support import (
     BF16,
     DEVICE,
+    FN,
     FNUZ,
     FP16,
     FP32,
@@ -32,7 +34,8 @@ pytestmark = [pytest.mark.nvidia, needs_nvrtc]
 on_hopper = pytest.mark.skipif(
     DEVICE == "cpu" or real_target(torch.device(DEVICE, 0)).sm != 90, reason="needs a Hopper GPU"
 )
-RECIPES = ("fp8_w8a8", "fp8_w8a8_block", "nvfp4_w4a16")
+RECIPES = ("fp8_w8a8", "fp8_w8a8_block", "fp8_w8a16", "nvfp4_w4a16")
+SOURCES = {"nvfp4_w4a16": tiles.Source.NVFP4, "fp8_w8a16": tiles.Source.FP8_WEIGHTS}
 H100 = {1: 132, 2: 132, 3: 117, 4: 120}
 
 
@@ -45,16 +48,37 @@ def choice(recipe, m, n=256, k=256, target="sm_90", dtype=BF16, **options):
 @pytest.mark.parametrize(
     ("recipe", "expected"),
     [
-        ("nvfp4_w4a16", ["triton", "triton", "hopper", "hopper", "hopper", "triton"]),
+        ("nvfp4_w4a16", ["triton", "triton", "hopper", "hopper", "hopper", "hopper"]),
         ("nvfp4_w4a4", ["triton", "triton", "hopper", "hopper", "hopper", "hopper"]),
         ("fp8_w8a8", ["triton", "hopper", "hopper", "hopper", "hopper", "torch"]),
         ("fp8_w8a8_block", ["triton", "hopper", "hopper", "hopper", "torch", "torch"]),
         ("fp8_w8a8_tensor", ["triton", "hopper", "hopper", "hopper", "torch", "torch"]),
-        ("fp8_w8a16", ["triton"] * 6),
+        ("fp8_w8a16", ["triton", "triton", "hopper", "hopper", "hopper", "triton"]),
     ],
 )
 def test_it_is_chosen_at_the_row_counts_where_it_is_fastest(recipe, expected):
     assert [choice(recipe, m).backend for m in (4, 8, 32, 256, 512, 4096)] == expected
+
+
+@pytest.mark.parametrize(
+    ("rows", "n", "k", "yields"),
+    [
+        (256, 8192, 28672, True),
+        (128, 16384, 28672, False),
+        (256, 3584, 18944, False),
+        (256, 8192, 8192, False),
+    ],
+)
+def test_it_leaves_a_long_fp8_product_to_torch_if_that_fills_the_chip(rows, n, k, yields):
+    a, w = operands("fp8_w8a8_block", gaussian(1, 128), gaussian(128, 128))
+    problem = products.mm_problem(parse_target("sm_90"), a, w, None, BF16)._replace(row_bucket=rows, n=n, k=k)
+    assert bool(drawbacks(problem, lowprec.settings())) == yields
+
+
+def test_it_keeps_many_rows_that_torch_cannot_take():
+    assert choice("fp8_w8a8_block", 512, n=136).backend == "hopper"
+    with lowprec.override(lowprec_disabled_backends="torch"):
+        assert choice("fp8_w8a8_block", 512).backend == "hopper"
 
 
 @pytest.mark.parametrize(
@@ -63,7 +87,9 @@ def test_it_is_chosen_at_the_row_counts_where_it_is_fastest(recipe, expected):
         ("fp8_w8a8", {"target": "sm_100"}, "not sm_100"),
         ("fp8_w8a8", {"n": 130}, "multiple of 4"),
         ("fp8_w8a8", {"k": 136}, "K of 16"),
-        ("fp8_w8a8", {"fp8_dtype": FNUZ}, "must both be"),
+        ("fp8_w8a8", {"fp8_dtype": FNUZ}, "codes must be"),
+        ("fp8_w8a16", {"fp8_dtype": FNUZ}, "codes must be"),
+        ("fp8_w8a16", {"dtype": FP32}, "a is float32"),
         ("fp8_w8a8", {"dtype": FP32}, "output is 16-bit"),
         ("nvfp4_w4a16", {"k": 80}, "not prepared"),
         ("nvfp4_w4a16", {"dtype": FP32}, "a is float32"),
@@ -117,10 +143,12 @@ def test_a_tile_never_needs_a_cluster_that_the_device_cannot_hold(recipe):
 
 
 def sampled_tiles(recipe):
-    """Every shape of block, with the kinds of cluster in turn."""
-    every = {tile for rows in (16, 32, 512) for tile in tiles.candidates(recipe == "nvfp4_w4a16", rows)}
-    shapes = [list(group) for _, group in itertools.groupby(sorted(every), lambda tile: tile[:5])]
-    return [group[(turn + len(recipe)) % len(group)] for turn, group in enumerate(shapes)]
+    """Every shape of block and way out, with the kinds of cluster in turn."""
+    source = SOURCES.get(recipe, tiles.Source.FP8)
+    shapes = defaultdict(list)
+    for tile in sorted({tile for rows in (16, 32, 512) for tile in tiles.candidates(source, rows)}):
+        shapes[tile[:5], tile.persists].append(tile)
+    return [group[(turn + len(recipe)) % len(group)] for turn, group in enumerate(shapes.values())]
 
 
 @pytest.mark.gpu
@@ -130,9 +158,13 @@ def sampled_tiles(recipe):
 )
 def test_every_tile_gives_the_product_of_ragged_shapes(recipe, tile, monkeypatch):
     monkeypatch.setattr("lowprec.backends.nvidia.hopper.products.choose_tile", lambda *_: tile)
-    dtype = FP16 if tile.channels % 64 else BF16
+    # With room for two clusters, a block that persists takes several turns, and not all take as many.
+    room = {tile.cluster: 2 * tile.cluster}
+    monkeypatch.setattr("lowprec.backends.nvidia.hopper.products._blocks_at_once", lambda _: room)
+    dtype = FP16 if tile.channels % 64 or tile.across == 3 else BF16
     # The first goes round the ring and crosses the bands of scales. The last leaves splits with no step.
-    for m, n, k in ((2 * tile.tokens + 3, 1040, 4160), (4 * tile.tokens, 272, 320), (1, 16, 64)):
+    shapes = ((2 * tile.tokens + 3, 1040, 4160), (4 * tile.tokens, 272, 320), (600, 2064, 64), (1, 16, 64))
+    for m, n, k in shapes:
         (a, w), bias = operands(recipe, uneven(m, k, dtype=dtype) / 8, uneven(n, k) / 8), gaussian(n)
         with lowprec.override(lowprec_backend="scaled_mm=hopper"):
             out = lowprec.scaled_mm(a, w, bias)
@@ -144,9 +176,25 @@ def test_every_tile_gives_the_product_of_ragged_shapes(recipe, tile, monkeypatch
 @on_hopper
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_the_last_band_of_tokens_may_be_short(recipe):
-    a, w = operands(recipe, uneven(4500, 256), uneven(784, 256))
+    a, w = operands(recipe, uneven(4500, 256), uneven(1808, 256))
     with lowprec.override(lowprec_backend="scaled_mm=hopper"):
         assert_rows_close(lowprec.scaled_mm(a, w), exact_product(a, w))
+
+
+@pytest.mark.gpu
+@on_hopper
+@pytest.mark.parametrize("dtype", [BF16, FP16])
+def test_every_fp8_code_of_a_weight_is_decoded_exactly(dtype):
+    codes = torch.arange(256, device=DEVICE).to(torch.uint8).view(FN)
+    is_nan = codes.float().isnan()
+    # Each code comes to each column. The two NaNs get a row each, which they spoil.
+    finite = codes.view(torch.uint8).masked_fill(is_nan, 0)
+    data = torch.stack([finite.roll(row) for row in range(260)])
+    data[-2:, 77] = codes.view(torch.uint8)[is_nan]
+    w = lowprec.QuantizedTensor.from_parts(data.view(FN), torch.ones(1, device=DEVICE), "fp8_tensor")
+    with lowprec.override(lowprec_backend="scaled_mm=hopper"):
+        out = lowprec.scaled_mm(torch.eye(256, device=DEVICE, dtype=dtype), w).T
+    assert torch.equal(out[:-2], data[:-2].view(FN).to(dtype)) and out[-2:].isnan().all()
 
 
 @pytest.mark.gpu

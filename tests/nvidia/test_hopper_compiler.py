@@ -36,7 +36,7 @@ def test_products_compile_to_overlapping_matrix_instructions(recipe, rows, n, co
     code, report = compiler.compile_source(*specialized(problem, tile))
     assembly = disassemble(code)
     assert overwritten_operands(assembly) == []
-    assert ("HGMMA" if "nvfp4" in recipe else "QGMMA") in assembly and "serialized" not in report
+    assert ("HGMMA" if recipe.endswith("a16") else "QGMMA") in assembly and "serialized" not in report
     # A warpgroup would wait for ever for registers that the block did not start with.
     threads = 128 * (tile.down * tile.across * tile.slices + 1)
     registers = int(re.search(r"Used (\d+) registers", report)[1])

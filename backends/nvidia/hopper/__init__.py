@@ -5,6 +5,7 @@ Its other modules import Triton and CUDA's bindings, so they are imported when a
 
 import importlib
 
+from lowprec.backends.native import TorchMM
 from lowprec.backends.portable.support import cannot_launch, folds
 from lowprec.envconfig.settings import Settings
 from lowprec.formats import FN, FP8_BLOCK, Format
@@ -13,6 +14,8 @@ from lowprec.layouts import LINEAR, PREPARED
 
 NAME = "hopper"
 _LARGE_WEIGHT = 2**26
+_LONG_K = 8192
+_TORCH_TILE = 128 * 128
 _FEW_ROWS = "triton is faster at so few rows"
 _OUTER_SCALED = (Format.FP8_TENSOR, Format.FP8_TOKEN)
 
@@ -30,14 +33,13 @@ def _operand_limits(problem: MMProblem) -> list[str]:
     if w.format is Format.NVFP4:
         return unmet(
             (w.layout == PREPARED, "the weight is not prepared for Hopper"),
-            (a.dtype.itemsize <= 2, "a is float32"),
             (a.format is not Format.FP8_GROUP, "it has no group scales for a beside an NVFP4 weight"),
         )
     in_blocks = (a.format, a.group_size, w.format) == (Format.FP8_GROUP, FP8_BLOCK, Format.FP8_BLOCK)
     return unmet(
-        (a.dtype == w.dtype == FN, f"an FP8 weight and its input must both be {FN}"),
+        (w.dtype == FN and (a.dtype == FN or not a.format), f"its FP8 codes must be {FN}"),
         (
-            in_blocks or (a.format in _OUTER_SCALED and w.format in _OUTER_SCALED),
+            in_blocks or (a.format in (None, *_OUTER_SCALED) and w.format in _OUTER_SCALED),
             "its scales span whole rows, or are 1x128 by 128x128",
         ),
         (w.layout == LINEAR, "the weight was prepared for AITER; prepare it again"),
@@ -47,7 +49,7 @@ def _operand_limits(problem: MMProblem) -> list[str]:
 
 
 class HopperMM(ScaledMM):
-    """FP8 by FP8, and 16-bit values by a prepared NVFP4 weight."""
+    """FP8 by FP8, and 16-bit values by an FP8 or a prepared NVFP4 weight."""
 
     def why_not(self, problem: MMProblem, settings: Settings) -> list[str]:
         if problem.target.sm != 90:
@@ -59,6 +61,7 @@ class HopperMM(ScaledMM):
             + _operand_limits(problem)
             + unmet(
                 (not problem.batched, "it has no batched product"),
+                (problem.a.dtype.itemsize <= 2, "a is float32"),
                 (problem.out_dtype.itemsize == 2, "its output is 16-bit"),
                 (
                     not needs_triton or "triton" not in settings.lowprec_disabled_backends,
@@ -73,15 +76,30 @@ class HopperMM(ScaledMM):
         return products.plan(problem)
 
 
+def _against_torch(problem: MMProblem, settings: Settings) -> list[str]:
+    """None where torch is out of the running: the product would fall to Triton, which is slower."""
+    if "torch" in settings.lowprec_disabled_backends or TorchMM().why_not(problem.unfused, settings):
+        return []
+    rows, many = problem.row_bucket, 1024 if Format.FP8_TOKEN in (problem.a.format, problem.format) else 256
+    # Our gain is in starting, ending and filling the chip. Over a long K only the last counts.
+    fills_chip = rows >= 256 and rows * problem.n >= 0.9 * _TORCH_TILE * problem.target.processors
+    return unmet(
+        (rows <= many, "torch is faster at so many rows"),
+        (not fills_chip or problem.k <= _LONG_K, "torch is as fast over so long a K"),
+    )
+
+
 def drawbacks(problem: MMProblem, settings: Settings) -> list[str]:
     """Where another kernel was measured faster."""
     rows = problem.row_bucket
     if problem.format is Format.NVFP4:
         # It starts and ends more slowly than Triton's thin kernels, which a large weight makes up for.
-        few = 8 if problem.n * problem.k > _LARGE_WEIGHT else 16
-        return unmet((rows > few, _FEW_ROWS), (not folds(problem), "triton is faster at so many rows"))
-    many = 1024 if Format.FP8_TOKEN in (problem.a.format, problem.format) else 256
-    return unmet((rows > 4, _FEW_ROWS), (rows <= many, "torch is faster at so many rows"))
+        return unmet((rows > (8 if problem.n * problem.k > _LARGE_WEIGHT else 16), _FEW_ROWS))
+    if problem.a.format is None:
+        return unmet(
+            (rows > 8, _FEW_ROWS), (rows <= 2048 or not folds(problem), "triton is faster at so many rows")
+        )
+    return unmet((rows > 4, _FEW_ROWS)) + _against_torch(problem, settings)
 
 
 def fuses(problem: MMProblem) -> bool:

@@ -3,6 +3,7 @@
 // A block computes TOKENS by CHANNELS results, DEPTH columns a step. One warpgroup loads, and DOWN x ACROSS x
 // SLICES others multiply; slices take the steps in turn. In a cluster, SPLITS blocks each sum a part of K.
 // TOKEN_SHARERS blocks have the same tokens and WEIGHT_SHARERS the same weights; each loads a part for all.
+// If it PERSISTS, a block takes one tile after another, and its ring runs on from each into the next.
 #pragma once
 #include "ptx.cuh"
 
@@ -19,15 +20,17 @@ __host__ __device__ constexpr int larger(int a, int b) { return a < b ? b : a; }
 // The copy engine takes several times as long over rows outside a tensor, so a block avoids them. The tokens
 // are divided evenly, `copied` to a sharer, and the last channels move back by a multiple of `grain`.
 struct Place {
-  int rank, token, tokens, copied, channel, first_own_channel, first_step, steps;
+  int rank, token, tokens, copied, channel, first_own_channel, first_step, steps, later_turns;
 
   // Clusters go down a band of tokens and then across, so those that run together read the same data.
-  INLINE Place(int m, int n, int k, int copied, int grain) : copied(copied) {
+  INLINE Place(int m, int n, int k, int copied, int grain, int turn = 0) : copied(copied) {
     constexpr u32 HEIGHT = TOKENS * WEIGHT_SHARERS, BAND = 2048 / HEIGHT;
     const u32 down = (m - 1) / HEIGHT + 1, across = u32(n - 1) / (CHANNELS * TOKEN_SHARERS) + 1;
-    const u32 cluster = blockIdx.x / CLUSTER, top = down <= BAND ? 0 : cluster / (BAND * across) * BAND;
+    const u32 clusters = gridDim.x / CLUSTER, cluster = turn * clusters + blockIdx.x / CLUSTER;
+    const u32 top = down <= BAND ? 0 : cluster / (BAND * across) * BAND;
     const u32 within = cluster - top * across, height = min(down - top, BAND),
               all_steps = (k - 1) / DEPTH + 1;
+    later_turns = PERSISTS ? (down * across - 1 - cluster) / clusters : 0;
     rank = blockIdx.x % CLUSTER;
     token = ((top + within % height) * WEIGHT_SHARERS + weight_share()) * copied * TOKEN_SHARERS;
     tokens = min(copied * TOKEN_SHARERS, m - token);
@@ -85,7 +88,7 @@ struct Block {
     float sums[SLICES][TOKENS][CHANNELS + PADDING];
   };
   float channel_scales[CHANNELS], bias[CHANNELS], token_scales[TOKENS];
-  Barrier filled[STAGES], emptied[STAGES];
+  Barrier filled[STAGES], emptied[STAGES], outer_filled, outer_emptied;
 
   struct Cursor {
     int stage;
@@ -104,6 +107,8 @@ struct Block {
     if (threadIdx.x < STAGES) {
       block.filled[threadIdx.x].init(loading_threads);
       block.emptied[threadIdx.x].init(4 * DOWN * ACROSS * (RELEASING_LANES + SHARERS - 1));
+      if (threadIdx.x == 0)
+        block.outer_filled.init(SCALE_THREADS), block.outer_emptied.init(MULTIPLYING_THREADS);
       publish_barriers();
     }
     __syncthreads();
@@ -111,20 +116,20 @@ struct Block {
     return block;
   }
 
-  // Call `load(stage, its barrier, step)` for each step, as soon as that stage is free.
+  // Call `load(stage, its barrier, step)` for each step, as soon as that stage is free. A barrier counts as
+  // past the phase before its first, so the first round waits for nothing.
   template <typename Load>
-  INLINE void fill(const Place& place, Load load) {
-    Cursor cursor{0};
+  INLINE void fill(const Place& place, Cursor& cursor, Load load) {
 #pragma unroll 1
     for (int done = 0; done < place.steps; ++done, cursor.advance(1)) {
-      if (done >= STAGES) emptied[cursor.stage].wait(cursor.parity ^ 1);
+      if (PERSISTS || done >= STAGES) emptied[cursor.stage].wait(cursor.parity ^ 1);
       load(stages[cursor.stage], filled[cursor.stage], place.first_step + done);
     }
   }
 
   // A release that no loader waits for could reach a block that has left.
   INLINE void release(int stage, int done, const Place& place, const Seat& seat) {
-    if (SHARERS > 1 && done + STAGES >= place.steps) return;
+    if (SHARERS > 1 && done + STAGES >= place.steps * (1 + smaller(place.later_turns, STAGES))) return;
     __syncwarp();
     if (RELEASING_LANES == WARP || seat.lane == 0) emptied[stage].arrive();
     if (seat.lane < SHARERS && seat.lane != place.sharer())
@@ -144,15 +149,16 @@ struct Block {
 #pragma unroll 1
     for (int at = threadIdx.x % SCALE_THREADS; at < TOKENS; at += SCALE_THREADS)
       token_scales[at] = a.at(min(place.token + at, m - 1));
-    pass(STAGES_ARE_FREE, MULTIPLYING_THREADS + SCALE_THREADS);
+    outer_filled.arrive();
   }
 
   // Let `write` put a thread's sums where the stages were. Then add the parts of K in a fixed order, scale,
   // add the bias and round once. Each split does that for its share of the tile.
   template <typename Write>
   INLINE void finish(const Place& place, OUT* out, int n, Write write) {
-    meet(STAGES_ARE_FREE, MULTIPLYING_THREADS + SCALE_THREADS);
+    meet(STAGES_ARE_FREE, MULTIPLYING_THREADS);
     write();
+    outer_filled.wait(0);
     if (SPLITS > 1) {
       cluster_publish(), cluster_wait();
     } else {
@@ -191,7 +197,7 @@ struct Block {
     if (CLUSTER > 1) cluster_wait();
   }
 
-  // The loading threads' side of the cluster's barriers in `finish`.
+  // The cluster's barriers in `finish`, for the threads that do not call it.
   static INLINE void follow() {
     __syncwarp();
     if (CLUSTER > 1) cluster_arrive(), cluster_wait();
@@ -228,6 +234,12 @@ INLINE void copy_rows(u8* to, Barrier& done, const TensorMap& map, int column, i
 INLINE void copy_tokens(u8* to, Barrier& done, const TensorMap& map, int column, const Place& place) {
   copy_rows<TOKEN_SHARERS, WEIGHT_SHARERS>(to, done, map, column, place.token, place.copied,
                                            place.token_share(), place.rank, evict_normally());
+}
+
+INLINE void copy_weights(u8* to, Barrier& done, const TensorMap& map, int column, const Place& place,
+                         u64 policy) {
+  copy_rows<WEIGHT_SHARERS, 1>(to, done, map, column, place.channel, CHANNELS / WEIGHT_SHARERS,
+                               place.weight_share(), place.rank, policy);
 }
 
 // Weights that few blocks read should not push the tokens and the result out of the cache.

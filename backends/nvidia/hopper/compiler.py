@@ -12,7 +12,7 @@ from typing import Any
 import triton
 from cuda.bindings import nvrtc
 
-_HEADERS = ("ptx.cuh", "block.cuh")
+_HEADERS = ("ptx.cuh", "block.cuh", "decoded.cuh")
 _OPTIONS = (b"--gpu-architecture=sm_90a", b"--std=c++17", b"--ptxas-options=--verbose")
 _DIGEST_BYTES = 32
 

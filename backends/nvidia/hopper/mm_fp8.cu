@@ -10,7 +10,8 @@ constexpr int BAND = 128;
 constexpr int STRIPS = (TOKENS - 1) / (64 * DOWN) + 1, SUMS = WIDTH / 2;
 // A block starts at a multiple of this. Results are stored in fours.
 constexpr int GRAIN = GROUPED ? WIDTH & -WIDTH : 4;
-static_assert(DEPTH == ROW_BYTES && WIDTH * ACROSS == CHANNELS && WIDTH <= BAND && TOKENS + CHANNELS >= 64);
+static_assert(!PERSISTS && DEPTH == ROW_BYTES && WIDTH * ACROSS == CHANNELS && WIDTH <= BAND &&
+              TOKENS + CHANNELS >= 64);
 
 struct alignas(1024) Stage {
   u8 tokens[TOKENS * ROW_BYTES], weights[CHANNELS * ROW_BYTES];
@@ -155,13 +156,12 @@ KERNEL product(const __grid_constant__ TensorMap a, const __grid_constant__ Tens
     return;
   }
   Share::for_loading();
+  Fp8Block::Cursor cursor{0};
   if (seat.warp == 0 && seat.lane == 0) {
     wait_for_previous_kernel();
-    block.fill(place, [&](Stage& stage, Barrier& filled, int step) {
+    block.fill(place, cursor, [&](Stage& stage, Barrier& filled, int step) {
       filled.arrive_and_expect(place.token_bytes() + sizeof(stage.weights));
-      copy_rows<WEIGHT_SHARERS, 1>(stage.weights, filled, w, step * DEPTH, place.channel,
-                                   CHANNELS / WEIGHT_SHARERS, place.weight_share(), place.rank,
-                                   weight_policy(m));
+      copy_weights(stage.weights, filled, w, step * DEPTH, place, weight_policy(m));
       copy_tokens(stage.tokens, filled, a, step * DEPTH, place);
     });
   } else if (seat.warp >= 2) {
@@ -173,7 +173,7 @@ KERNEL product(const __grid_constant__ TensorMap a, const __grid_constant__ Tens
   else if (seat.warp == 1) {
     const float* band = w_scale + min(place.channel / BAND + seat.lane, (n - 1) / BAND) * w_scale_stride;
     wait_for_previous_kernel();
-    block.fill(place, [&](Stage& stage, Barrier& filled, int step) {
+    block.fill(place, cursor, [&](Stage& stage, Barrier& filled, int step) {
       if (seat.lane < 4) copy_float(stage.band_scales + seat.lane, band + step * w_scale_k_stride);
       const float* scale = a_scale + step * a_scale_k_stride + (place.token + seat.lane) * a_scale_stride;
 #pragma unroll

@@ -8,11 +8,9 @@ import torch
 from lowprec.backends.memory import aligned_rows, dense
 from lowprec.backends.nvidia.hopper.compiler import machine_code
 from lowprec.backends.nvidia.hopper.kernel import INT32, INT64, POINTER, Kernel, Matrix
-from lowprec.backends.nvidia.hopper.tiles import DEPTH, LARGEST_CLUSTER, Tile, choose_tile
-from lowprec.backends.portable import quantize_fp8
+from lowprec.backends.nvidia.hopper.tiles import DEPTH, LARGEST_CLUSTER, Source, Tile, choose_tile
 from lowprec.backends.portable.operands import Activations, row_stride
-from lowprec.backends.portable.products import activation_reader
-from lowprec.backends.portable.round_nvfp4 import round_activations
+from lowprec.backends.portable.products import plan_around
 from lowprec.formats import Format
 from lowprec.interfaces import FusedPlan, MMPlan, MMProblem
 from lowprec.layouts import FRAGMENT_ROWS
@@ -21,17 +19,22 @@ from lowprec.tensor import QuantizedTensor
 _ROW_BYTES = 128
 _WARPGROUP = 128
 _MOST_INPUTS = 5
-_FP8_TYPES = (POINTER, INT64, INT64) * 2
-_NVFP4_TYPES = (POINTER, INT64, INT32, POINTER, INT64)
+_SCALE_TYPES = {
+    Source.FP8: (POINTER, INT64, INT64) * 2,
+    Source.FP8_WEIGHTS: (POINTER, INT64),
+    Source.NVFP4: (POINTER, INT64, INT32, POINTER, INT64),
+}
 _RESULT_TYPES = (POINTER, POINTER, INT32, INT32, INT32, INT32)
+# The weight's matrices, and the kernel's arguments from their tensors to the bias.
+_Operands = tuple[tuple[Matrix, ...], tuple[Any, ...]]
 
 
 def specialized(problem: MMProblem, tile: Tile) -> tuple[str, dict[str, object]]:
     """The kernel's file and its macros. No size is among them, so all layers with one tile share it."""
-    nvfp4 = problem.format is Format.NVFP4
-    width = tile.tokens if nvfp4 else tile.channels // tile.across
+    source = Source.of(problem)
+    width = tile.channels // tile.across if source is Source.FP8 else tile.tokens
     sums = range(width // 2)
-    macros: dict[str, object] = {name.upper(): value for name, value in tile._asdict().items()} | {
+    macros: dict[str, object] = {name.upper(): int(value) for name, value in tile._asdict().items()} | {
         "OUT": str(problem.out_dtype).removeprefix("torch."),
         "BIAS": str(problem.bias_dtype or problem.out_dtype).removeprefix("torch."),
         "DEPTH": DEPTH,
@@ -43,14 +46,11 @@ def specialized(problem: MMProblem, tile: Tile) -> tuple[str, dict[str, object]]
         "SUM_OPERANDS(sums)": ", ".join(f'"+f"(sums[{at}])' for at in sums),
         **{f"INPUT_{at}": f'"%{len(sums) + at}"' for at in range(_MOST_INPUTS)},
     }
-    if nvfp4:
-        # A product may start early. A quantizer's small blocks would crowd on the first free processors.
-        releases = problem.a.format is None and problem.quantize is None
-        return "mm_nvfp4.cu", macros | {
-            "BFLOAT": int(problem.a.dtype != torch.float16),
-            "RELEASES": int(releases),
-        }
-    return "mm_fp8.cu", macros | {"GROUPED": int(problem.format is Format.FP8_BLOCK)}
+    if source is Source.FP8:
+        return source.value, macros | {"GROUPED": int(problem.format is Format.FP8_BLOCK)}
+    # A product may start early. A quantizer's small blocks would crowd on the first free processors.
+    releases = problem.a.format is None and problem.quantize is None
+    return source.value, macros | {"BFLOAT": int(problem.a.dtype != torch.float16), "RELEASES": int(releases)}
 
 
 @functools.cache
@@ -76,28 +76,37 @@ def _rows(values: torch.Tensor, box_rows: int) -> Matrix:
 
 class Product:
     def __init__(self, problem: MMProblem) -> None:
-        tile, nvfp4 = choose_tile(problem, _blocks_at_once(problem)), problem.format is Format.NVFP4
-        self._problem, self._tile = problem, tile
-        self._operands, types = (self._nvfp4, _NVFP4_TYPES) if nvfp4 else (self._fp8, _FP8_TYPES)
+        at_once, source = _blocks_at_once(problem), Source.of(problem)
+        self._problem, self._tile = problem, (tile := choose_tile(problem, at_once))
+        self._at_once = at_once[tile.cluster]
+        self._operands = {
+            Source.FP8: self._fp8,
+            Source.FP8_WEIGHTS: self._fp8_weights,
+            Source.NVFP4: self._nvfp4,
+        }[source]
+        types = _SCALE_TYPES[source]
         name, macros = specialized(problem, tile)
         threads = _WARPGROUP * (tile.down * tile.across * tile.slices + 1)
         block = (problem.device.index, threads, problem.target.shared_memory, types + _RESULT_TYPES)
         self._kernel = _loaded(name, tuple(macros.items()), *block)
 
-    def _fp8(self, a: Activations, w: QuantizedTensor) -> tuple[tuple[Matrix, ...], tuple[Any, ...]]:
+    def _fp8_weights(self, a: Activations, w: QuantizedTensor) -> _Operands:
+        codes, box_rows = aligned_rows(w.data), self._tile.channels // self._tile.weight_sharers
+        return (_rows(codes, box_rows),), (codes, w.scale, row_stride(w.scale))
+
+    def _fp8(self, a: Activations, w: QuantizedTensor) -> _Operands:
         assert a.scale is not None
-        codes = aligned_rows(w.data)
-        scales = (
+        matrices, (codes, *w_scale) = self._fp8_weights(a, w)
+        return matrices, (
+            codes,
             a.scale,
             row_stride(a.scale),
             a.scale.stride(-1),
-            w.scale,
-            row_stride(w.scale),
+            *w_scale,
             w.scale.stride(-1),
         )
-        return (_rows(codes, self._tile.channels // self._tile.weight_sharers),), (codes, *scales)
 
-    def _nvfp4(self, a: Activations, w: QuantizedTensor) -> tuple[tuple[Matrix, ...], tuple[Any, ...]]:
+    def _nvfp4(self, a: Activations, w: QuantizedTensor) -> _Operands:
         k, box = self._problem.k, (self._tile.channels // FRAGMENT_ROWS, DEPTH)
         # One element is what a band of rows has for one column: 8 bytes of codes, or 1 of scales.
         bands = tuple(
@@ -115,7 +124,7 @@ class Product:
         out = values.new_empty((m, n), dtype=self._problem.out_dtype) if out is None else out
         copied, bias = tile.tokens_copied(m), None if bias is None else bias.contiguous()
         self._kernel(
-            tile.blocks(m, n),
+            min(tile.blocks(m, n), self._at_once) if tile.persists else tile.blocks(m, n),
             (_rows(values, copied), *matrices),
             *(values, *operands, bias, out, m, n, self._problem.k, copied),
         )
@@ -123,11 +132,4 @@ class Product:
 
 
 def plan(problem: MMProblem) -> MMPlan | FusedPlan:
-    multiply, quantize = Product(problem), problem.quantize
-    if quantize is None:
-        _, read = activation_reader(problem)
-        return lambda a, w, bias: multiply(read(a), w, bias)
-    if quantize.format is Format.NVFP4:
-        return lambda x, given, *rest: multiply(round_activations(x, given, quantize), *rest)
-    (_, read), encode = activation_reader(problem), quantize_fp8.plan(quantize, releases=True)
-    return lambda x, given, *rest: multiply(read(encode(x, given)), *rest)
+    return plan_around(Product(problem), problem)

@@ -48,6 +48,23 @@ INLINE u32 narrow(float low, float high, const float16*) {
   return both;
 }
 
+// The warp holds 8 by 8 values of 16 bits, a row in each four lanes.
+INLINE u32 transpose(u32 pair) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+  return pair;
+}
+
+// Two E4M3 codes in the 16-bit type that the last argument points to. Both types hold them exactly.
+INLINE u32 decode_e4m3(u16 pair, const float16*) {
+  u32 both;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(both) : "h"(pair));
+  return both;
+}
+INLINE u32 decode_e4m3(u16 pair, const bfloat16* type) {
+  const u32 both = decode_e4m3(pair, (float16*)nullptr);
+  return narrow(widen(float16{u16(both)}), widen(float16{u16(both >> 16)}), type);
+}
+
 // Shared memory, here and in the other blocks of the cluster.
 
 INLINE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
@@ -113,10 +130,6 @@ INLINE void publish_barriers() { asm volatile("fence.mbarrier_init.release.clust
 INLINE void meet(int name, int threads) {
   __syncwarp();
   asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(threads) : "memory");
-}
-INLINE void pass(int name, int threads) {
-  __syncwarp();
-  asm volatile("bar.arrive %0, %1;" ::"r"(name), "r"(threads) : "memory");
 }
 INLINE void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
 INLINE void cluster_publish() { asm volatile("barrier.cluster.arrive.release;" ::: "memory"); }

@@ -1,6 +1,8 @@
 """How a product is cut into blocks: by a model of its time, whose constants were fitted on an H100."""
 
+import itertools
 from collections.abc import Iterator, Mapping
+from enum import Enum
 from typing import NamedTuple
 
 from lowprec.formats import NVFP4_BLOCK, Format, ceil_div
@@ -27,7 +29,21 @@ _CLUSTERS = (
 
 # Microseconds.
 _PER_CACHE_BYTE, _PER_MEMORY_BYTE, _PER_SHARER = 1.25e-7, 3.3e-7, 0.03
-_PER_WAVE, _PER_SUM, _PER_SPLIT_SUM = 3.2, 2.5e-5, 1e-4
+_PER_START, _PER_TURN, _PER_SUM, _PER_SPLIT_SUM = 3.2, 1.5, 2.5e-5, 1e-4
+
+
+class Source(Enum):
+    """The kernels, by their files."""
+
+    FP8 = "mm_fp8.cu"
+    FP8_WEIGHTS = "mm_fp8_weights.cu"
+    NVFP4 = "mm_nvfp4.cu"
+
+    @classmethod
+    def of(cls, problem: MMProblem) -> "Source":
+        if problem.format is Format.NVFP4:
+            return cls.NVFP4
+        return cls.FP8_WEIGHTS if problem.a.format is None else cls.FP8
 
 
 class Tile(NamedTuple):
@@ -41,6 +57,7 @@ class Tile(NamedTuple):
     splits: int = 1
     token_sharers: int = 1
     weight_sharers: int = 1
+    persists: bool = False
 
     @property
     def cluster(self) -> int:
@@ -65,7 +82,7 @@ def _fp8_shapes(tokens: int) -> Iterator[tuple[int, int, int, int]]:
             yield 2 * width, 1, 2, 1
 
 
-def _nvfp4_shapes(tokens: int) -> Iterator[tuple[int, int, int, int]]:
+def _decoded_shapes(tokens: int) -> Iterator[tuple[int, int, int, int]]:
     """A warpgroup has 64 channels. Only two have the registers for 256 tokens."""
     if tokens < max(_TOKENS):
         yield _UNIT_ROWS, 1, 1, 2
@@ -73,28 +90,41 @@ def _nvfp4_shapes(tokens: int) -> Iterator[tuple[int, int, int, int]]:
         yield _UNIT_ROWS * across, 1, across, 1
 
 
-def candidates(nvfp4: bool, rows: int) -> Iterator[Tile]:
+def _is_worthwhile(tile: Tile, source: Source, rows: int) -> bool:
+    if tile.tokens < _FEWEST_TOKENS_SHARED[tile.token_sharers]:
+        return False
+    if tile.weight_sharers > 1 and (source is Source.NVFP4 or rows <= tile.tokens):
+        return False
+    if source is Source.FP8:
+        return tile.tokens + tile.channels >= _UNIT_ROWS
+    # With FP8 weights, more would leave a warpgroup just two stages.
+    return source is Source.NVFP4 or tile.tokens * tile.slices < max(_TOKENS)
+
+
+def candidates(source: Source, rows: int) -> Iterator[Tile]:
+    shapes = _fp8_shapes if source is Source.FP8 else _decoded_shapes
     for tokens in _TOKENS:
         if not min(rows, _UNIT_ROWS) <= tokens <= max(rows, min(_TOKENS)):
             continue
-        for shape in (_nvfp4_shapes if nvfp4 else _fp8_shapes)(tokens):
-            for cluster in _CLUSTERS:
-                tile = Tile(tokens, *shape, *cluster)
-                shares_well = tokens >= _FEWEST_TOKENS_SHARED[tile.token_sharers]
-                fills_unit = nvfp4 or tokens + tile.channels >= _UNIT_ROWS
-                if shares_well and fills_unit and (tile.weight_sharers == 1 or (not nvfp4 and rows > tokens)):
-                    yield tile
+        for shape, cluster in itertools.product(shapes(tokens), _CLUSTERS):
+            tile = Tile(tokens, *shape, *cluster)
+            if _is_worthwhile(tile, source, rows):
+                # Parts of K are added where the stages were, so they leave no ring to run on.
+                yield tile._replace(persists=source is not Source.FP8 and tile.splits == tile.slices == 1)
+
+
+def _arithmetic(source: Source, tile: Tile) -> float:
+    """Of one step."""
+    if source is Source.FP8:
+        rows = max(tile.tokens, _UNIT_ROWS)
+        return 0.014 + 2e-5 * rows * tile.channels + 1.4e-4 * rows * tile.across
+    return 0.065 + 2.7e-5 * tile.tokens * tile.channels + 1.3e-3 * tile.channels
 
 
 def _microseconds(problem: MMProblem, tile: Tile, at_once: int) -> float:
-    m, area = problem.row_bucket, tile.tokens * tile.channels
-    token_bytes, weight_bytes = DEPTH * tile.tokens, float(DEPTH * tile.channels)
-    if problem.format is Format.NVFP4:
-        token_bytes, weight_bytes = 2 * token_bytes, (0.5 + 1 / NVFP4_BLOCK) * weight_bytes
-        arithmetic = 0.065 + 2.7e-5 * area + 1.3e-3 * tile.channels
-    else:
-        rows = max(tile.tokens, _UNIT_ROWS)
-        arithmetic = 0.014 + 2e-5 * rows * tile.channels + 1.4e-4 * rows * tile.across
+    m, source = problem.row_bucket, Source.of(problem)
+    token_bytes = DEPTH * tile.tokens * (1 if source is Source.FP8 else 2)
+    weight_bytes = DEPTH * tile.channels * (0.5 + 1 / NVFP4_BLOCK if source is Source.NVFP4 else 1)
     blocks = tile.blocks(m, problem.n)
     waves = ceil_div(blocks, at_once)
     loaded = token_bytes / tile.token_sharers + weight_bytes / tile.weight_sharers
@@ -102,14 +132,15 @@ def _microseconds(problem: MMProblem, tile: Tile, at_once: int) -> float:
     memory = blocks / waves * weight_bytes / ceil_div(m, tile.tokens) * _PER_MEMORY_BYTE
     loader = _PER_SHARER * tile.token_sharers * tile.weight_sharers
     # The slowest sets the pace, and one that comes close slows it further.
-    step = sum(time**4 for time in (arithmetic, loader, cache, memory)) ** 0.25
-    ending = _PER_WAVE + area * (_PER_SUM * tile.slices + _PER_SPLIT_SUM * (tile.splits > 1))
-    return waves * (ceil_div(problem.k, DEPTH * tile.splits) * step + ending)
+    step = sum(time**4 for time in (_arithmetic(source, tile), loader, cache, memory)) ** 0.25
+    ending = tile.tokens * tile.channels * (_PER_SUM * tile.slices + _PER_SPLIT_SUM * (tile.splits > 1))
+    starts = _PER_START + (waves - 1) * (_PER_TURN if tile.persists else _PER_START)
+    return starts + waves * (ceil_div(problem.k, DEPTH * tile.splits) * step + ending)
 
 
 def choose_tile(problem: MMProblem, blocks_at_once: Mapping[int, int]) -> Tile:
     """`blocks_at_once` has the count that the device runs side by side, for each size of cluster."""
-    tiles = candidates(problem.format is Format.NVFP4, problem.row_bucket)
+    tiles = candidates(Source.of(problem), problem.row_bucket)
     return min(
         (tile for tile in tiles if blocks_at_once[tile.cluster]),
         key=lambda tile: _microseconds(problem, tile, blocks_at_once[tile.cluster]),

@@ -28,6 +28,8 @@ _RAGGED_K = 464
 _FILLS_A_CHIP = (520, 4240, 256)
 # Hopper's blocks then share both operands, and go round their ring of stages.
 _IN_CLUSTERS = (250, 6128, _K)
+# Those that persist then take several tiles, and not all as many.
+_IN_TURNS = (1030, 8208, 256)
 
 
 @dataclass(frozen=True)
@@ -155,6 +157,7 @@ def _of_nvfp4(w4a16: ScaledMM, w4a4: ScaledMM) -> Iterator[Case]:
     yield replace(w4a16, shape=(2050, _N, 128), bias=True)
     yield replace(w4a16, shape=_FILLS_A_CHIP, dtype=FP16)
     yield replace(w4a16, shape=_IN_CLUSTERS)
+    yield replace(w4a16, shape=_IN_TURNS, bias=True)
     yield _as_linear(w4a4, shape=(33, 160, 96), layout=SWIZZLED, scale=37.7)
     yield replace(w4a4, a_format=Format.FP8_TOKEN)
 
@@ -162,6 +165,7 @@ def _of_nvfp4(w4a16: ScaledMM, w4a4: ScaledMM) -> Iterator[Case]:
 def _of_fp8(w8a16: ScaledMM, w8a8: ScaledMM, tensor: ScaledMM, block: ScaledMM) -> Iterator[Case]:
     own = w8a8.fp8_dtypes[0]
     yield replace(w8a16, fp8_dtypes=(own, other_fp8(own)), shape=(7, 35, 200), dtype=FP32)
+    yield replace(w8a16, shape=_IN_TURNS, dtype=FP16, bias=True)
     yield replace(w8a8, fp8_dtypes=(own, other_fp8(own)))
     yield replace(w8a8, fp8_dtypes=(other_fp8(own), own), shape=(1, _N, _K))
     yield replace(w8a8, layout=LINEAR, view=v.padded)

@@ -1,0 +1,41 @@
+// 16-bit activations by FP8 weights that lie row by row, with a scale for each row or one for all.
+#include "decoded.cuh"
+
+static_assert(DEPTH == ROW_BYTES);
+
+struct Fp8Weights {
+  static constexpr float FACTOR = 1.0f;
+  static constexpr int GRAIN = 4;  // results are stored in fours
+
+  // Each 16 columns are eight pairs of codes. The copy engine puts them at their place xor the row modulo 8.
+  u16 pairs[CHANNELS][DEPTH / 16][8];
+
+  struct Fragment {
+    u16 pairs[4][4];
+
+    INLINE void decode(u32 (&operands)[4][4]) const {
+#pragma unroll
+      for (int at = 0; at < 16; ++at)
+        operands[at / 4][at % 4] = decode_e4m3(pairs[at / 4][at % 4], (Input*)nullptr);
+    }
+  };
+
+  INLINE Fragment read(int band, int fragment, int lane) const {
+    Fragment own;
+#pragma unroll
+    for (int at = 0; at < 16; ++at) {
+      const int quarter = at / 4, row = BAND_ROWS * band + at % 2 * 8 + lane / 4;
+      own.pairs[quarter][at % 4] = pairs[row][(4 * fragment + quarter) ^ lane / 4][at % 4 / 2 * 4 + lane % 4];
+    }
+    return own;
+  }
+};
+
+KERNEL product(const __grid_constant__ TensorMap a, const __grid_constant__ TensorMap w, const float* w_scale,
+               i64 w_scale_stride, const BIAS* bias, OUT* out, int m, int n, int k, int copied) {
+  if (threadIdx.x == MULTIPLYING_THREADS) fetch_map(w), fetch_map(a);
+  Decoded<Fp8Weights>::run(a, {}, {w_scale, w_scale_stride, false}, bias, out, m, n, k, copied,
+                           [&](Fp8Weights& to, Barrier& filled, int column, const Place& place, u64 policy) {
+                             copy_weights(reinterpret_cast<u8*>(to.pairs), filled, w, column, place, policy);
+                           });
+}
