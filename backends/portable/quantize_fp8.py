@@ -78,12 +78,12 @@ def _quantize_fp8_kernel(
     columns = group * GROUP + within
     source, destination = x + row * row_stride + columns, data + row * K + columns
     inside = real & (within < GROUP) & (columns < K)
-    values = load_input(source, inside, UP)
+    values = load_input(source, inside, UP, SM)
 
     if given is None:
         magnitudes = finite_magnitude(values, SM)
         for start in range(WIDTH, GROUP, WIDTH):
-            more = load_input(source + start, real & (within + start < GROUP) & (columns + start < K), UP)
+            more = load_input(source + start, real & (within + start < GROUP) & (columns + start < K), UP, SM)
             magnitudes = tl.maximum(magnitudes, finite_magnitude(more, SM))
         amax = tl.max(magnitudes) if EXTENT == "block" else tl.max(magnitudes, 1, keep_dims=True)
         s = fp8_scale(amax, FNUZ)
@@ -97,7 +97,7 @@ def _quantize_fp8_kernel(
     tl.store(destination, _encode(values, s, given is None, FNUZ, SM), mask=inside)
     for start in range(WIDTH, GROUP, WIDTH):
         rest = real & (within + start < GROUP) & (columns + start < K)
-        more = load_input(source + start, rest, UP)
+        more = load_input(source + start, rest, UP, SM)
         tl.store(destination + start, _encode(more, s, given is None, FNUZ, SM), mask=rest)
 
 

@@ -54,7 +54,7 @@ def _quantize_nvfp4_kernel(
         in_data &= column < BLOCKS
         in_scales &= column < (BLOCKS if LAYOUT == "linear" else (BLOCKS + 3) // 4 * 4)
     first = (x + row * row_stride + column * 16)[:, None] + tl.arange(0, 8)[None, :]
-    low, high = load_input(first, inside[:, None], UP), load_input(first + 8, inside[:, None], UP)
+    low, high = load_input(first, inside[:, None], UP, SM), load_input(first + 8, inside[:, None], UP, SM)
     g = tl.load(given)
     if global_scale is not None:
         tl.store(global_scale, g, mask=tile == 0)

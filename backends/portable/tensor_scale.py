@@ -50,7 +50,7 @@ def _amax_kernel(
     while tile >= 0:
         rows = ((tile // across).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
         columns = (tile % across * COLUMNS + tl.arange(0, COLUMNS))[None, :]
-        values = load_input(x + rows * row_stride + columns, (rows < m) & (columns < k), up_offset)
+        values = load_input(x + rows * row_stride + columns, (rows < m) & (columns < k), up_offset, SM)
         largest = tl.maximum(largest, finite_magnitude(values, SM))
         tile -= tl.num_programs(0)
     result = tl.max(largest)

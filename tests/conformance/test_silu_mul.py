@@ -86,6 +86,17 @@ def test_a_far_negative_gate_is_small_and_not_zero(format):
     )
 
 
+@pytest.mark.fault(kind="fused-differs")
+def test_every_gate_is_right_up_to_where_exp_overflows():
+    gates = torch.arange(2**16).to(torch.int16).view(BF16).float()
+    gates = gates[(gates > -88.7) & (gates < 2.0**100) & (gates.abs() > 2**-100)][:, None]
+    # Each product is near 1, and has a scale of its own.
+    exact = torch.nn.functional.silu(gates.double())
+    up = (1 / exact).float()
+    q = lowprec.silu_mul_quantize(torch.cat([gates, up], 1).to(DEVICE), "fp8_token")
+    assert_rows_close(q.dequantize(), exact * up, 2e-5)
+
+
 @pytest.mark.fault(kind="leaking-row")
 @pytest.mark.parametrize("format", ["nvfp4", "fp8_token"])
 def test_extreme_gates_and_an_overflowing_product(format):
