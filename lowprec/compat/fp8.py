@@ -8,14 +8,13 @@ import torch.nn.functional as F
 
 from lowprec import checks, ops
 from lowprec.backends.reference.numerics import divide, finite_magnitudes
-from lowprec.compat.buffers import check_buffer, delivered
+from lowprec.compat.buffers import Pair, check_buffer, delivered
 from lowprec.errors import ArgumentError
 from lowprec.formats import FN, FP8_AMAX_FLOOR, FP8_MAX, Format, convert_fp8, resolve_group_size
 from lowprec.ops import products, quantization
 from lowprec.platform import target_of
 from lowprec.tensor import QuantizedTensor
 
-Pair = tuple[torch.Tensor, torch.Tensor]
 _TMA_FLOATS = 4
 
 

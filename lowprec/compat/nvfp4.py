@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from lowprec import checks, ops
 from lowprec.backends.nvidia import spark
 from lowprec.backends.reference.nvfp4 import global_scale_for
+from lowprec.compat.buffers import Pair, check_byte_buffer, fill_bytes
 from lowprec.envconfig.state import settings
 from lowprec.errors import ArgumentError
 from lowprec.formats import FN
@@ -21,7 +22,6 @@ from lowprec.parts import check_nvfp4_width
 from lowprec.platform import target_of
 from lowprec.tensor import QuantizedTensor
 
-Pair = tuple[torch.Tensor, torch.Tensor]
 _SCALE_DTYPES = (torch.int32, torch.uint8, FN)
 _MOST_ROWS_FOR_8X4 = 32
 
@@ -40,35 +40,16 @@ def _rows(name: str, x: torch.Tensor) -> torch.Tensor:
     return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
 
 
-def _check_buffer(
-    name: str, buffer: torch.Tensor, content: torch.Tensor, dtypes: tuple[torch.dtype, ...], layout: str
-) -> None:
-    checks.check_tensor(name, buffer)
-    checks.check_device(name, buffer.device, "the input", content.device)
-    if buffer.dtype not in dtypes:
-        raise ArgumentError(f"{name} must be one of {dtypes}, not {buffer.dtype}.")
-    size = buffer.numel() * buffer.element_size()
-    if size != content.numel():
-        raise ArgumentError(
-            f"{name} has {size} bytes, but the result has {content.numel()}: "
-            f"allocate {tuple(content.shape)} bytes for layout {layout!r}."
-        )
-
-
-def _fill(buffer: torch.Tensor, content: torch.Tensor) -> None:
-    buffer.copy_(content.reshape(-1).view(buffer.dtype).view(buffer.shape))
-
-
 def _store(q: QuantizedTensor, names: tuple[str, str], data: Any, scale: Any) -> None:
     """Both buffers are checked before either is written."""
-    _check_buffer(names[0], data, q.data, (torch.uint8,), q.layout)
+    check_byte_buffer(names[0], data, q.data, (torch.uint8,), q.layout)
     if data.ndim > 1 and data.shape[-1] != q.data.shape[-1]:
         raise ArgumentError(
             f"{names[0]} has shape {tuple(data.shape)}, but the codes have {tuple(q.data.shape)}."
         )
-    _check_buffer(names[1], scale, q.scale, _SCALE_DTYPES, q.layout)
-    _fill(data, q.data)
-    _fill(scale, q.scale)
+    check_byte_buffer(names[1], scale, q.scale, _SCALE_DTYPES, q.layout)
+    fill_bytes(data, q.data)
+    fill_bytes(scale, q.scale)
 
 
 def create_fp4_output_tensors(
@@ -150,8 +131,8 @@ def _convert(dst: torch.Tensor, src: torch.Tensor, old: str, new: str) -> None:
     # Bytes move only within their tile, so any buffer can be read as one column of tiles.
     tiles = src.reshape(-1).view(torch.uint8).view(-1, SCALE_TILE_COLUMNS)
     converted = target.reorder(source.reorder(tiles, back=True), back=False)
-    _check_buffer("dst", dst, converted, _SCALE_DTYPES, new)
-    _fill(dst, converted)
+    check_byte_buffer("dst", dst, converted, _SCALE_DTYPES, new)
+    fill_bytes(dst, converted)
 
 
 def convert_sf_layout_sm100_to_sm103(dst: torch.Tensor, src: torch.Tensor) -> None:

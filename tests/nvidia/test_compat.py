@@ -164,6 +164,10 @@ DATA, SCALE = compat.scaled_fp4_quant(X, 1.0, False)
             r"output has shape \(48, 90\)",
             lambda: compat.scaled_fp4_quant(X, 1.0, False, output=DATA.view(48, 90), output_scale=SCALE),
         ),
+        (
+            "output_scale is an expanded view",
+            lambda: compat.scaled_fp4_quant(X, 1.0, False, output=DATA, output_scale=SCALE[:1].expand(90, 6)),
+        ),
         ("padded_n is 64", lambda: compat.scaled_fp4_quant(X, 1.0, padded_n=64)),
         ("whole tiles", lambda: compat.convert_sf_layout_sm100_to_sm103(SCALE, SCALE)),
         ("sf_layout", lambda: compat.nvfp4_quantize_fenced(X, 1.0, 3)),
