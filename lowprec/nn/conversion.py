@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
-from contextlib import AbstractContextManager, nullcontext
 from functools import reduce
 from typing import Any, TypeVar
 
@@ -10,12 +9,8 @@ import torch
 from rich.console import Console
 from rich.progress import track
 
-from lowprec import ops
 from lowprec.backends.reference import fp8
 from lowprec.backends.reference.nvfp4 import global_scale_for
-from lowprec.dispatch import is_built_in
-from lowprec.envconfig.settings import AUTO, forced_backend
-from lowprec.envconfig.state import override, settings
 from lowprec.errors import ArgumentError, suggest
 from lowprec.formats import FN, Format
 from lowprec.nn import gptq
@@ -26,6 +21,7 @@ from lowprec.nn.linear import Linear
 from lowprec.nn.qat import QATLinear
 from lowprec.nn.siblings import shared_global_scales
 from lowprec.nn.survey import DEFAULT_SKIP, Survey, conv1d_class, log, matrix
+from lowprec.nn.weight_quantizer import quantize_weight
 from lowprec.ops.quantization import METHODS
 from lowprec.recipes import Recipe, parse_recipe
 from lowprec.tensor import QuantizedTensor
@@ -46,22 +42,6 @@ def check_method(method: str, is_calibrated: bool) -> None:
         raise ArgumentError(f"Unknown method {method!r}: {suggest(method, _METHODS)}")
     if method == "gptq" and not is_calibrated:
         raise ArgumentError("method 'gptq' needs calibration data; a few thousand tokens will do.")
-
-
-def _users_quantizer(values: torch.Tensor, format: Format) -> str | None:
-    """A backend that the program registered gets the weights that it asks for, although it cannot search."""
-    backend = ops.explain(ops.quantize, values, format).backend if format is Format.NVFP4 else None
-    return None if is_built_in(backend) else backend
-
-
-def _own_quantizers(format: Format, method: str) -> AbstractContextManager[Any]:
-    """A weight outlives the flags. AITER's 240 is lost on other chips, and only our own quantizers search."""
-    forced = forced_backend(settings(), "quantize", format)
-    searches = method == "search" and format is Format.NVFP4
-    exempt = forced == "aiter" or (searches and forced not in (None, "triton", "reference"))
-    if not (exempt or settings().vllm_rocm_use_aiter):
-        return nullcontext()
-    return override(vllm_rocm_use_aiter=False, **({"lowprec_backend": AUTO} if exempt else {}))
 
 
 def _settled_scales(model: torch.nn.Module) -> dict[str, torch.Tensor]:
@@ -126,14 +106,12 @@ class _Conversion:
     def replace(self, names: list[str], hessian: torch.Tensor | None = None) -> None:
         old: dict[Any, str] = {self.model.get_submodule(name): name for name in names}
         values, refines = matrix(next(iter(old))), hessian is not None and bool(hessian.trace() > 0)
-        method = "nearest" if refines or self.method == "nearest" or names[0] in self.trained else "search"
-        if method == "search" and (backend := _users_quantizer(values, self.recipe.weights)):
-            method = "nearest"
+        searches = not (refines or self.method == "nearest" or names[0] in self.trained)
+        weight, backend = quantize_weight(
+            values, self.recipe.weights, self.global_scales.get(names[0]), searches
+        )
+        if backend:
             self.unsearched_on.add(backend)
-        with _own_quantizers(self.recipe.weights, method):
-            weight = ops.quantize(
-                values, self.recipe.weights, global_scale=self.global_scales.get(names[0]), method=method
-            )
         if refines and hessian is not None:
             weight = gptq.refine(values, weight, hessian)
         new = {

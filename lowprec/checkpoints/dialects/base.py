@@ -2,12 +2,12 @@
 
 import re
 from collections.abc import Sequence
-from fnmatch import fnmatchcase
 from typing import Annotated, Any, ClassVar, NamedTuple
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field
 
 from lowprec.formats import FP8_BLOCK, Format
+from lowprec.nn.survey import matches
 from lowprec.ops.limits import LONGEST
 
 
@@ -97,7 +97,7 @@ def matches_exactly(pattern: str, name: str) -> bool:
 def matches_within(patterns: Sequence[str], layer: Layer) -> bool:
     """Whether a name, glob or `re:` pattern fits the layer, or a module that holds it."""
     return any(
-        matches_exactly(pattern, name) or fnmatchcase(f".{name}.", f"*.{pattern}.*")
+        matches_exactly(pattern, name) or matches(name, [pattern])
         for pattern in patterns
         for name in layer.names
     )
