@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import lowprec
-from lowprec.bench import attention, batched, cases, report
+from lowprec.bench import attention, batched, plot, products, quantizers, speedups
 from lowprec.bench.results import Comparison, ProductResult
 from lowprec.cli.texts import read_text
 from tests.commands import TEXT
@@ -27,6 +27,10 @@ def test_info_answers_for_a_chip_that_is_not_here(run):
         "triton",
         ["torch has block scales on sm_90 alone"],
     )
+
+
+def test_the_version_is_the_packages(run):
+    assert run("--version") == f"lowprec {lowprec.__version__}\n"
 
 
 def test_info_shows_flags_and_reasons(run):
@@ -127,9 +131,9 @@ def test_bench_says_that_it_needs_a_gpu(fail, monkeypatch):
 def test_speedups_are_geometric_means_of_the_peers_time_over_ours(tmp_path):
     times = [{"lowprec": 1.0, "bf16": 2.0}, {"lowprec": 2.0, "bf16": 16.0}]
     results = [ProductResult("fp8_w8a8", 1, 16, 16, "triton", each, 0.0, 8.0, 0.5) for each in times]
-    (speedup,) = report.speedups(results)
+    (speedup,) = speedups.speedups(results)
     assert (speedup.peer, speedup.geometric_mean, speedup.worst) == ("bf16", pytest.approx(4), 2)
-    report.plot(results, "title", tmp_path / "plot.png")
+    plot.draw(results, "title", tmp_path / "plot.png")
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
 
 
@@ -138,7 +142,7 @@ def test_a_comparison_counts_towards_each_of_its_groups():
         Comparison("a", ("all", "few"), "triton", {"lowprec": 1.0, "bf16": 2.0}, 0.0),
         Comparison("b", ("all",), "triton", {"lowprec": 2.0, "bf16": 16.0}, 0.0),
     ]
-    means = {each.group: each.geometric_mean for each in report.group_speedups(results)}
+    means = {each.group: each.geometric_mean for each in speedups.group_speedups(results)}
     assert means == pytest.approx({"all": 4, "few": 2})
 
 
@@ -151,8 +155,8 @@ def test_bench_times_the_batched_product_and_attention(run, tmp_path, monkeypatc
     monkeypatch.setattr(batched, "CASES", [((128, 128, 512), 16)])
     monkeypatch.setattr(attention, "CASES", [(1, 4096, 4096)])
     run("bench", "--only", "batched", "--only", "attention", "--out", str(tmp_path))
-    speedups = json.loads((tmp_path / "bench.json").read_text())["group_speedups"]
-    assert [each["group"] for each in speedups] == ["batched", "batched, B=128, M to 16", "prefill"]
+    groups = json.loads((tmp_path / "bench.json").read_text())["group_speedups"]
+    assert [each["group"] for each in groups] == ["batched", "batched, B=128, M to 16", "prefill"]
 
 
 def test_compare_shows_what_an_fp8_cache_costs(run, fail, folder, text):
@@ -167,7 +171,7 @@ def test_compare_shows_what_an_fp8_cache_costs(run, fail, folder, text):
 
 @pytest.mark.gpu
 def test_bench_writes_its_three_files(run, tmp_path, monkeypatch):
-    monkeypatch.setattr(cases, "QUANTIZERS", {"fp8_token": {"format": "fp8_token"}})
+    monkeypatch.setattr(quantizers, "CASES", {"fp8_token": {"format": "fp8_token"}})
     run("bench", "--recipe", "fp8_w8a8", "--shape", "4096x4096", "--rows", "16", "--out", str(tmp_path))
     (product,) = json.loads((tmp_path / "bench.json").read_text())["products"]
     assert {"lowprec", "bf16"} <= set(product["microseconds"])
@@ -178,4 +182,4 @@ def test_bench_writes_its_three_files(run, tmp_path, monkeypatch):
 def test_bench_refuses_to_time_a_wrong_result(register):
     register("sevens", Sevens())
     with pytest.raises(lowprec.LowprecError, match="not timed"):
-        next(cases.products("nvfp4_w4a16", 4096, 4096, [1]))
+        next(products.results("nvfp4_w4a16", 4096, 4096, [1]))

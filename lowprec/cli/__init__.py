@@ -2,16 +2,33 @@
 
 import sys
 from collections.abc import Sequence
+from typing import Annotated
 
 import torch
 import typer
 
+import lowprec
 from lowprec.cli import bench, check, compare, info, inspect, quantize
 from lowprec.errors import LowprecError
 
 app = typer.Typer(help="NVFP4 and FP8 for PyTorch.", add_completion=False, pretty_exceptions_enable=False)
 for command in (info.info, check.check, quantize.quantize, inspect.inspect, compare.compare, bench.bench):
     app.command()(command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print("lowprec", lowprec.__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Show the version.")
+    ] = False,
+) -> None:
+    """typer takes the options before a command from this signature."""
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -11,7 +11,7 @@ from typing import Annotated, Any
 import torch
 import typer
 
-from lowprec.bench import attention, batched, cases, layers, report
+from lowprec.bench import attention, batched, layers, plot, products, quantizers, report
 from lowprec.cli import output
 from lowprec.errors import ArgumentError, UnsupportedError, suggest
 from lowprec.formats import NVFP4_BLOCK
@@ -48,7 +48,7 @@ def bench(
     recipes = list(dict.fromkeys(recipe or RECIPES))
     for name in recipes:
         parse_recipe(name)
-    shapes = [_parse_shape(text) for text in shape] if shape else cases.SHAPES
+    shapes = [_parse_shape(text) for text in shape] if shape else products.SHAPES
     # An option that chooses among the products leaves out what it cannot narrow.
     sections = only or _SECTIONS[: 2 if recipe or shape or rows else None]
     if unknown := [name for name in sections if name not in _SECTIONS]:
@@ -62,11 +62,11 @@ def bench(
         def run(section: str, results: Iterator[Any], count: int) -> list[Any]:
             return list(progress.track(results, count, description=section)) if section in sections else []
 
-        quantizers = run("quantize", cases.quantizers(), len(cases.QUANTIZERS))
+        quantized = run("quantize", quantizers.results(), len(quantizers.CASES))
         weights = (
-            list(cases.products(name, *size, rows or cases.ROWS)) for name in recipes for size in shapes
+            list(products.results(name, *size, rows or products.ROWS)) for name in recipes for size in shapes
         )
-        products = [
+        multiplied = [
             result for layer in run("products", weights, len(recipes) * len(shapes)) for result in layer
         ]
         comparisons = run("batched", batched.comparisons(), len(batched.CASES))
@@ -78,17 +78,17 @@ def bench(
             comparisons += run("model", layers.decodes(), len(layers.RECIPES))
 
     gpu = torch.cuda.get_device_name()
-    results = report.as_json({"gpu": gpu, **output.versions()}, quantizers, products, comparisons)
+    results = report.as_json({"gpu": gpu, **output.versions()}, quantized, multiplied, comparisons)
     (out / "bench.json").write_text(json.dumps(results, indent=1))
     console = output.console()
     console.record = True
     console.print(", ".join(f"{name} {value}" for name, value in results["machine"].items()))
-    tables = (*report.tables(quantizers, products), *report.comparison_tables(comparisons))
+    tables = (*report.tables(quantized, multiplied), *report.comparison_tables(comparisons))
     console.print(*(table for table in tables if table.rows))
     console.save_text(str(out / "bench.txt"))
-    if not products:
+    if not multiplied:
         return
     if importlib.util.find_spec("matplotlib"):
-        report.plot(products, f"{gpu}: geometric mean over the shapes", out / "bench.png")
+        plot.draw(multiplied, f"{gpu}: geometric mean over the shapes", out / "bench.png")
     else:
         print("No plot was drawn: install the plot extra, which brings matplotlib.", file=sys.stderr)

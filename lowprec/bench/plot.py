@@ -1,0 +1,50 @@
+"""The products' speed against the row count, as a picture."""
+
+import statistics
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+
+from lowprec.bench.results import BF16, HUMMING, TORCH, W4A16, ProductResult
+from lowprec.bench.speedups import PRODUCT_PEERS, speedups
+from lowprec.formats import ceil_div
+
+_COLOURS = {BF16: "tab:blue", TORCH: "tab:orange", HUMMING: "tab:green", W4A16: "tab:red"}
+
+
+def _memory_limits(products: Sequence[ProductResult]) -> list[tuple[int, float]]:
+    ratios = defaultdict(list)
+    for result in products:
+        ratios[result.m].append(result.microseconds[BF16] / result.memory_microseconds)
+    return sorted((m, statistics.geometric_mean(each)) for m, each in ratios.items())
+
+
+def draw(products: Sequence[ProductResult], title: str, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    results = speedups(products)
+    recipes = list(dict.fromkeys(s.recipe for s in results))
+    columns = min(len(recipes), 3)
+    rows = ceil_div(len(recipes), columns)
+    figure = Figure(figsize=(3.6 * columns, 2.8 * rows + 0.8), layout="constrained")
+    figure.suptitle(title)
+    for index, recipe in enumerate(recipes, start=1):
+        axes = figure.add_subplot(rows, columns, index, title=recipe, xscale="log", xlabel="rows (M)")
+        for peer in PRODUCT_PEERS:
+            if points := sorted(
+                (s.m, s.geometric_mean) for s in results if (s.recipe, s.peer) == (recipe, peer)
+            ):
+                axes.plot(*zip(*points, strict=True), marker="o", color=_COLOURS[peer], label=f"over {peer}")
+        ticks = sorted({s.m for s in results})
+        axes.set_xticks(ticks, [str(m) for m in ticks])
+        axes.minorticks_off()
+        axes.axhline(1, color="grey", linewidth=0.8)
+        limits = _memory_limits([result for result in products if result.recipe == recipe])
+        axes.plot(*zip(*limits, strict=True), "--", color=_COLOURS[BF16], label="memory limit, over bf16")
+        highest = max(limits[0][1], *(s.geometric_mean for s in results if s.recipe == recipe))
+        axes.set(ylabel="speed of lowprec", ylim=(0, 1.3 * highest))
+    lines = {line.get_label(): line for axes in figure.axes for line in axes.get_legend_handles_labels()[0]}
+    figure.legend(
+        handles=list(lines.values()), loc="outside lower center", ncols=min(len(lines), 2 * columns - 1)
+    )
+    figure.savefig(path, dpi=100)
