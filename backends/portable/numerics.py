@@ -48,7 +48,7 @@ def narrow(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 @triton.jit
 def silu(x: tl.tensor, SM: tl.constexpr) -> tl.tensor:
     if SM:
-        # Triton's `exp` and `/` guard these two against subnormals. A quarter of 1 + e^-x needs no guard.
+        # Triton's `exp` and `/` guard ex2 and rcp against subnormals. A quarter of 1 + e^-x needs no guard.
         result = tl.inline_asm_elementwise(
             """{
             .reg .f32 t, quarter;

@@ -143,12 +143,12 @@ def test_a_tile_never_needs_a_cluster_that_the_device_cannot_hold(recipe):
 
 
 def sampled_tiles(recipe):
-    """Every shape of block and way out, with the kinds of cluster in turn."""
-    source = SOURCES.get(recipe, tiles.Source.FP8)
-    shapes = defaultdict(list)
+    """Every shape of block and every kind of cluster, with each way out that it can have."""
+    source, groups = SOURCES.get(recipe, tiles.Source.FP8), defaultdict(list)
     for tile in sorted({tile for rows in (16, 32, 512) for tile in tiles.candidates(source, rows)}):
-        shapes[tile[:5], tile.persists].append(tile)
-    return [group[(turn + len(recipe)) % len(group)] for turn, group in enumerate(shapes.values())]
+        groups[tile[:5], tile.persists].append(tile)
+        groups[tile[5:]].append(tile)
+    return sorted({group[(turn + len(recipe)) % len(group)] for turn, group in enumerate(groups.values())})
 
 
 @pytest.mark.gpu

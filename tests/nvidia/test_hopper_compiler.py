@@ -37,6 +37,7 @@ def test_products_compile_to_overlapping_matrix_instructions(recipe, rows, n, co
     assembly = disassemble(code)
     assert overwritten_operands(assembly) == []
     assert ("HGMMA" if recipe.endswith("a16") else "QGMMA") in assembly and "serialized" not in report
+    assert not recipe.endswith("a16") or " 0 bytes spill stores" in report
     # A warpgroup would wait for ever for registers that the block did not start with.
     threads = 128 * (tile.down * tile.across * tile.slices + 1)
     registers = int(re.search(r"Used (\d+) registers", report)[1])

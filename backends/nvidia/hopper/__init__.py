@@ -14,6 +14,7 @@ from lowprec.layouts import LINEAR, PREPARED
 
 NAME = "hopper"
 _LARGE_WEIGHT = 2**26
+_MOST_W8A16_ROWS = 2048
 _LONG_K = 8192
 _TORCH_TILE = 128 * 128
 _FEW_ROWS = "triton is faster at so few rows"
@@ -77,7 +78,7 @@ class HopperMM(ScaledMM):
 
 
 def _against_torch(problem: MMProblem, settings: Settings) -> list[str]:
-    """None where torch is out of the running: the product would fall to Triton, which is slower."""
+    """Nothing counts where torch cannot run: the product would fall to Triton, which is slower."""
     if "torch" in settings.lowprec_disabled_backends or TorchMM().why_not(problem.unfused, settings):
         return []
     rows, many = problem.row_bucket, 1024 if Format.FP8_TOKEN in (problem.a.format, problem.format) else 256
@@ -97,7 +98,8 @@ def drawbacks(problem: MMProblem, settings: Settings) -> list[str]:
         return unmet((rows > (8 if problem.n * problem.k > _LARGE_WEIGHT else 16), _FEW_ROWS))
     if problem.a.format is None:
         return unmet(
-            (rows > 8, _FEW_ROWS), (rows <= 2048 or not folds(problem), "triton is faster at so many rows")
+            (rows > 8, _FEW_ROWS),
+            (rows <= _MOST_W8A16_ROWS or not folds(problem), "triton is faster at so many rows"),
         )
     return unmet((rows > 4, _FEW_ROWS)) + _against_torch(problem, settings)
 

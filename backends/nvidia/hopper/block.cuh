@@ -127,7 +127,8 @@ struct Block {
     }
   }
 
-  // A release that no loader waits for could reach a block that has left.
+  // A release that no loader waits for could reach a block that has left. The cap on the turns only
+  // keeps the count in 32 bits.
   INLINE void release(int stage, int done, const Place& place, const Seat& seat) {
     if (SHARERS > 1 && done + STAGES >= place.steps * (1 + smaller(place.later_turns, STAGES))) return;
     __syncwarp();

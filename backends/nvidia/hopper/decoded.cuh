@@ -2,8 +2,11 @@
 //
 // A warp decodes a band of 16 channels, 64 columns at a time, while the unit multiplies the 64 before.
 // `Weights` is their part of a stage. Its `read` gives a lane's Fragment, whose `decode` gives the operands
-// of four products. Each has pairs of columns: a left one from an upper and a lower row, and then a right
-// one.
+// of four products of 16 columns. Lane 4r + c feeds each with these pairs:
+//
+//                columns 2c, 2c + 1    2c + 8, 2c + 9
+//     row r             [0]                 [2]
+//     row r + 8         [1]                 [3]
 #pragma once
 #include "block.cuh"
 
@@ -18,11 +21,6 @@ using Input = bfloat16;
 #define TYPE "f16"
 using Input = float16;
 #endif
-
-constexpr int REGISTERS_FOR_TWO = SUMS + 56;
-using Share = Registers<REGISTERS_FOR_TWO>;
-// With no registers for two fragments, a warpgroup waits for its products and the others fill the gap.
-constexpr int PENDING = REGISTERS_FOR_TWO <= Share::MULTIPLYING ? 1 : 0;
 
 INLINE void multiply(float (&sums)[SUMS], u32 (&weights)[4], u32 tokens) {
   // clang-format off
@@ -41,6 +39,10 @@ struct Decoded {
   };
   using Ring = Block<Stage, 4>;
   using Cursor = typename Ring::Cursor;
+  static constexpr int REGISTERS_FOR_TWO = SUMS + Weights::REGISTERS;
+  using Share = Registers<REGISTERS_FOR_TWO>;
+  // With no registers for two fragments, a warpgroup waits for its products and the others fill the gap.
+  static constexpr int PENDING = REGISTERS_FOR_TWO <= Share::MULTIPLYING ? 1 : 0;
 
   static INLINE int band_of(const Seat& seat) { return 4 * seat.across + seat.warp; }
 

@@ -6,6 +6,7 @@ static_assert(DEPTH == ROW_BYTES);
 struct Fp8Weights {
   static constexpr float FACTOR = 1.0f;
   static constexpr int GRAIN = 4;  // results are stored in fours
+  static constexpr int REGISTERS = 72;
 
   // Each 16 columns are eight pairs of codes. The copy engine puts them at their place xor the row modulo 8.
   u16 pairs[CHANNELS][DEPTH / 16][8];

@@ -33,6 +33,7 @@ struct Nvfp4Weights {
   // A decoded weight is code * scale / FACTOR, which is exact in both 16-bit types.
   static constexpr float FACTOR = 128.0f;
   static constexpr int GRAIN = BAND_ROWS;
+  static constexpr int REGISTERS = 56;  // beside the sums, to decode one fragment while another is read
 
   uint4 codes[CHANNELS / BAND_ROWS][FRAGMENTS][WARP];
   uint2 scales[CHANNELS / BAND_ROWS][FRAGMENTS][WARP / 4];

@@ -90,21 +90,18 @@ class Product:
         block = (problem.device.index, threads, problem.target.shared_memory, types + _RESULT_TYPES)
         self._kernel = _loaded(name, tuple(macros.items()), *block)
 
+    def _weight_rows(self, codes: torch.Tensor) -> tuple[Matrix]:
+        return (_rows(codes, self._tile.channels // self._tile.weight_sharers),)
+
     def _fp8_weights(self, a: Activations, w: QuantizedTensor) -> _Operands:
-        codes, box_rows = aligned_rows(w.data), self._tile.channels // self._tile.weight_sharers
-        return (_rows(codes, box_rows),), (codes, w.scale, row_stride(w.scale))
+        codes = aligned_rows(w.data)
+        return self._weight_rows(codes), (codes, w.scale, row_stride(w.scale))
 
     def _fp8(self, a: Activations, w: QuantizedTensor) -> _Operands:
         assert a.scale is not None
-        matrices, (codes, *w_scale) = self._fp8_weights(a, w)
-        return matrices, (
-            codes,
-            a.scale,
-            row_stride(a.scale),
-            a.scale.stride(-1),
-            *w_scale,
-            w.scale.stride(-1),
-        )
+        codes = aligned_rows(w.data)
+        a_scale, w_scale = ((scale, row_stride(scale), scale.stride(-1)) for scale in (a.scale, w.scale))
+        return self._weight_rows(codes), (codes, *a_scale, *w_scale)
 
     def _nvfp4(self, a: Activations, w: QuantizedTensor) -> _Operands:
         k, box = self._problem.k, (self._tile.channels // FRAGMENT_ROWS, DEPTH)

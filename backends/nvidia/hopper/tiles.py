@@ -13,6 +13,8 @@ LARGEST_CLUSTER = 4
 _TOKENS = (256, 128, 64, 32, 16)  # the first of two equal tiles wins
 _UNIT_ROWS = 64
 _FEWEST_TOKENS_SHARED = {1: 0, 2: 32, 4: 128}
+# For all slices together. With more, shared memory would hold just two stages for each.
+_MOST_TOKENS_BY_FP8_WEIGHTS = 128
 _WIDTHS = range(32, 129, 16)
 # As (splits, token sharers, weight sharers).
 _CLUSTERS = (
@@ -97,8 +99,7 @@ def _is_worthwhile(tile: Tile, source: Source, rows: int) -> bool:
         return False
     if source is Source.FP8:
         return tile.tokens + tile.channels >= _UNIT_ROWS
-    # With FP8 weights, more would leave a warpgroup just two stages.
-    return source is Source.NVFP4 or tile.tokens * tile.slices < max(_TOKENS)
+    return source is Source.NVFP4 or tile.tokens * tile.slices <= _MOST_TOKENS_BY_FP8_WEIGHTS
 
 
 def candidates(source: Source, rows: int) -> Iterator[Tile]:
