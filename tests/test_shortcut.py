@@ -89,6 +89,19 @@ def test_a_replay_follows_the_stream_and_can_be_captured():
 
 
 @pytest.mark.gpu
+def test_a_profiler_sees_the_triton_launches_of_a_replay():
+    hook = pytest.importorskip("triton").knobs.runtime.launch_enter_hook
+    module, x, seen = layer(), uneven(1, 1024), []
+    expected = warm(module, x)
+    hook.add(seen.append)
+    try:
+        assert module(x).equal(expected)
+    finally:
+        hook.remove(seen.append)
+    assert [each.get()["name"] for each in seen] == ["_mm_nvfp4_kernel"]
+
+
+@pytest.mark.gpu
 def test_threads_share_a_replay():
     module, inputs, right = layer(bias=False), [uneven(2, 1024) for _ in range(4)], []
 

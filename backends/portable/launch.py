@@ -1,5 +1,7 @@
 """Starting a kernel."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -23,6 +25,21 @@ def wait_for_previous_kernel(SM: tl.constexpr) -> None:
         tl.extra.cuda.gdc_wait()
 
 
+def _starter(compiled: Any, grid: tuple[int, ...]) -> Callable[..., None]:
+    """`compiled[grid]`, which spends microseconds on describing each launch even if no profiler listens."""
+    described, runtime = compiled[grid], triton.knobs.runtime
+    run, handles = partial(compiled.run, *grid), (compiled.function, compiled.packed_metadata)
+
+    def start(*arguments: Any, stream: int) -> None:
+        before, after = runtime.launch_enter_hook, runtime.launch_exit_hook
+        if getattr(before, "calls", before) or getattr(after, "calls", after):
+            described(*arguments, stream=stream)
+        else:
+            run(stream, *handles, None, None, None, *arguments)
+
+    return start
+
+
 def launch(kernel: Any, grid: tuple[int, ...], target: Target, *arguments: Any, **options: Any) -> None:
     """Run on the first argument's device, in its current stream. Triton would use the current device."""
     first, options["SM"] = arguments[0], sm_of(target)
@@ -43,7 +60,7 @@ def launch(kernel: Any, grid: tuple[int, ...], target: Target, *arguments: Any, 
             *arguments, **{name: options[name] for name in options.keys() & kernel.arg_names}
         )
         call.apply_defaults()
-        record.note(compiled[(*grid, 1, 1)[:3]], list(call.args))
+        record.note(_starter(compiled, (*grid, 1, 1)[:3]), list(call.args))
 
 
 def tile_columns(k: int, widest: int) -> int:

@@ -2,7 +2,9 @@
 
 import ctypes
 import functools
-from collections.abc import Callable, Sequence
+import itertools
+import struct
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -11,7 +13,7 @@ from cuda.bindings import driver
 from lowprec.backends.nvidia.hopper.compiler import checked
 from lowprec.backends.portable.replay import recording
 
-POINTER, INT32, INT64 = ctypes.c_longlong, ctypes.c_int, ctypes.c_longlong
+_WORD_BYTES, _MAP_BYTES = 8, 128
 _KEPT = 4096
 
 
@@ -25,10 +27,9 @@ class Matrix(NamedTuple):
     swizzled: bool  # as the matrix unit reads it, in rows of 128 bytes
 
 
-@functools.lru_cache(_KEPT)
-def _tensor_map(address: int, matrix: Matrix) -> Any:
+def _tensor_map(address: int, matrix: Matrix) -> bytes:
     """It holds these numbers and nothing else, so it stays right when the memory changes hands."""
-    return checked(
+    encoded = checked(
         driver.cuTensorMapEncodeTiled(
             getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * matrix.element_bytes}"),
             *(2, address, [driver.cuuint64_t(size) for size in reversed(matrix.shape)]),
@@ -43,6 +44,10 @@ def _tensor_map(address: int, matrix: Matrix) -> Any:
             driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )
     )
+    return ctypes.string_at(encoded.getPtr(), _MAP_BYTES)
+
+
+_weight_map = functools.lru_cache(_KEPT)(_tensor_map)
 
 
 @functools.lru_cache(_KEPT)
@@ -58,13 +63,30 @@ def _configuration(blocks: int, threads: int, shared_bytes: int, stream: int) ->
     return launch
 
 
-class Kernel:
-    """The function `product` of some machine code. It takes tensor maps, and then values of `types`."""
+def _arguments(matrices: tuple[Matrix, ...], values: tuple[int, ...]) -> ctypes.Array[ctypes.c_char]:
+    """A list of their addresses, as the driver takes it, and then the arguments themselves.
 
-    def __init__(
-        self, code: bytes, device: int, threads: int, shared_bytes: int, types: Sequence[Any]
-    ) -> None:
-        self._device, self._block, self._types = device, (threads, shared_bytes), tuple(types)
+    Each number has a whole word. For a 32-bit parameter the driver reads its first half, the low one.
+    """
+    parts = [_tensor_map(values[0], matrices[0]), *map(_weight_map, values[1:], matrices[1:])]
+    parts += (struct.pack("<q", value) for value in values[len(matrices) :])
+    *starts, size = itertools.accumulate(map(len, parts), initial=len(parts) * _WORD_BYTES)
+    buffer = ctypes.create_string_buffer(size)
+    addresses = (struct.pack("<Q", ctypes.addressof(buffer) + start) for start in starts)
+    buffer.raw = b"".join((*addresses, *parts))
+    return buffer
+
+
+# torch's allocator gives a layer the same addresses again and again, and packing takes longer than a launch.
+_replayed_arguments = functools.lru_cache(_KEPT)(_arguments)
+_Packer = Callable[[tuple[Matrix, ...], tuple[int, ...]], Any]
+
+
+class Kernel:
+    """The function `product` of some machine code. It takes tensor maps, and then pointers and integers."""
+
+    def __init__(self, code: bytes, device: int, threads: int, shared_bytes: int) -> None:
+        self._device, self._block = device, (threads, shared_bytes)
         self._context = checked(driver.cuDevicePrimaryCtxRetain(checked(driver.cuDeviceGet(device))))
         self._function = self._in_context(self._load, code)
 
@@ -87,23 +109,25 @@ class Kernel:
         launch = _configuration(size, *self._block, 0)
         return checked(self._in_context(driver.cuOccupancyMaxActiveClusters, self._function, launch))
 
-    def _launch(self, launch: Any, matrices: tuple[Matrix, ...], values: tuple[int, ...]) -> None:
-        maps = tuple(map(_tensor_map, values, matrices))
-        arguments = (maps + values[len(maps) :], (None,) * len(maps) + self._types)
-        checked(driver.cuLaunchKernelEx(launch, self._function, arguments, 0))
+    def _launch(
+        self, launch: Any, pack: _Packer, matrices: tuple[Matrix, ...], values: tuple[int, ...]
+    ) -> None:
+        arguments = pack(matrices, values)
+        checked(driver.cuLaunchKernelEx(launch, self._function, ctypes.addressof(arguments), 0))
 
-    def _start(self, blocks: int, matrices: tuple[Matrix, ...], *values: int, stream: int) -> None:
-        self._in_context(self._launch, _configuration(blocks, *self._block, stream), matrices, values)
+    def _start(
+        self, blocks: int, pack: _Packer, matrices: tuple[Matrix, ...], *values: int, stream: int
+    ) -> None:
+        self._in_context(self._launch, _configuration(blocks, *self._block, stream), pack, matrices, values)
 
     def __call__(self, blocks: int, matrices: tuple[Matrix, ...], *values: torch.Tensor | int | None) -> None:
-        """Run in the device's current stream. The first values are the tensors that `matrices` describe."""
-        start, arguments = (
-            functools.partial(self._start, blocks, matrices),
-            [0 if each is None else each for each in values],
-        )
-        start(
-            *(each.data_ptr() if isinstance(each, torch.Tensor) else each for each in arguments),
-            stream=torch._C._cuda_getCurrentRawStream(self._device),
-        )
+        """Run in the device's current stream.
+
+        The first values are the tensors that `matrices` describe: the input, and then the weight's.
+        """
+        given = [0 if each is None else each for each in values]
+        numbers = (each.data_ptr() if isinstance(each, torch.Tensor) else each for each in given)
+        stream = torch._C._cuda_getCurrentRawStream(self._device)
+        self._start(blocks, _arguments, matrices, *numbers, stream=stream)
         if (record := recording.get()) is not None:
-            record.note(start, arguments)
+            record.note(functools.partial(self._start, blocks, _replayed_arguments, matrices), given)

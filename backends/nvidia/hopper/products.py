@@ -7,7 +7,7 @@ import torch
 
 from lowprec.backends.memory import aligned_rows, dense
 from lowprec.backends.nvidia.hopper.compiler import machine_code
-from lowprec.backends.nvidia.hopper.kernel import INT32, INT64, POINTER, Kernel, Matrix
+from lowprec.backends.nvidia.hopper.kernel import Kernel, Matrix
 from lowprec.backends.nvidia.hopper.tiles import DEPTH, LARGEST_CLUSTER, Source, Tile, choose_tile
 from lowprec.backends.portable.operands import Activations, row_stride
 from lowprec.backends.portable.products import plan_around
@@ -19,12 +19,6 @@ from lowprec.tensor import QuantizedTensor
 _ROW_BYTES = 128
 _WARPGROUP = 128
 _MOST_INPUTS = 5
-_SCALE_TYPES = {
-    Source.FP8: (POINTER, INT64, INT64) * 2,
-    Source.FP8_WEIGHTS: (POINTER, INT64),
-    Source.NVFP4: (POINTER, INT64, INT32, POINTER, INT64),
-}
-_RESULT_TYPES = (POINTER, POINTER, INT32, INT32, INT32, INT32)
 # The weight's matrices, and the kernel's arguments from their tensors to the bias.
 _Operands = tuple[tuple[Matrix, ...], tuple[Any, ...]]
 
@@ -60,7 +54,7 @@ def _loaded(name: str, macros: tuple[tuple[str, object], ...], *arguments: Any) 
 
 def _blocks_at_once(problem: MMProblem) -> dict[int, int]:
     """For each size of cluster. One lies in a single section of the chip, and those differ between GPUs."""
-    block = (problem.device.index, _WARPGROUP, problem.target.shared_memory, ())
+    block = (problem.device.index, _WARPGROUP, problem.target.shared_memory)
     return {
         size: size * _loaded("probe.cu", (("CLUSTER", size),), *block).clusters_at_once(size)
         for size in range(2, LARGEST_CLUSTER + 1)
@@ -84,10 +78,9 @@ class Product:
             Source.FP8_WEIGHTS: self._fp8_weights,
             Source.NVFP4: self._nvfp4,
         }[source]
-        types = _SCALE_TYPES[source]
         name, macros = specialized(problem, tile)
         threads = _WARPGROUP * (tile.down * tile.across * tile.slices + 1)
-        block = (problem.device.index, threads, problem.target.shared_memory, types + _RESULT_TYPES)
+        block = (problem.device.index, threads, problem.target.shared_memory)
         self._kernel = _loaded(name, tuple(macros.items()), *block)
 
     def _weight_rows(self, codes: torch.Tensor) -> tuple[Matrix]:
