@@ -3,6 +3,7 @@
 import copy
 import importlib.util
 import inspect
+import itertools
 import statistics
 import time
 from collections.abc import Callable, Iterator
@@ -18,6 +19,8 @@ from lowprec.nn.conversion import quantize_model
 from lowprec.ops import explain, linear
 
 RECIPES = ("nvfp4_w4a16", "fp8_w8a8")
+# On Hopper these rows reach different backends, which launch in their own ways.
+HOST_CASES = tuple(itertools.product(RECIPES, (1, 64)))
 _SIDE, _CALLS = 4096, 200
 _CONTEXT = 512
 _MODEL_BYTES = 44 * 2**30
@@ -31,8 +34,7 @@ _LLAMA_3_8B = {
 }
 
 
-def _checked(case: str, layer: Linear) -> tuple[str | None, float]:
-    x = gaussian(1, layer.in_features)
+def _checked(case: str, layer: Linear, x: torch.Tensor) -> tuple[str | None, float]:
     with override(lowprec_backend="reference"):
         expected = layer(x).double()
     error = max(checked_error(OURS, case, layer(x), expected) for _ in range(3))
@@ -49,13 +51,11 @@ def _host_microseconds(layer: torch.nn.Module, x: torch.Tensor) -> float:
 
 
 def host_times() -> Iterator[Comparison]:
-    plain, x = (
-        torch.nn.Linear(_SIDE, _SIDE, bias=False, device="cuda", dtype=torch.bfloat16),
-        gaussian(1, _SIDE),
-    )
-    for recipe in RECIPES:
-        case, layer = f"host time, {recipe}", Linear.from_linear(plain, recipe)
-        backend, error = _checked(case, layer)
+    plain = torch.nn.Linear(_SIDE, _SIDE, bias=False, device="cuda", dtype=torch.bfloat16)
+    for recipe, rows in HOST_CASES:
+        case = f"host time, {recipe}" + f", {rows} rows" * (rows > 1)
+        layer, x = Linear.from_linear(plain, recipe), gaussian(rows, _SIDE)
+        backend, error = _checked(case, layer, x)
         rounds = [(_host_microseconds(layer, x), _host_microseconds(plain, x)) for _ in range(REPLAYS)]
         ours, theirs = map(statistics.median, zip(*rounds, strict=True))
         yield Comparison(case, (case,), backend, {OURS: ours, BF16: theirs}, error)
@@ -90,6 +90,7 @@ def decodes() -> Iterator[Comparison]:
         original = AutoModelForCausalLM.from_config(LlamaConfig(**_LLAMA_3_8B), dtype=torch.bfloat16).eval()
     for recipe in RECIPES:
         case, model = f"Llama-3-8B decode, {recipe}", quantize_model(copy.deepcopy(original), recipe)
-        backend, error = _checked(case, model.model.layers[-1].mlp.down_proj)
+        layer = model.model.layers[-1].mlp.down_proj
+        backend, error = _checked(case, layer, gaussian(1, layer.in_features))
         times = median_microseconds({OURS: [_decode_step(model)], BF16: [_decode_step(original)]})
         yield Comparison(case, (case,), backend, times, error)

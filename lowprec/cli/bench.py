@@ -71,7 +71,7 @@ def bench(
         ]
         comparisons = run("batched", batched.comparisons(), len(batched.CASES))
         comparisons += run("attention", attention.comparisons(), len(attention.CASES))
-        comparisons += run("host", layers.host_times(), len(layers.RECIPES))
+        comparisons += run("host", layers.host_times(), len(layers.HOST_CASES))
         if "model" in sections and (obstacle := layers.cannot_decode()):
             print(f"The whole model is not timed: {obstacle}.", file=sys.stderr)
         else:
