@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from lowprec.backends import native, portable, reference
-from lowprec.backends.amd import aiter_attention, aiter_mm, aiter_package, aiter_quantize
+from lowprec.backends import reference, torch_mm, triton
+from lowprec.backends.amd.aiter import attention, gemm, package, quantize
 from lowprec.backends.nvidia import flashinfer, hopper
 from lowprec.envconfig.settings import Settings
 from lowprec.interfaces import Implementation, MMProblem
@@ -33,15 +33,15 @@ BACKENDS = {
         flashinfer.drawbacks,
         lambda problem: True,
     ),
-    aiter_package.NAME: Backend(
-        (aiter_quantize.AiterQuantizer(), aiter_mm.AiterMM(), aiter_attention.AiterAttention()),
+    package.NAME: Backend(
+        (quantize.AiterQuantizer(), gemm.AiterMM(), attention.AiterAttention()),
         needs_check=lambda problem: True,
-        fuses=aiter_mm.fuses,
+        fuses=gemm.fuses,
     ),
     hopper.NAME: Backend(
         (hopper.HopperMM(),), hopper.drawbacks, lambda problem: True, hopper.fuses, "triton"
     ),
-    "torch": Backend((native.TorchMM(),), native.drawbacks, lambda problem: True),
-    "triton": Backend(portable.IMPLEMENTATIONS, portable.drawbacks, portable.needs_check, portable.fuses),
+    "torch": Backend((torch_mm.TorchMM(),), torch_mm.drawbacks, lambda problem: True),
+    "triton": Backend(triton.IMPLEMENTATIONS, triton.drawbacks, triton.needs_check, triton.fuses),
     REFERENCE: Backend(reference.IMPLEMENTATIONS),
 }

@@ -11,6 +11,7 @@ from torch.utils import _pytree as pytree
 from lowprec.backends import reference
 from lowprec.backends.amd.padding import with_gaps
 from lowprec.formats import FNUZ, Format, ceil_div
+from lowprec.formats.layouts import LINEAR
 from lowprec.interfaces import (
     AttentionProblem,
     Cache,
@@ -21,7 +22,6 @@ from lowprec.interfaces import (
     QuantizeProblem,
     Sequences,
 )
-from lowprec.layouts import LINEAR
 from lowprec.platform import Target
 from lowprec.tensor import QuantizedTensor
 

@@ -34,7 +34,7 @@ def main(name: str = "distilbert/distilgpt2", steps: str = "60") -> None:
     tokenizer = AutoTokenizer.from_pretrained(name)
     teacher = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(device).eval()
     essay = tokenizer(
-        (resources.files("lowprec.cli") / "sample.txt").read_text(), return_tensors="pt"
+        (resources.files("lowprec.evaluation") / "sample.txt").read_text(), return_tensors="pt"
     ).input_ids
     held_out = essay[0, : essay.shape[1] // LENGTH * LENGTH].view(-1, LENGTH).to(device)
 

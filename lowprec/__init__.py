@@ -7,9 +7,8 @@ from lowprec.envconfig.state import override, reload, settings
 from lowprec.errors import LowprecError, LowprecWarning
 from lowprec.formats import Format
 from lowprec.interfaces import PagedAttention, Quantizer, ScaledMM
-from lowprec.nn.conversion import quantize_model
-from lowprec.nn.generation import fp8_cache
-from lowprec.nn.warming import warmup
+from lowprec.kv_cache.generation import fp8_cache
+from lowprec.nn.warmup import warmup
 from lowprec.ops import (
     explain,
     linear,
@@ -20,6 +19,7 @@ from lowprec.ops import (
     silu_mul_quantize,
     write_kv,
 )
+from lowprec.ptq.convert import quantize_model
 from lowprec.sharding import concat
 from lowprec.tensor import QuantizedTensor
 

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 import torch
 
-from lowprec import checks
+from lowprec import validation
 from lowprec.errors import ArgumentError
 from lowprec.formats import FN, NVFP4_BLOCK, Format, scale_shape
-from lowprec.layouts import LAYOUTS, LINEAR
+from lowprec.formats.layouts import LAYOUTS, LINEAR
 
 
 def _check_shape(
@@ -24,7 +24,7 @@ def _check_shape(
 def checked_nvfp4(
     data: torch.Tensor,
     scale: torch.Tensor,
-    global_scale: checks.Scale | None,
+    global_scale: validation.Scale | None,
     layout: str,
     shape: Sequence[int] | None,
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, tuple[int, ...]]:
@@ -46,7 +46,7 @@ def checked_nvfp4(
     _check_shape("data", data, data_shape, shape, f"layout {layout!r}")
     _check_shape("scale", scale, scales_shape, shape, f"layout {layout!r}")
     per_row = isinstance(global_scale, torch.Tensor) and global_scale.numel() != 1
-    global_scale = checks.as_scale(
+    global_scale = validation.as_scale(
         "global_scale", global_scale, (*shape[:-1], 1) if per_row else (), data.device
     )
     return data.view(torch.uint8), scale, global_scale, shape
@@ -59,7 +59,7 @@ def checked_fp8_scale(
     group_size: int | None,
     shape: Sequence[int] | None,
 ) -> torch.Tensor:
-    checks.check_fp8_dtype("FP8 data", data.dtype)
+    validation.check_fp8_dtype("FP8 data", data.dtype)
     if scale.dtype != torch.float32:
         raise ArgumentError(f"An FP8 scale must be float32, not {scale.dtype}; convert it with .float().")
     if format is Format.FP8_TENSOR and scale.numel() == 1:
@@ -67,7 +67,7 @@ def checked_fp8_scale(
     if shape is not None:
         _check_shape("data", data, shape, shape, format.value)
     _check_shape("scale", scale, scale_shape(format, data.shape, group_size), data.shape, format.value)
-    checks.check_scale_values("scale", scale)
+    validation.check_scale_values("scale", scale)
     return scale
 
 

@@ -6,10 +6,10 @@ from dataclasses import replace
 
 import torch
 
-from lowprec import checks
+from lowprec import validation
 from lowprec.errors import ArgumentError
 from lowprec.formats import FP8_BLOCK, NVFP4_BLOCK, Format, as_bits, ceil_div
-from lowprec.layouts import LINEAR, PUBLIC_LAYOUTS
+from lowprec.formats.layouts import LINEAR, PUBLIC_LAYOUTS
 from lowprec.tensor import QuantizedTensor, blocks_as_groups, rearranged
 
 _BY_ROWS = {Format.FP8_TENSOR: Format.FP8_TOKEN, Format.FP8_BLOCK: Format.FP8_GROUP}
@@ -35,7 +35,7 @@ def _check_joinable(parts: list[QuantizedTensor]) -> None:
         )
     kinds = [(_BY_ROWS.get(part.format, part.format), part.group_size, part.shape[1:]) for part in parts]
     for index, part in enumerate(parts):
-        checks.check_device(f"Part {index}", part.device, "part 0", parts[0].device)
+        validation.check_device(f"Part {index}", part.device, "part 0", parts[0].device)
         if len(part.shape) != 2 or kinds[index] != kinds[0]:
             raise ArgumentError(
                 f"concat joins matrices of one width, format and group size, but part {index} is {part!r} "

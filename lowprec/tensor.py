@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
-from lowprec import checks
+from lowprec import validation
 from lowprec.errors import ArgumentError, warn_once
 from lowprec.formats import (
     FN,
@@ -19,7 +19,7 @@ from lowprec.formats import (
     parse_format,
     resolve_group_size,
 )
-from lowprec.layouts import LAYOUTS, LINEAR, PRIVATE_LAYOUTS, check_layout
+from lowprec.formats.layouts import LAYOUTS, LINEAR, PRIVATE_LAYOUTS, check_layout
 from lowprec.parts import checked_fp8_scale, checked_nvfp4
 from lowprec.platform import fp8_dtype_after_move, parse_device
 
@@ -67,7 +67,7 @@ class QuantizedTensor:
         scale: torch.Tensor,
         format: Format | str,
         *,
-        global_scale: checks.Scale | None = None,
+        global_scale: validation.Scale | None = None,
         layout: str = LINEAR,
         group_size: int | None = None,
         shape: Sequence[int] | None = None,
@@ -76,10 +76,10 @@ class QuantizedTensor:
         """Check codes and scales that were made elsewhere, and wrap them without a copy."""
         format = parse_format(format)
         check_layout(layout, format)
-        checks.check_float_dtype("dtype", dtype)
-        checks.check_tensor("data", data)
-        checks.check_tensor("scale", scale)
-        checks.check_device("scale", scale.device, "data", data.device)
+        validation.check_float_dtype("dtype", dtype)
+        validation.check_tensor("data", data)
+        validation.check_tensor("scale", scale)
+        validation.check_device("scale", scale.device, "data", data.device)
         if data.ndim == 0:
             raise ArgumentError("data has shape (), and needs at least one dimension.")
         group_size, data, scale = resolve_group_size(format, group_size), data.detach(), scale.detach()
@@ -93,7 +93,7 @@ class QuantizedTensor:
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> torch.Tensor:
         """The values that the codes stand for, computed in float32 and rounded once to `dtype`."""
-        checks.check_float_dtype("dtype", dtype)
+        validation.check_float_dtype("dtype", dtype)
         return torch.ops.lowprec.dequantize(*flatten(self), dtype)
 
     def to(
@@ -109,7 +109,7 @@ class QuantizedTensor:
             if fp8_dtype is None and self.format is not Format.NVFP4:
                 fp8_dtype = fp8_dtype_after_move(self.device, data.device)
         if fp8_dtype is not None:
-            checks.check_fp8_dtype("fp8_dtype", fp8_dtype)
+            validation.check_fp8_dtype("fp8_dtype", fp8_dtype)
             if self.format is Format.NVFP4:
                 raise ArgumentError("fp8_dtype does not apply to nvfp4; leave it out.")
             if fp8_dtype != data.dtype:

@@ -13,7 +13,7 @@ import torch
 import triton
 
 import lowprec
-from lowprec.backends.portable import quantize_fp8, tensor_scale
+from lowprec.backends.triton.quantize import amax, fp8
 from lowprec.ops.quantization import checked_request, quantize_problem
 from lowprec.platform import parse_target, real_target
 from tests.support import DEVICE, assert_same_bytes, cpu_reference, raw
@@ -53,11 +53,11 @@ def compile_only(kernel, grid):
 
 def use(format="fp8_token"):
     """As a new process would, with nothing in memory. Returns a checksum, and what was logged."""
-    for kernel in (quantize_fp8._quantize_fp8_kernel, tensor_scale._amax_kernel):
+    for kernel in (fp8._quantize_fp8_kernel, amax._amax_kernel):
         kernel.device_caches.clear()
     BINARIES.clear()
     LOG.flush()
-    q = quantize_fp8.plan(quantize_problem(TARGET, X, checked_request(X, format)))(X, None)
+    q = fp8.plan(quantize_problem(TARGET, X, checked_request(X, format)))(X, None)
     if X.is_cuda:
         assert_same_bytes(q, cpu_reference(X, format))
     result = bytes(raw(q.data).tolist()) if X.is_cuda else b"".join(BINARIES)

@@ -26,7 +26,7 @@ import triton
 import triton.language as tl
 
 from lowprec import backends
-from lowprec.backends.portable.support import multiplies_fp4_natively
+from lowprec.backends.triton.support import multiplies_fp4_natively
 from lowprec.errors import LowprecError
 from lowprec.platform import real_target
 from lowprec.selfcheck import pool, selection, trial
@@ -105,9 +105,7 @@ def launches(target):
 
     with noted(triton.runtime.jit.KernelInterface, "__getitem__", lambda kernel: kernel.fn.__name__):
         if target.sm == 90 and importlib.util.find_spec("cuda.bindings"):
-            with noted(
-                importlib.import_module("lowprec.backends.nvidia.hopper.products"), "machine_code", str
-            ):
+            with noted(importlib.import_module("lowprec.backends.nvidia.hopper.gemm"), "machine_code", str):
                 yield names
         else:
             yield names

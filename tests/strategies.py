@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import lowprec
-from lowprec.layouts import PUBLIC_LAYOUTS
+from lowprec.formats.layouts import PUBLIC_LAYOUTS
 from tests.support import BF16, DEVICE, FN, FNUZ, FORMATS, FP16, FP32, uneven
 
 hypothesis = pytest.importorskip("hypothesis")

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import lowprec
-from lowprec.layouts import PREPARED
-from lowprec.recipes import RECIPES
+from lowprec.formats.layouts import PREPARED
+from lowprec.formats.recipes import RECIPES
 from lowprec.tensor import rearranged
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"

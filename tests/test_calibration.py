@@ -8,7 +8,8 @@ import torch
 from torch import nn
 
 import lowprec
-from lowprec.nn import Linear, blocks, gptq
+from lowprec.nn import Linear
+from lowprec.ptq import gptq, sequential
 from tests.support import DEVICE, FP32, NAN, assert_same_bytes, every_recipe, gaussian
 from tests.test_quantize_model import Watcher, quantized_names, stack
 from tests.tiny_models import tiny_gpt2, tiny_llama
@@ -123,7 +124,7 @@ def test_each_block_sees_what_the_quantized_ones_before_it_give(monkeypatch, cap
 
 def test_work_and_memory_do_not_grow_with_the_depth(monkeypatch):
     model, alive, most, calls = stack(12), weakref.WeakValueDictionary(), [], []
-    passes, forward = blocks.Walk._passes, Linear.forward
+    passes, forward = sequential.Walk._passes, Linear.forward
 
     def counted(walk, *arguments):
         outputs = passes(walk, *arguments)
@@ -131,7 +132,7 @@ def test_work_and_memory_do_not_grow_with_the_depth(monkeypatch):
         most.append(len(alive))
         return outputs
 
-    monkeypatch.setattr(blocks.Walk, "_passes", counted)
+    monkeypatch.setattr(sequential.Walk, "_passes", counted)
     monkeypatch.setattr(Linear, "forward", lambda *arguments: calls.append(1) or forward(*arguments))
     lowprec.quantize_model(model, "fp8_w8a16", method="gptq", calibration=[gaussian(9, 32, dtype=FP32)])
     assert max(most) <= 2 and len(calls) == 11

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 import lowprec
-from lowprec.bench import attention, batched, plot, products, quantizers, speedups
+from lowprec.bench import attention, batched, gemm, plot, quantizers, speedups
 from lowprec.bench.results import Comparison, ProductResult
-from lowprec.cli.texts import read_text
+from lowprec.evaluation.texts import read_text
 from tests.commands import TEXT
 from tests.support import DEVICE, Sevens, needs_triton
 from tests.tiny_models import save_with_tokenizer, tiny_gpt2
@@ -182,4 +182,4 @@ def test_bench_writes_its_three_files(run, tmp_path, monkeypatch):
 def test_bench_refuses_to_time_a_wrong_result(register):
     register("sevens", Sevens())
     with pytest.raises(lowprec.LowprecError, match="not timed"):
-        next(products.results("nvfp4_w4a16", 4096, 4096, [1]))
+        next(gemm.results("nvfp4_w4a16", 4096, 4096, [1]))

@@ -5,8 +5,8 @@ import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import lowprec
+from lowprec.formats.recipes import RECIPES
 from lowprec.ops.quantization import checked_request
-from lowprec.recipes import RECIPES
 from lowprec.tensor import flatten
 from tests.support import (
     DEVICE,

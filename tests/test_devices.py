@@ -134,7 +134,7 @@ def test_the_fence_is_for_the_spark_alone_and_waits_on_its_stream(chips, current
 @pytest.mark.fault(kind="first-device")
 @needs_triton
 def test_a_kernel_is_launched_while_its_tensors_gpu_is_current(current):
-    from lowprec.backends.portable.launch import launch
+    from lowprec.backends.triton.launch import launch
 
     class Kernel:
         def __getitem__(self, grid):

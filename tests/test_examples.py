@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from lowprec.recipes import RECIPES
+from lowprec.formats.recipes import RECIPES
 from tests.tiny_models import save_with_tokenizer, tiny_gpt2
 
 EXAMPLES = Path(__file__).parent.parent / "examples"

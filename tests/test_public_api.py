@@ -11,9 +11,9 @@ from lowprec import interfaces
 from lowprec.cli import app
 from lowprec.dispatch import Explanation
 from lowprec.envconfig.settings import Settings
-from lowprec.layouts import PUBLIC_LAYOUTS
+from lowprec.formats.layouts import PUBLIC_LAYOUTS
+from lowprec.formats.recipes import RECIPES
 from lowprec.platform import Target
-from lowprec.recipes import RECIPES
 
 # The records that users are handed, and the fields that the docs promise. They have others, which are ours.
 RECORDS = {

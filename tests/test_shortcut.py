@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import lowprec
-from lowprec.backends.portable.replay import Recording
+from lowprec.backends.triton.replay import Recording
 from lowprec.nn import Linear, shortcut
 from tests.support import BF16, DEVICE, FP16, Sevens, every_recipe, uneven
 from tests.test_cuda_graphs import captured

@@ -14,8 +14,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import lowprec
+from lowprec.formats.recipes import RECIPES
 from lowprec.nn import Linear
-from lowprec.recipes import RECIPES
 from tests.paged import batch
 from tests.support import BF16, DEVICE, FP32, assert_rows_close, gaussian, raw, uneven
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from lowprec.backends.memory import dense
+from lowprec.backends.common.contiguity import dense
 from lowprec.backends.nvidia import fp4_unit_limits, spark
 from lowprec.backends.reference.numerics import finite_magnitudes
 from lowprec.backends.reference.nvfp4 import global_scale_for
@@ -19,6 +19,7 @@ from lowprec.envconfig import state
 from lowprec.envconfig.settings import Settings, forced_backend
 from lowprec.errors import LowprecWarning
 from lowprec.formats import FN, NVFP4_BLOCK, Format
+from lowprec.formats.layouts import LAYOUTS, LINEAR, SCALE_TILE_COLUMNS, SWIZZLED
 from lowprec.interfaces import (
     MMPlan,
     MMProblem,
@@ -29,7 +30,6 @@ from lowprec.interfaces import (
     ScaledMM,
     unmet,
 )
-from lowprec.layouts import LAYOUTS, LINEAR, SCALE_TILE_COLUMNS, SWIZZLED
 from lowprec.platform import made_current, target_of
 from lowprec.tensor import QuantizedTensor, nvfp4_tensor, rearranged
 

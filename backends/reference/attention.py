@@ -6,8 +6,8 @@ import torch.nn.functional as F
 from lowprec.backends.reference import fp8
 from lowprec.errors import ArgumentError, UnsupportedError
 from lowprec.formats import FP8_MAX, Format, as_bits
+from lowprec.formats.layouts import LINEAR
 from lowprec.interfaces import AttentionProblem, Cache, Operand, Sequences
-from lowprec.layouts import LINEAR
 from lowprec.platform import is_capturing
 
 _SCORES_AT_ONCE = 2**24

@@ -5,8 +5,8 @@ import torch.nn.functional as F
 
 from lowprec.backends.reference.numerics import divide, finite_magnitudes, largest
 from lowprec.formats import FP8_AMAX_FLOOR, FP8_BLOCK, FP8_MAX, FP8_NAN, Format, ceil_div, scale_shape
+from lowprec.formats.layouts import LINEAR
 from lowprec.interfaces import Operand
-from lowprec.layouts import LINEAR
 from lowprec.tensor import QuantizedTensor, rearranged
 
 

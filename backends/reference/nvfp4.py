@@ -14,8 +14,8 @@ from lowprec.formats import (
     NVFP4_MAX,
     NVFP4_SEARCH_STEPS,
 )
+from lowprec.formats.layouts import LINEAR, pack_nibbles, unpack_nibbles
 from lowprec.interfaces import Operand
-from lowprec.layouts import LINEAR, pack_nibbles, unpack_nibbles
 from lowprec.tensor import QuantizedTensor, nvfp4_tensor, rearranged
 
 # Halfway between the E2M1 magnitudes 0, 0.5, 1, 1.5, 2, 3, 4 and 6.

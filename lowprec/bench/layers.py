@@ -15,8 +15,8 @@ from lowprec.bench.results import BF16, OURS, Comparison, checked_error, gaussia
 from lowprec.bench.timing import REPLAYS, median_microseconds
 from lowprec.envconfig.state import override
 from lowprec.nn import Linear
-from lowprec.nn.conversion import quantize_model
 from lowprec.ops import explain, linear
+from lowprec.ptq.convert import quantize_model
 
 RECIPES = ("nvfp4_w4a16", "fp8_w8a8")
 # On Hopper these rows reach different backends, which launch in their own ways.

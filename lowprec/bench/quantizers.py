@@ -17,7 +17,7 @@ from lowprec.bench.timing import copies_past_cache, median_microseconds
 from lowprec.envconfig.state import override
 from lowprec.errors import LowprecError
 from lowprec.formats import FNUZ, Format
-from lowprec.layouts import PUBLIC_LAYOUTS
+from lowprec.formats.layouts import PUBLIC_LAYOUTS
 from lowprec.tensor import QuantizedTensor
 
 SIDE = 8192

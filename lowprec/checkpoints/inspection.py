@@ -10,7 +10,7 @@ from lowprec.checkpoints.dialects.base import Dialect, Layer, Scheme
 from lowprec.checkpoints.files import CONFIG, Tensors, folder_of, read_json
 from lowprec.errors import ArgumentError
 from lowprec.formats import Format
-from lowprec.nn import siblings
+from lowprec.ptq import shared_scales
 
 _PLAIN, _CACHE = "not quantized", "KV scales"
 _CACHE_SCALES = ("k_scale", "v_scale", "kv_scale", "output_scale")
@@ -81,6 +81,6 @@ def inspect(source: str | os.PathLike[str]) -> Inspection:
     notes = [f"{name} has no input scale, so it is scaled dynamically." for name in dynamic]
     notes += [
         f"{', '.join(family)} have different global scales, which vLLM merges wrongly."
-        for family in siblings.mismatched(global_scales)
+        for family in shared_scales.mismatched(global_scales)
     ]
     return Inspection(dialect.title, list(parts.values()), faults, notes)

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from lowprec import checks
+from lowprec import validation
 from lowprec.checkpoints import layers
 from lowprec.checkpoints.dialects import dialect_of
 from lowprec.checkpoints.dialects.base import Layer, Scheme, Unquantized
@@ -20,7 +20,7 @@ from lowprec.errors import LowprecWarning
 from lowprec.formats import FLOAT_DTYPES, FN, FP8_DTYPES, Format, rescaled
 from lowprec.nn.kv_scales import KVScales, attention_layers
 from lowprec.nn.linear import Linear
-from lowprec.nn.survey import conv1d_class, kept_in_float32, log, matches, matrix
+from lowprec.nn.selection import conv1d_class, kept_in_float32, log, matches, matrix
 from lowprec.platform import parse_device, target_of
 
 # Older checkpoints hold buffers that the model now computes.
@@ -194,7 +194,7 @@ def load(
     quantization. With `tensor_parallel`, which is True or a process group, each rank loads its own shard.
     """
     if dtype is not None:
-        checks.check_float_dtype("dtype", dtype)
+        validation.check_float_dtype("dtype", dtype)
     device = torch.get_default_device() if device is None else parse_device(device)
     # Parameters made in inference mode could never be trained or loaded into.
     with torch.inference_mode(False), torch.no_grad():

@@ -15,12 +15,12 @@ from lowprec.checkpoints.skeleton import rearranges_weights, stored_names
 from lowprec.checkpoints.staging import staged
 from lowprec.errors import ArgumentError
 from lowprec.formats import FN, FP8_BLOCK, Format, rescaled
-from lowprec.layouts import LINEAR
-from lowprec.nn import siblings
+from lowprec.formats.layouts import LINEAR
 from lowprec.nn.kv_scales import KVScales
 from lowprec.nn.linear import Linear
 from lowprec.nn.parallel import ParallelLinear
-from lowprec.nn.survey import log
+from lowprec.nn.selection import log
+from lowprec.ptq import shared_scales
 
 _SHARD_SIZE = "5GB"
 
@@ -111,7 +111,7 @@ def _warn_about_other_readers(model: Any, ours: dict[str, Linear]) -> None:
     scales = {
         name: float(scale) for name, layer in ours.items() if (scale := layer.weight.global_scale) is not None
     }
-    if families := siblings.mismatched(scales):
+    if families := shared_scales.mismatched(scales):
         log.warning(
             "vLLM joins %s under one global scale, and these differ. For vLLM, quantize with method 'search' "
             "or 'gptq'.",

@@ -11,11 +11,11 @@ from typing import Annotated, Any
 import torch
 import typer
 
-from lowprec.bench import attention, batched, layers, plot, products, quantizers, report
+from lowprec.bench import attention, batched, gemm, layers, plot, quantizers, report
 from lowprec.cli import output
 from lowprec.errors import ArgumentError, UnsupportedError, suggest
 from lowprec.formats import NVFP4_BLOCK
-from lowprec.recipes import RECIPES, parse_recipe
+from lowprec.formats.recipes import RECIPES, parse_recipe
 
 _SECTIONS = ("quantize", "products", "batched", "attention", "host", "model")
 
@@ -48,7 +48,7 @@ def bench(
     recipes = list(dict.fromkeys(recipe or RECIPES))
     for name in recipes:
         parse_recipe(name)
-    shapes = [_parse_shape(text) for text in shape] if shape else products.SHAPES
+    shapes = [_parse_shape(text) for text in shape] if shape else gemm.SHAPES
     # An option that chooses among the products leaves out what it cannot narrow.
     sections = only or _SECTIONS[: 2 if recipe or shape or rows else None]
     if unknown := [name for name in sections if name not in _SECTIONS]:
@@ -63,9 +63,7 @@ def bench(
             return list(progress.track(results, count, description=section)) if section in sections else []
 
         quantized = run("quantize", quantizers.results(), len(quantizers.CASES))
-        weights = (
-            list(products.results(name, *size, rows or products.ROWS)) for name in recipes for size in shapes
-        )
+        weights = (list(gemm.results(name, *size, rows or gemm.ROWS)) for name in recipes for size in shapes)
         multiplied = [
             result for layer in run("products", weights, len(recipes) * len(shapes)) for result in layer
         ]

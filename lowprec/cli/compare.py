@@ -16,16 +16,17 @@ from rich.table import Table
 
 import lowprec
 from lowprec.checkpoints.files import folder_of
-from lowprec.cli import evaluation, layer_errors, models, output, texts
+from lowprec.cli import models, output
 from lowprec.errors import ArgumentError, UnsupportedError, suggest
-from lowprec.recipes import parse_recipe
+from lowprec.evaluation import language_model, layer_errors, texts
+from lowprec.formats.recipes import parse_recipe
 
 _DEFAULT_RECIPES = ("fp8_w8a8", "nvfp4_w4a16", "nvfp4_w4a4")
 _ORIGINAL, _WEIGHTS_ALONE = "original", "weight_only"
 _CACHES = ("fp8",)
 
 
-def _print_table(results: list[evaluation.Result], title: str) -> None:
+def _print_table(results: list[language_model.Result], title: str) -> None:
     headers = ("recipe", "weights MiB", "perplexity", "KL", "prefill tok/s", "decode tok/s", "backends")
     table = Table(*headers, title=title, box=box.SIMPLE_HEAD)
     table.columns[0].no_wrap = True
@@ -106,7 +107,7 @@ def compare(
         _check_plot(plot)
     lowprec.settings()  # a bad flag should not wait for a download
     content, device = texts.read_text(text), models.default_device()
-    results: list[evaluation.Result] = []
+    results: list[language_model.Result] = []
     errors: dict[str, dict[str, float]] = {}
 
     with torch.no_grad(), redirect_stdout(sys.stderr):
@@ -116,10 +117,10 @@ def compare(
             network = get()
             if not results:
                 windows = texts.windows(content, tokenizer, network.config, max_tokens, device)
-                original = evaluation.original_logits(network, windows)
+                original = language_model.original_logits(network, windows)
                 recording = layer_errors.record(network, windows[0]) if plot else {}
             for cache in dict.fromkeys((None, kv)):
-                results.append(evaluation.measure(name, network, tokenizer, windows, original, cache))
+                results.append(language_model.measure(name, network, tokenizer, windows, original, cache))
             if plot and name != results[0].recipe:
                 errors[name] = layer_errors.errors(network, recording)
             del network

@@ -13,8 +13,8 @@ from rich.table import Table
 import lowprec
 from lowprec.cli import output
 from lowprec.formats import Format
+from lowprec.formats.recipes import RECIPES
 from lowprec.platform import Target, parse_target, real_target
-from lowprec.recipes import RECIPES
 
 _WIDTH, _HEAD_SIZE, _PAGE = 4096, 128, 16
 _ROWS = (1, 4096)

@@ -10,12 +10,13 @@ import typer
 
 import lowprec
 from lowprec.checkpoints.staging import checked_target
-from lowprec.cli import models, output, texts
+from lowprec.cli import models, output
 from lowprec.errors import ArgumentError
-from lowprec.nn import conversion
-from lowprec.nn.survey import DEFAULT_SKIP
+from lowprec.evaluation import texts
+from lowprec.formats.recipes import RECIPES, parse_recipe
+from lowprec.nn.selection import DEFAULT_SKIP
 from lowprec.platform import parse_device
-from lowprec.recipes import RECIPES, parse_recipe
+from lowprec.ptq import convert
 
 
 def quantize(
@@ -33,7 +34,7 @@ def quantize(
 ) -> None:
     """Quantize a model, and save it in the compressed-tensors format."""
     parse_recipe(recipe)
-    conversion.check_method(method, calibration is not None)
+    convert.check_method(method, calibration is not None)
     target = checked_target(out, overwrite)
     if Path(model).is_dir() and Path(model).resolve().is_relative_to(target):
         raise ArgumentError(f"Writing {out} would destroy the original {model}; name another folder.")
@@ -49,9 +50,7 @@ def quantize(
         windows = text and texts.windows(text, tokenizer, config, max_tokens, place)
         network = models.original(model, place)
         batches = [window[None] for window in windows] if windows else None
-        conversion.convert(
-            network, recipe, (*DEFAULT_SKIP, *(skip or ())), method, batches, shares_scales=True
-        )
+        convert.convert(network, recipe, (*DEFAULT_SKIP, *(skip or ())), method, batches, shares_scales=True)
         models.check_quantized(network, model, recipe)
         lowprec.save(network, out, overwrite=overwrite, tokenizer=tokenizer)
     print(f"Wrote {out}: {sum(file.stat().st_size for file in target.iterdir()) / output.MIB:.1f} MiB.")

@@ -4,16 +4,16 @@ from collections.abc import Sequence
 
 import torch
 
-from lowprec import checks
+from lowprec import validation
 from lowprec.errors import ArgumentError
 
 Pair = tuple[torch.Tensor, torch.Tensor]  # codes and their scales
 
 
 def _check_destination(name: str, buffer: torch.Tensor, device: torch.device) -> None:
-    checks.check_tensor(name, buffer)
-    checks.check_device(name, buffer.device, "the input", device)
-    checks.check_writable(name, buffer)
+    validation.check_tensor(name, buffer)
+    validation.check_device(name, buffer.device, "the input", device)
+    validation.check_writable(name, buffer)
 
 
 def check_buffer(

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import torch
 
-from lowprec import checks
-from lowprec.backends import gather
+from lowprec import validation
+from lowprec.backends.common import paged_gather
 from lowprec.compat.buffers import delivered
 from lowprec.errors import ArgumentError
 from lowprec.interfaces import Cache, Sequences
@@ -35,13 +35,13 @@ def _in_pages(k: torch.Tensor, v: torch.Tensor, starts: torch.Tensor) -> tuple[t
     """Keys and values with each sequence on pages of its own, and the block tables."""
     tokens = k.shape[0]
     pages = tokens // _PAGE + starts.shape[0]
-    first_pages = gather.running_total((starts.diff().clamp(min=0) + _PAGE - 1) // _PAGE)
-    sequence, index = gather.owners(first_pages, pages)
+    first_pages = paged_gather.running_total((starts.diff().clamp(min=0) + _PAGE - 1) // _PAGE)
+    sequence, index = paged_gather.owners(first_pages, pages)
     source = (starts[sequence] + index * _PAGE)[:, None] + torch.arange(_PAGE, device=k.device)
     paged = (
         x[source.clamp(0, tokens - 1)] if tokens else x.new_zeros(pages, _PAGE, *x.shape[1:]) for x in (k, v)
     )
-    return *paged, gather.consecutive_tables(first_pages, tokens, _PAGE, pages)
+    return *paged, paged_gather.consecutive_tables(first_pages, tokens, _PAGE, pages)
 
 
 def flash_attn_varlen_func(
@@ -86,13 +86,13 @@ def flash_attn_varlen_func(
         cu_seqlens_k_padded=(cu_seqlens_k_padded, None),
         sink_ptr=(sink_ptr, None),
     )
-    checks.check_rank("q", q, "tokens, heads, head size")
-    checks.check_float_tensor("q", q)
+    validation.check_rank("q", q, "tokens, heads, head size")
+    validation.check_float_tensor("q", q)
     for name, x in (("k", k), ("v", v)):
-        checks.check_rank(
+        validation.check_rank(
             name, x, "tokens, KV heads, head size" if block_table is None else attention.CACHE_AXES
         )
-        checks.check_device(name, x.device, "q", q.device)
+        validation.check_device(name, x.device, "q", q.device)
         if (x.shape, x.dtype) != (k.shape, q.dtype):
             advice = " For an FP8 cache, call lowprec.paged_attention." * (x.itemsize == 1)
             raise ArgumentError(
@@ -100,7 +100,7 @@ def flash_attn_varlen_func(
                 f"{tuple(k.shape)}.{advice}"
             )
     for name, starts in (("cu_seqlens_q", cu_seqlens_q), ("cu_seqlens_k", cu_seqlens_k)):
-        checks.check_indices(name, starts, "sequences + 1", "q", q.device)
+        validation.check_indices(name, starts, "sequences + 1", "q", q.device)
     if cu_seqlens_q.shape != cu_seqlens_k.shape or cu_seqlens_q.shape[0] == 0:
         raise ArgumentError(
             f"cu_seqlens_q has {len(cu_seqlens_q)} entries and cu_seqlens_k {len(cu_seqlens_k)}; each needs "

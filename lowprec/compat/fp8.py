@@ -6,12 +6,12 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from lowprec import checks, ops
+from lowprec import ops, validation
 from lowprec.backends.reference.numerics import divide, finite_magnitudes
 from lowprec.compat.buffers import Pair, check_buffer, delivered
 from lowprec.errors import ArgumentError
 from lowprec.formats import FN, FP8_AMAX_FLOOR, FP8_MAX, Format, convert_fp8, resolve_group_size
-from lowprec.ops import products, quantization
+from lowprec.ops import gemm, quantization
 from lowprec.platform import target_of
 from lowprec.tensor import QuantizedTensor
 
@@ -49,8 +49,8 @@ def scaled_fp8_quant(
     group_shape: tuple[int, int] | None = None,
 ) -> Pair:
     """Codes and their scale. `scale_ub` caps a token's amax, and `num_token_padding` is a least row count."""
-    checks.check_rank("input", input, "M, K")
-    checks.check_float_tensor("input", input)
+    validation.check_rank("input", input, "M, K")
+    validation.check_float_tensor("input", input)
     missing = max((num_token_padding or 0) - len(input), 0)
     if scale is not None:
         data = _with_static_scale(input, scale, group_shape)
@@ -58,14 +58,14 @@ def scaled_fp8_quant(
         return delivered("output", output, data), scale
     x = F.pad(input, (0, 0, 0, missing)) if missing else input
     if use_per_token_if_dynamic and scale_ub is not None:
-        bound, x = checks.as_scale("scale_ub", scale_ub, (), x.device), x.float()
+        bound, x = validation.as_scale("scale_ub", scale_ub, (), x.device), x.float()
         x = torch.where(x.isfinite(), x.clamp(-bound, bound), x)
     q = ops.quantize(x, "fp8_token" if use_per_token_if_dynamic else "fp8_tensor")
     return delivered("output", output, q.data), q.scale
 
 
 def _checked_group_size(name: str, x: torch.Tensor, group_size: int) -> int:
-    checks.check_float_tensor(name, x)
+    validation.check_float_tensor(name, x)
     size = resolve_group_size(Format.FP8_GROUP, group_size) or 1
     if x.shape[-1] % size:
         raise ArgumentError(f"{name} has {x.shape[-1]} columns, which group_size={size} does not divide.")
@@ -91,9 +91,9 @@ def per_token_group_quant_fp8(
     given = None
     if use_ue8m0 or eps != FP8_AMAX_FLOOR:
         dtype = dtype or target_of(x.device).fp8_dtype
-        checks.check_fp8_dtype("dtype", dtype)
+        validation.check_fp8_dtype("dtype", dtype)
         amax = finite_magnitudes(x.detach()).unflatten(-1, (-1, group_size)).amax(-1).float()
-        given = divide(amax.clamp(min=checks.as_scale("eps", eps, (), x.device)), FP8_MAX[dtype])
+        given = divide(amax.clamp(min=validation.as_scale("eps", eps, (), x.device)), FP8_MAX[dtype])
         given = _up_to_power_of_2(given) if use_ue8m0 else given
     q = ops.quantize(x, "fp8_group", group_size=group_size, fp8_dtype=dtype, scale=given)
     scale = q.scale
@@ -106,19 +106,21 @@ def per_token_group_quant_fp8(
 
 def group_fp8_quant(input_2d: torch.Tensor, group_size: int = 128, transpose_scale: bool = False) -> Pair:
     """`transpose_scale` stores the scales column by column, and their shape and strides do not show it."""
-    checks.check_rank("input_2d", input_2d, "M, K")
+    validation.check_rank("input_2d", input_2d, "M, K")
     _checked_group_size("input_2d", input_2d, group_size)
     data, scale = per_token_group_quant_fp8(input_2d, group_size)
     return data, scale.t().contiguous().view(scale.shape) if transpose_scale else scale
 
 
-def _batched_weight(WQ: torch.Tensor, w_scale: checks.Scale) -> QuantizedTensor:
-    checks.check_rank("WQ", WQ, "B, N, K")
+def _batched_weight(WQ: torch.Tensor, w_scale: validation.Scale) -> QuantizedTensor:
+    validation.check_rank("WQ", WQ, "B, N, K")
     if isinstance(w_scale, torch.Tensor) and w_scale.numel() != 1:
         each = w_scale[:, None, None] if w_scale.ndim == 1 else w_scale
-        each = checks.as_scale("w_scale", each, (len(WQ), 1, 1), WQ.device)
+        each = validation.as_scale("w_scale", each, (len(WQ), 1, 1), WQ.device)
         return QuantizedTensor.from_parts(WQ, each.expand(-1, WQ.shape[1], 1), "fp8_token")
-    return QuantizedTensor.from_parts(WQ, checks.as_scale("w_scale", w_scale, (1,), WQ.device), "fp8_tensor")
+    return QuantizedTensor.from_parts(
+        WQ, validation.as_scale("w_scale", w_scale, (1,), WQ.device), "fp8_tensor"
+    )
 
 
 def triton_fp8_bmm(
@@ -142,18 +144,18 @@ def triton_fp8_bmm(
     """
     if splitK is not None:
         raise ArgumentError(f"splitK must be None, as in AITER, not {splitK!r}.")
-    checks.check_rank("X", X, "B, M, K")
+    validation.check_rank("X", X, "B, M, K")
     x, w = X.transpose(0, 1) if transpose_bm_in else X, _batched_weight(WQ, w_scale)
-    products.check_operands("X", x, w, bias)
+    gemm.check_operands("X", x, w, bias)
     request = quantization.checked_request(x, "fp8_group", fp8_dtype=WQ.dtype, group_size=group_size)
-    dtype = products.resolve_out_dtype(x, dtype)
+    dtype = gemm.resolve_out_dtype(x, dtype)
     if YQ is not None:
-        checks.check_float_tensor("YQ", YQ)
+        validation.check_float_tensor("YQ", YQ)
         dtype = YQ.dtype
     shape = (x.shape[1], len(x), WQ.shape[1]) if transpose_bm else (*x.shape[:2], WQ.shape[1])
     out = x.new_empty(shape, dtype=dtype) if YQ is None else YQ
     check_buffer("YQ", out, shape, dtype, x.device)
-    products.linear_as(x, request, w, bias, dtype, out.transpose(0, 1) if transpose_bm else out)
+    gemm.linear_as(x, request, w, bias, dtype, out.transpose(0, 1) if transpose_bm else out)
     return out
 
 
@@ -161,10 +163,10 @@ def normalize_e4m3fn_to_e4m3fnuz(
     weight: torch.Tensor, weight_scale: torch.Tensor, input_scale: torch.Tensor | None = None
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
     """The same values in fnuz, with both scales doubled. `weight` is left as it is, and NaN stays NaN."""
-    checks.check_tensor("weight", weight)
+    validation.check_tensor("weight", weight)
     if weight.dtype != FN:
         raise ArgumentError(f"weight must be {FN}, not {weight.dtype}.")
-    checks.check_tensor("weight_scale", weight_scale)
+    validation.check_tensor("weight_scale", weight_scale)
     if input_scale is not None:
-        checks.check_tensor("input_scale", input_scale)
+        validation.check_tensor("input_scale", input_scale)
     return *convert_fp8(weight, weight_scale), None if input_scale is None else input_scale * 2

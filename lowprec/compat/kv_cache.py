@@ -2,8 +2,8 @@
 
 import torch
 
-from lowprec import checks, ops
-from lowprec.backends import gather
+from lowprec import ops, validation
+from lowprec.backends.common import paged_gather
 from lowprec.errors import ArgumentError, suggest
 from lowprec.formats import FP8_DTYPES, FP8_NAN, as_bits
 from lowprec.ops import attention
@@ -31,8 +31,8 @@ def reshape_and_cache_flash(
     value_cache: torch.Tensor,
     slot_mapping: torch.Tensor,
     kv_cache_dtype: str,
-    k_scale: checks.Scale,
-    v_scale: checks.Scale,
+    k_scale: validation.Scale,
+    v_scale: validation.Scale,
 ) -> None:
     """With "auto" it copies, and uses no scale. Otherwise a uint8 cache holds the chip's own FP8 type."""
     if kv_cache_dtype not in _CACHE_DTYPES:
@@ -40,8 +40,8 @@ def reshape_and_cache_flash(
             f"Unsupported kv_cache_dtype {kv_cache_dtype!r}: {suggest(kv_cache_dtype, _CACHE_DTYPES)}"
         )
     for name, x in (("key", key), ("value", value)):
-        checks.check_rank(name, x, "tokens, KV heads, head size")
-    checks.check_rank("slot_mapping", slot_mapping, "tokens")
+        validation.check_rank(name, x, "tokens, KV heads, head size")
+    validation.check_rank("slot_mapping", slot_mapping, "tokens")
     attention.check_caches(key_cache, value_cache, "key", key.device)
     # vLLM pads the keys of a captured batch, and not its slots.
     key, value = (x[: slot_mapping.shape[0]].detach() for x in (key, value))
@@ -63,7 +63,7 @@ def reshape_and_cache_flash(
 
 
 def _unshuffled(
-    keys: torch.Tensor, values: torch.Tensor, at: gather.Places
+    keys: torch.Tensor, values: torch.Tensor, at: paged_gather.Places
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """A page of keys is [H, D/x, page, x] in memory, and of values [H, page/x, D, x]; x fill 16 bytes."""
     (pages, page_size, heads, head_size), x = keys.shape, _SHUFFLED_BYTES // keys.itemsize
@@ -81,16 +81,16 @@ def _fill(out: torch.Tensor, rows: torch.Tensor, scale: torch.Tensor | None, is_
         rows, out, nan = as_bits(rows), as_bits(out), FP8_NAN[out.dtype]
         out.copy_(rows.masked_fill_(is_bad, nan))
     else:
-        rows = rows.to(out.dtype) if scale is None else gather.scaled(rows, scale, out.dtype)
+        rows = rows.to(out.dtype) if scale is None else paged_gather.scaled(rows, scale, out.dtype)
         out.copy_(rows.masked_fill_(is_bad, torch.nan))
 
 
 def _check_output(name: str, out: torch.Tensor, cache: torch.Tensor, tokens: int, dequant: bool) -> None:
-    checks.check_rank(name, out, "tokens, KV heads, head size")
-    checks.check_device(name, out.device, "key_cache", cache.device)
-    checks.check_writable(name, out)
+    validation.check_rank(name, out, "tokens, KV heads, head size")
+    validation.check_device(name, out.device, "key_cache", cache.device)
+    validation.check_writable(name, out)
     if dequant or out.dtype != cache.dtype:
-        checks.check_float_dtype(f"{name}'s dtype", out.dtype)
+        validation.check_float_dtype(f"{name}'s dtype", out.dtype)
     if out.shape[0] < tokens or out.shape[1:] != cache.shape[2:]:
         raise ArgumentError(
             f"{name} has shape {tuple(out.shape)}, but must hold {(tokens, *cache.shape[2:])}."
@@ -103,8 +103,8 @@ def cp_mha_gather_cache(
     key: torch.Tensor,
     value: torch.Tensor,
     block_tables: torch.Tensor,
-    k_scales: checks.Scale,
-    v_scales: checks.Scale,
+    k_scales: validation.Scale,
+    v_scales: validation.Scale,
     cu_seqlens_kv: torch.Tensor,
     token_to_batch: torch.Tensor,
     seq_starts: torch.Tensor,
@@ -117,14 +117,14 @@ def cp_mha_gather_cache(
         raise ArgumentError(
             f"Unknown kv_cache_layout {kv_cache_layout!r}: {suggest(kv_cache_layout, _LAYOUTS)}"
         )
-    checks.check_tensor("key", key)
+    validation.check_tensor("key", key)
     attention.check_caches(key_cache, value_cache, "key", key.device)
     if not key_cache.is_floating_point():
         raise ArgumentError(f"key_cache is {key_cache.dtype}; say which FP8 type its bytes are with .view().")
-    checks.check_indices("block_tables", block_tables, "sequences, pages", "key", key.device)
+    validation.check_indices("block_tables", block_tables, "sequences, pages", "key", key.device)
     vectors = {"cu_seqlens_kv": cu_seqlens_kv, "token_to_batch": token_to_batch, "seq_starts": seq_starts}
     for name, vector in vectors.items():
-        checks.check_indices(name, vector, "entries", "key", key.device)
+        validation.check_indices(name, vector, "entries", "key", key.device)
     if not 0 <= total_tokens <= token_to_batch.shape[0]:
         raise ArgumentError(
             f"total_tokens is {total_tokens}, but token_to_batch has {len(token_to_batch)} entries."
@@ -132,7 +132,7 @@ def cp_mha_gather_cache(
     for name, out in (("key", key), ("value", value)):
         _check_output(name, out, key_cache, total_tokens, dequant)
     scales = [
-        checks.as_scale(name, scale, key_cache.shape[2:3], key.device) if dequant else None
+        validation.as_scale(name, scale, key_cache.shape[2:3], key.device) if dequant else None
         for name, scale in (("k_scales", k_scales), ("v_scales", v_scales))
     ]
     if total_tokens == 0:
@@ -144,7 +144,7 @@ def cp_mha_gather_cache(
         )
     sequence = token_to_batch[:total_tokens]
     shift = (seq_starts[:count] - cu_seqlens_kv[:count])[sequence.clamp(0, count - 1)]
-    at = gather.places(
+    at = paged_gather.places(
         key_cache, block_tables[:count], sequence, torch.arange(total_tokens, device=key.device) + shift
     )
     keys, values = as_bits(key_cache), as_bits(value_cache)

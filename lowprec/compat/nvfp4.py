@@ -8,14 +8,14 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from lowprec import checks, ops
+from lowprec import ops, validation
 from lowprec.backends.nvidia import spark
 from lowprec.backends.reference.nvfp4 import global_scale_for
 from lowprec.compat.buffers import Pair, check_byte_buffer, fill_bytes
 from lowprec.envconfig.state import settings
 from lowprec.errors import ArgumentError
 from lowprec.formats import FN
-from lowprec.layouts import LAYOUTS, LINEAR, SCALE_TILE_COLUMNS, SWIZZLED, TiledScales
+from lowprec.formats.layouts import LAYOUTS, LINEAR, SCALE_TILE_COLUMNS, SWIZZLED, TiledScales
 from lowprec.ops import quantization
 from lowprec.ops.library import define
 from lowprec.parts import check_nvfp4_width
@@ -36,7 +36,7 @@ _SF_LAYOUTS = (SWIZZLED, "8x4", LINEAR)
 
 
 def _rows(name: str, x: torch.Tensor) -> torch.Tensor:
-    checks.check_float_tensor(name, x)
+    validation.check_float_tensor(name, x)
     return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
 
 
@@ -120,7 +120,7 @@ def silu_and_mul_nvfp4_quant(
 
 
 def _convert(dst: torch.Tensor, src: torch.Tensor, old: str, new: str) -> None:
-    checks.check_tensor("src", src)
+    validation.check_tensor("src", src)
     source, target = LAYOUTS[old], LAYOUTS[new]
     assert isinstance(source, TiledScales) and isinstance(target, TiledScales)
     tile_bytes = source.tile_rows * SCALE_TILE_COLUMNS
@@ -153,8 +153,8 @@ def cutlass_scaled_fp4_mm(
     bias: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """alpha * a @ b.T + bias, for codes [M, K/2] and [N, K/2] with 128x4 scales."""
-    checks.check_tensor("a", a)
-    global_scale = checks.as_scale("alpha", alpha, (), a.device).reciprocal()
+    validation.check_tensor("a", a)
+    global_scale = validation.as_scale("alpha", alpha, (), a.device).reciprocal()
     left = QuantizedTensor.from_parts(a, block_scale_a, "nvfp4", global_scale=global_scale, layout=SWIZZLED)
     right = QuantizedTensor.from_parts(b, block_scale_b, "nvfp4", global_scale=1, layout=SWIZZLED)
     return ops.scaled_mm(left, right, bias, out_dtype)
@@ -162,7 +162,7 @@ def cutlass_scaled_fp4_mm(
 
 def nvfp4_global_scale(x: torch.Tensor) -> torch.Tensor:
     """2688 / amax, of shape []. NaN counts as 0 and Inf as float32's largest, unlike in `quantize`."""
-    checks.check_float_tensor("x", x)
+    validation.check_float_tensor("x", x)
     return torch.ops.lowprec.global_scale(x.detach())
 
 

@@ -6,8 +6,9 @@ from typing import ParamSpec, TypeVar
 
 import torch
 
-from lowprec import checks
-from lowprec.backends.amd import aiter_package, padding
+from lowprec import validation
+from lowprec.backends.amd import padding
+from lowprec.backends.amd.aiter import package
 from lowprec.envconfig.state import reload, settings
 from lowprec.platform import Target, target_of
 
@@ -38,12 +39,12 @@ def fp8_dtype() -> torch.dtype:
 @_never_traced
 def is_aiter_found_and_supported() -> bool:
     """Whatever the flags say."""
-    return not (aiter_package.wrong_chip(_target()) or aiter_package.not_installed())
+    return not (package.wrong_chip(_target()) or package.not_installed())
 
 
 @_never_traced
 def is_fp8bmm_enabled() -> bool:
-    return not aiter_package.switched_off(settings(), aiter_package.FP8BMM) and is_aiter_found_and_supported()
+    return not package.switched_off(settings(), package.FP8BMM) and is_aiter_found_and_supported()
 
 
 @_never_traced
@@ -53,5 +54,5 @@ def refresh_env_variables() -> None:
 
 @_never_traced
 def maybe_pad_fp8_weight(weight: torch.Tensor) -> torch.Tensor:
-    checks.check_tensor("weight", weight)
+    validation.check_tensor("weight", weight)
     return padding.padded(weight, target_of(weight.device), settings())

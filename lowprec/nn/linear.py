@@ -5,14 +5,14 @@ from typing import Any
 
 import torch
 
-from lowprec import checks, ops
+from lowprec import ops, validation
 from lowprec.errors import ArgumentError
 from lowprec.formats import FN, FNUZ, FP8_DTYPES, Format, parse_format, rescaled
+from lowprec.formats.recipes import parse_recipe
 from lowprec.nn import shortcut
 from lowprec.nn.weight import ExactBuffers, QuantizedWeight
-from lowprec.ops.products import activation_request
+from lowprec.ops.gemm import activation_request
 from lowprec.platform import target_of
-from lowprec.recipes import parse_recipe
 from lowprec.tensor import QuantizedTensor
 
 
@@ -40,8 +40,8 @@ class Linear(ExactBuffers):
         weight: QuantizedTensor,
         bias: torch.Tensor | None = None,
         activations: Format | str | None = None,
-        input_scale: checks.Scale | None = None,
-        input_global_scale: checks.Scale | None = None,
+        input_scale: validation.Scale | None = None,
+        input_global_scale: validation.Scale | None = None,
     ) -> None:
         super().__init__()
         if not isinstance(weight, QuantizedTensor) or len(weight.shape) != 2:
@@ -55,7 +55,7 @@ class Linear(ExactBuffers):
             bias = torch.nn.Parameter(bias, requires_grad=bias.requires_grad)
         self.register_parameter("bias", bias)
         for name, scale in (("input_scale", input_scale), ("input_global_scale", input_global_scale)):
-            kept = None if scale is None else checks.as_scale(name, scale, (), weight.device).clone()
+            kept = None if scale is None else validation.as_scale(name, scale, (), weight.device).clone()
             self.register_buffer(name, kept)
         self._scaled_for = self.input_fp8_dtype()
 
@@ -137,7 +137,7 @@ class Linear(ExactBuffers):
         return shortcut.forward(self, x, facts, (bias, *weight._buffers.values(), *self._buffers.values()))
 
     def checked_forward(self, x: torch.Tensor) -> torch.Tensor:
-        checks.check_float_tensor("x", x)
+        validation.check_float_tensor("x", x)
         bias: torch.Tensor | None = self.bias
         if (dtype := autocast_dtype(x)) is not None:
             x, bias = x.to(dtype), None if bias is None else bias.to(dtype)

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from lowprec import checks, ops
-from lowprec.layouts import SWIZZLED
+from lowprec import ops, validation
+from lowprec.formats.layouts import SWIZZLED
 from lowprec.nn.linear import autocast_dtype
 from lowprec.parts import check_nvfp4_width
 
@@ -50,7 +50,7 @@ class QATLinear(torch.nn.Linear):
         super().__init__(in_features, out_features, bias, device, dtype)
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        checks.check_float_tensor("input", input)
+        validation.check_float_tensor("input", input)
         result_dtype = autocast_dtype(input) or input.dtype
         dtype = torch.bfloat16 if result_dtype == torch.float32 else result_dtype
         rows = input.reshape(math.prod(input.shape[:-1]), input.shape[-1]).to(dtype)

@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from lowprec.backends.portable.replay import Recording, recording
+from lowprec.backends.triton.replay import Recording, recording
 from lowprec.dispatch import choose, is_built_in
 from lowprec.envconfig import state
-from lowprec.ops import products
+from lowprec.ops import gemm
 from lowprec.platform import is_capturing, real_target
 
 # With more rows the GPU takes longer than the host.
@@ -20,13 +20,13 @@ _NEW, _SEEN, _NEVER = object(), object(), object()
 def _runs_our_kernels(layer: Any, x: torch.Tensor) -> bool:
     """A vendor's or a user's kernel would go unrecorded."""
     w, bias, target = layer.weight, layer.bias, real_target(x.device)
-    request = products.activation_request(
+    request = gemm.activation_request(
         x, w, bias, layer.activations, layer.input_scale, layer.input_global_scale
     )
     if request is None:
-        product = products.mm_problem(target, x, w, bias, x.dtype)
+        product = gemm.mm_problem(target, x, w, bias, x.dtype)
     else:
-        product = products.linear_problem(target, x, request, w, bias, x.dtype)
+        product = gemm.linear_problem(target, x, request, w, bias, x.dtype)
     backends = {
         choose(problem, state.current()).backend for problem in (product, product.quantize) if problem
     }

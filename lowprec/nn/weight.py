@@ -8,7 +8,7 @@ from torch.utils import _pytree as pytree
 
 from lowprec.errors import ArgumentError
 from lowprec.formats import FLOAT_DTYPES, Format
-from lowprec.layouts import LINEAR
+from lowprec.formats.layouts import LINEAR
 from lowprec.ops import prepare
 from lowprec.platform import fp8_dtype_after_move
 from lowprec.tensor import QuantizedTensor, rearranged

@@ -2,8 +2,8 @@
 
 from lowprec.ops.attention import paged_attention, write_kv
 from lowprec.ops.explanation import explain
+from lowprec.ops.gemm import linear, scaled_mm
 from lowprec.ops.preparation import prepare
-from lowprec.ops.products import linear, scaled_mm
 from lowprec.ops.quantization import quantize, silu_mul_quantize
 
 __all__ = [

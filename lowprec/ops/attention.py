@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 
-from lowprec import checks
+from lowprec import validation
 from lowprec.dispatch import plan_for
 from lowprec.envconfig import state
 from lowprec.errors import ArgumentError
 from lowprec.formats import FP8_DTYPES
 from lowprec.interfaces import AttentionProblem, Cache, Sequences, WriteKVProblem
-from lowprec.ops import gradients, limits
+from lowprec.ops import autograd, limits
 from lowprec.ops.library import define, define_composite, is_traced, needs_operator
 from lowprec.ops.mutation import write_safely
 from lowprec.platform import Target, real_target, target_of
@@ -23,8 +23,8 @@ CACHE_AXES = "pages, page size, KV heads, head size"
 def check_caches(key_cache: torch.Tensor, value_cache: torch.Tensor, name: str, device: torch.device) -> None:
     """Of any dtype."""
     for cache_name, cache in (("key_cache", key_cache), ("value_cache", value_cache)):
-        checks.check_rank(cache_name, cache, CACHE_AXES)
-        checks.check_device(cache_name, cache.device, name, device)
+        validation.check_rank(cache_name, cache, CACHE_AXES)
+        validation.check_device(cache_name, cache.device, name, device)
     if (key_cache.shape, key_cache.dtype) != (value_cache.shape, value_cache.dtype):
         raise ArgumentError(
             f"key_cache is {key_cache.dtype} of shape {tuple(key_cache.shape)}, but value_cache is "
@@ -39,8 +39,8 @@ def check_caches(key_cache: torch.Tensor, value_cache: torch.Tensor, name: str, 
 def checked_cache(
     name: str, x: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, k_scale: Any, v_scale: Any
 ) -> Cache:
-    checks.check_rank(name, x, "tokens, heads, head size")
-    checks.check_float_tensor(name, x)
+    validation.check_rank(name, x, "tokens, heads, head size")
+    validation.check_float_tensor(name, x)
     check_caches(keys, values, name, x.device)
     if keys.dtype not in FP8_DTYPES:
         advice = "; say which its bytes are with .view()" if keys.dtype == torch.uint8 else ""
@@ -50,8 +50,8 @@ def checked_cache(
         )
     heads = (keys.shape[2],)
     scales = (
-        checks.as_scale("k_scale", k_scale, heads, x.device),
-        checks.as_scale("v_scale", v_scale, heads, x.device),
+        validation.as_scale("k_scale", k_scale, heads, x.device),
+        validation.as_scale("v_scale", v_scale, heads, x.device),
     )
     return Cache(keys, values, *scales)
 
@@ -63,18 +63,18 @@ def check_new_tokens(
     value_cache: torch.Tensor,
     slots: torch.Tensor,
 ) -> None:
-    checks.check_indices("slots", slots, "tokens", "key", key.device)
+    validation.check_indices("slots", slots, "tokens", "key", key.device)
     expected = (slots.shape[0], *key_cache.shape[2:])
     for name, x in (("key", key), ("value", value)):
-        checks.check_float_tensor(name, x)
-        checks.check_device(name, x.device, "key_cache", key_cache.device)
+        validation.check_float_tensor(name, x)
+        validation.check_device(name, x.device, "key_cache", key_cache.device)
         if x.shape != expected:
             raise ArgumentError(
                 f"{name} has shape {tuple(x.shape)}, but slots and the cache ask for [tokens, KV heads, head "
                 f"size] = {expected}."
             )
-    checks.check_writable("key_cache", key_cache)
-    checks.check_writable("value_cache", value_cache)
+    validation.check_writable("key_cache", key_cache)
+    validation.check_writable("value_cache", value_cache)
 
 
 def write_problem(target: Target, cache: Cache) -> WriteKVProblem:
@@ -96,8 +96,8 @@ def write_kv(
     key_cache: torch.Tensor,
     value_cache: torch.Tensor,
     slots: torch.Tensor,
-    k_scale: checks.Scale = 1.0,
-    v_scale: checks.Scale = 1.0,
+    k_scale: validation.Scale = 1.0,
+    v_scale: validation.Scale = 1.0,
 ) -> None:
     """Quantize `key` and `value` [tokens, KV heads, head size] into the caches, at page * page size + offset.
 
@@ -116,8 +116,8 @@ def checked_sequences(query: torch.Tensor, key_cache: torch.Tensor, sequences: S
             f"query has {heads} heads of size {head_size}, and the cache {key_cache.shape[2]} KV heads of "
             f"size {key_cache.shape[3]}. The sizes must match, and the KV heads must divide the query's."
         )
-    checks.check_indices("block_tables", tables, "sequences, pages", "query", query.device)
-    checks.check_indices("kv_lens", kv_lens, "sequences", "query", query.device)
+    validation.check_indices("block_tables", tables, "sequences, pages", "query", query.device)
+    validation.check_indices("kv_lens", kv_lens, "sequences", "query", query.device)
     count = kv_lens.shape[0]
     if tables.shape[0] != count or (count and tables.shape[1] == 0):
         raise ArgumentError(
@@ -129,7 +129,7 @@ def checked_sequences(query: torch.Tensor, key_cache: torch.Tensor, sequences: S
             f"query has {tokens} tokens for {count} sequences; pass cu_query_lens unless each has one."
         )
     if starts is not None:
-        checks.check_indices("cu_query_lens", starts, "sequences + 1", "query", query.device)
+        validation.check_indices("cu_query_lens", starts, "sequences + 1", "query", query.device)
         if starts.shape[0] != count + 1:
             raise ArgumentError(
                 f"cu_query_lens has {starts.shape[0]} entries, but {count} sequences need {count + 1}."
@@ -145,7 +145,7 @@ def checked_options(
     elif isinstance(softmax_scale, bool) or not isinstance(softmax_scale, int | float | Real):
         raise ArgumentError(f"softmax_scale must be a number, not {softmax_scale!r}.")
     else:
-        checks.check_scale_number("softmax_scale", softmax_scale)
+        validation.check_scale_number("softmax_scale", softmax_scale)
     if not isinstance(causal, int):
         raise ArgumentError(f"causal must be True or False, not {causal!r}.")
     if window is not None and (
@@ -215,8 +215,8 @@ def paged_attention(
     value_cache: torch.Tensor,
     block_tables: torch.Tensor,
     kv_lens: torch.Tensor,
-    k_scale: checks.Scale = 1.0,
-    v_scale: checks.Scale = 1.0,
+    k_scale: validation.Scale = 1.0,
+    v_scale: validation.Scale = 1.0,
     cu_query_lens: torch.Tensor | None = None,
     softmax_scale: float | None = None,
     causal: bool = True,
@@ -236,8 +236,8 @@ def _with_scales_checked(body: Any, first_scale: int) -> Any:
     """A trace cannot read the values, so the operator does."""
 
     def checked(*arguments: Any) -> Any:
-        checks.check_scale_values("k_scale", arguments[first_scale])
-        checks.check_scale_values("v_scale", arguments[first_scale + 1])
+        validation.check_scale_values("k_scale", arguments[first_scale])
+        validation.check_scale_values("v_scale", arguments[first_scale + 1])
         return body(*arguments)
 
     return checked
@@ -262,7 +262,7 @@ define(
     _with_scales_checked(_attend, 3),
     lambda query, *arguments: query.new_empty(query.shape),
 )
-gradients.refuse(
+autograd.refuse(
     "lowprec::paged_attention",
     "No gradient passes through paged attention; train with torch's own attention.",
 )

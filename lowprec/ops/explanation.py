@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 
-from lowprec import checks
+from lowprec import validation
 from lowprec.dispatch import Explanation, choose, is_fused
 from lowprec.envconfig import state
 from lowprec.errors import ArgumentError
 from lowprec.formats import Format
 from lowprec.interfaces import Problem, Sequences
-from lowprec.ops import attention, decoding, products, quantization
+from lowprec.ops import attention, dequantization, gemm, quantization
 from lowprec.platform import target_of
 from lowprec.tensor import QuantizedTensor
 
@@ -23,20 +23,20 @@ def _quantize(x: torch.Tensor, format: Format | str, **options: Any) -> list[Pro
 
 
 def _dequantize(self: QuantizedTensor, dtype: torch.dtype) -> list[Problem]:
-    checks.check_float_dtype("dtype", dtype)
-    return [decoding.dequantize_problem(target_of(self.device), self, dtype)]
+    validation.check_float_dtype("dtype", dtype)
+    return [dequantization.dequantize_problem(target_of(self.device), self, dtype)]
 
 
 def _scaled_mm(a: Any, w: QuantizedTensor, bias: Any, out_dtype: torch.dtype | None) -> list[Problem]:
-    products.check_operands("a", a, w, bias)
-    return [products.mm_problem(target_of(w.device), a, w, bias, products.resolve_out_dtype(a, out_dtype))]
+    gemm.check_operands("a", a, w, bias)
+    return [gemm.mm_problem(target_of(w.device), a, w, bias, gemm.resolve_out_dtype(a, out_dtype))]
 
 
 def _linear(x: torch.Tensor, w: QuantizedTensor, bias: Any, **options: Any) -> list[Problem]:
-    request, target = products.activation_request(x, w, bias, **options), target_of(w.device)
+    request, target = gemm.activation_request(x, w, bias, **options), target_of(w.device)
     if request is None:
-        return [products.mm_problem(target, x, w, bias, x.dtype)]
-    product = products.linear_problem(target, x, request, w, bias, x.dtype)
+        return [gemm.mm_problem(target, x, w, bias, x.dtype)]
+    product = gemm.linear_problem(target, x, request, w, bias, x.dtype)
     assert product.quantize is not None
     snapshot = state.current()
     return (
@@ -66,8 +66,8 @@ _PROBLEMS: dict[Callable[..., Any], Callable[..., list[Problem]]] = {
     quantization.quantize: _quantize,
     quantization.silu_mul_quantize: lambda x, format, options: _quantize(x, format, gated=True, **options),
     QuantizedTensor.dequantize: _dequantize,
-    products.scaled_mm: _scaled_mm,
-    products.linear: _linear,
+    gemm.scaled_mm: _scaled_mm,
+    gemm.linear: _linear,
     attention.write_kv: _write_kv,
     attention.paged_attention: _paged_attention,
 }

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from math import prod
 
 from lowprec.errors import ArgumentError
-from lowprec.layouts import LINEAR
+from lowprec.formats.layouts import LINEAR
 
 # Half of int32, because the last tile or group overhangs.
 LONGEST = 2**30

@@ -4,13 +4,14 @@ from dataclasses import replace
 
 import torch
 
-from lowprec.backends.amd import aiter_mm, aiter_package, padding
+from lowprec.backends.amd import padding
+from lowprec.backends.amd.aiter import gemm, package
 from lowprec.dispatch import choose
 from lowprec.envconfig import state
 from lowprec.formats import Format
+from lowprec.formats.layouts import AITER_TILES, FRAGMENT_COLUMNS, FRAGMENT_ROWS, LINEAR, PREPARED, SWIZZLED
 from lowprec.interfaces import Operand
-from lowprec.layouts import AITER_TILES, FRAGMENT_COLUMNS, FRAGMENT_ROWS, LINEAR, PREPARED, SWIZZLED
-from lowprec.ops.products import mm_problem
+from lowprec.ops.gemm import mm_problem
 from lowprec.platform import Target, target_of
 from lowprec.tensor import QuantizedTensor, check_weight, rearranged
 
@@ -33,11 +34,11 @@ def _aiter_would_read(w: QuantizedTensor, layout: str, target: Target) -> bool:
         w=Operand.of(w)._replace(layout=layout),
         weight_is_padded=False,
     )
-    return choose(problem, state.current()).backend == aiter_package.NAME
+    return choose(problem, state.current()).backend == package.NAME
 
 
 def _for_rocm(w: QuantizedTensor, target: Target) -> QuantizedTensor:
-    may_tile = w.format is Format.FP8_TOKEN and len(w.shape) == 2 and aiter_mm.takes_tiles(*w.shape)
+    may_tile = w.format is Format.FP8_TOKEN and len(w.shape) == 2 and gemm.takes_tiles(*w.shape)
     if may_tile and _aiter_would_read(w, AITER_TILES, target):
         return rearranged(w, AITER_TILES)
     w = rearranged(w, LINEAR)

@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 import torch
 from torch._subclasses.fake_tensor import DynamicOutputShapeException
 
-from lowprec import checks
+from lowprec import validation
 from lowprec.backends import reference
 from lowprec.dispatch import plan_for
 from lowprec.errors import ArgumentError, suggest
 from lowprec.formats import FN, Format, parse_format, resolve_group_size, scale_shape
+from lowprec.formats.layouts import LAYOUTS, LINEAR, check_layout
 from lowprec.interfaces import Operand, QuantizeProblem
-from lowprec.layouts import LAYOUTS, LINEAR, check_layout
 from lowprec.ops import limits
 from lowprec.ops.library import define, is_traced
 from lowprec.parts import check_nvfp4_width
@@ -60,8 +60,8 @@ def checked_request(
     x: torch.Tensor,
     format: Format | str,
     *,
-    global_scale: checks.Scale | None = None,
-    scale: checks.Scale | None = None,
+    global_scale: validation.Scale | None = None,
+    scale: validation.Scale | None = None,
     layout: str = LINEAR,
     fp8_dtype: torch.dtype | None = None,
     group_size: int | None = None,
@@ -71,7 +71,7 @@ def checked_request(
 ) -> Request:
     """`prefix` goes before a scale's name in messages."""
     format = parse_format(format)
-    checks.check_float_tensor("x", x)
+    validation.check_float_tensor("x", x)
     check_layout(layout, format)
     _check_method(method)
     group_size = resolve_group_size(format, group_size)
@@ -87,15 +87,17 @@ def checked_request(
         if fp8_dtype is not None:
             raise ArgumentError("fp8_dtype does not apply to nvfp4; leave it out.")
         if global_scale is not None:
-            given = checks.as_scale(f"{prefix}global_scale", global_scale, (), x.device)
+            given = validation.as_scale(f"{prefix}global_scale", global_scale, (), x.device)
     else:
         if global_scale is not None:
             raise ArgumentError(f"{prefix}global_scale is for nvfp4; {format.value} takes {prefix}scale.")
         if scale is not None:
-            given = checks.as_scale(f"{prefix}scale", scale, scale_shape(format, shape, group_size), x.device)
+            given = validation.as_scale(
+                f"{prefix}scale", scale, scale_shape(format, shape, group_size), x.device
+            )
         # A pretence is read here, where torch.compile can guard on it. A real device never changes.
         if fp8_dtype is not None:
-            checks.check_fp8_dtype("fp8_dtype", fp8_dtype)
+            validation.check_fp8_dtype("fp8_dtype", fp8_dtype)
         elif (pretended := pretended_target(x.device)) is not None:
             fp8_dtype = pretended.fp8_dtype
     return Request(
@@ -142,8 +144,8 @@ def quantize(
     x: torch.Tensor,
     format: Format | str,
     *,
-    global_scale: checks.Scale | None = None,
-    scale: checks.Scale | None = None,
+    global_scale: validation.Scale | None = None,
+    scale: validation.Scale | None = None,
     layout: str = LINEAR,
     fp8_dtype: torch.dtype | None = None,
     group_size: int | None = None,
@@ -173,7 +175,7 @@ def silu_mul_quantize(x: torch.Tensor, format: Format | str, **options: Any) -> 
 
 def quantize_body(x: torch.Tensor, *arguments: Any) -> list[torch.Tensor]:
     request = Request(*arguments)
-    checks.check_scale_values("The given scale", request.given)
+    validation.check_scale_values("The given scale", request.given)
     q = run_quantize(x, request)
     return [part.contiguous() for part in (q.data, q.scale, q.global_scale) if part is not None]
 

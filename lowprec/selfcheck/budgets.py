@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from lowprec.backends.amd import aiter_package
+from lowprec.backends.amd.aiter import package
 from lowprec.backends.nvidia import flashinfer
 
 # Of one row, relative to its length. Rounding to bfloat16 alone costs up to 2^-8.
@@ -33,7 +33,7 @@ class Budget(NamedTuple):
 VENDORS = {
     flashinfer.NAME: Budget(exact=False, patience=15),
     # Reaching 240 in fnuz rounds every value differently, and the two errors add up.
-    aiter_package.NAME: Budget(exact=False, batched_linear_error=0.1, patience=15),
+    package.NAME: Budget(exact=False, batched_linear_error=0.1, patience=15),
     "torch": Budget(exact=False),
 }
 

@@ -5,7 +5,7 @@ import torch
 
 import lowprec
 from lowprec import compat
-from lowprec.backends.amd import aiter_attention
+from lowprec.backends.amd.aiter import attention
 from lowprec.errors import UnsupportedError
 from tests import paged
 from tests.amd.support import kernels
@@ -168,7 +168,7 @@ def test_under_capture_no_size_depends_on_the_lengths(aiter, monkeypatch, query_
         batch(kv_lens, query_lens).check(window=25)
         return {name: getattr(value, "shape", value) for name, value in aiter.calls[-1].arguments.items()}
 
-    monkeypatch.setattr(aiter_attention, "is_capturing", lambda device: True)
+    monkeypatch.setattr(attention, "is_capturing", lambda device: True)
     assert sizes([48, 48, 48]) == sizes([3, 33, 0])
 
 

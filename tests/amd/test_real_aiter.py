@@ -11,12 +11,12 @@ from pathlib import Path
 import pytest
 
 import lowprec
-from lowprec.backends.amd import aiter_package
+from lowprec.backends.amd.aiter import package
 from tests import paged
 from tests.amd.support import BATCHED, kernels, quantized
 from tests.support import FP16, ROW_ERROR, gaussian, needs_triton, operands, triton_version, uneven
 
-MISSING = aiter_package.not_installed()
+MISSING = package.not_installed()
 SOURCE = None if MISSING else Path(importlib.util.find_spec("aiter").origin).parent
 pytestmark = [
     pytest.mark.amd,

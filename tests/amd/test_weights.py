@@ -10,7 +10,7 @@ import torch
 import lowprec
 from lowprec import QuantizedTensor
 from lowprec.errors import ArgumentError
-from lowprec.layouts import AITER_TILES
+from lowprec.formats.layouts import AITER_TILES
 from lowprec.nn import Linear
 from lowprec.testing import pretend
 from tests import paged

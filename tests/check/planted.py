@@ -10,8 +10,8 @@ import torch
 
 import lowprec
 from lowprec.backends import BACKENDS
+from lowprec.formats.layouts import PRIVATE_LAYOUTS
 from lowprec.interfaces import Implementation
-from lowprec.layouts import PRIVATE_LAYOUTS
 from lowprec.tensor import rearranged
 from tests.support import FN, FNUZ
 

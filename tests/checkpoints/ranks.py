@@ -7,8 +7,8 @@ import torch
 import torch.distributed as dist
 
 import lowprec
+from lowprec.formats.recipes import RECIPES
 from lowprec.nn import ColumnParallelLinear, Linear, RowParallelLinear
-from lowprec.recipes import RECIPES
 from tests.checkpoints.conftest import SAMPLES
 from tests.support import assert_rows_close
 

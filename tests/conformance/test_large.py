@@ -8,7 +8,7 @@ import torch
 
 import lowprec
 from lowprec.formats import as_bits, scale_shape
-from lowprec.recipes import RECIPES
+from lowprec.formats.recipes import RECIPES
 from tests.paged import assert_attention_close, batch, indices
 from tests.support import (
     BF16,

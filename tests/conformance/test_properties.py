@@ -6,10 +6,10 @@ from dataclasses import replace
 import torch
 
 import lowprec
-from lowprec.backends.portable.tiles import SHALLOWEST_TILE
+from lowprec.backends.triton.gemm.tiles import SHALLOWEST_TILE
 from lowprec.errors import UnsupportedError
 from lowprec.formats import scale_shape
-from lowprec.recipes import RECIPES
+from lowprec.formats.recipes import RECIPES
 from tests import strategies as any_
 from tests.conformance.conftest import COMPLETE
 from tests.conformance.test_write_kv import caches, expected_bytes

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import lowprec
-from lowprec.backends import portable
-from lowprec.ops.products import mm_problem
+from lowprec.backends import triton as portable
+from lowprec.ops.gemm import mm_problem
 from lowprec.platform import parse_target, real_target
 from lowprec.testing import pretend
 from tests.nvidia import stand_ins

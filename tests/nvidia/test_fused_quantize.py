@@ -7,7 +7,7 @@ from tests.support import BF16, FN, FNUZ, FP16, FP32, cpu_reference, raw
 
 triton = pytest.importorskip("triton")
 tl = pytest.importorskip("triton.language")
-numerics = pytest.importorskip("lowprec.backends.portable.numerics")
+numerics = pytest.importorskip("lowprec.backends.triton.codecs.numerics")
 pytestmark = [pytest.mark.nvidia, pytest.mark.gpu]
 
 

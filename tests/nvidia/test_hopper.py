@@ -9,10 +9,10 @@ import torch
 
 import lowprec
 from lowprec.backends.nvidia.hopper import drawbacks, tiles
-from lowprec.backends.portable.replay import Replay
+from lowprec.backends.triton.replay import Replay
 from lowprec.dispatch import is_fused
 from lowprec.envconfig import state
-from lowprec.ops import products
+from lowprec.ops import gemm
 from lowprec.platform import parse_target, real_target
 from tests.support import (
     BF16,
@@ -71,7 +71,7 @@ def test_it_is_chosen_at_the_row_counts_where_it_is_fastest(recipe, expected):
 )
 def test_it_leaves_a_long_fp8_product_to_torch_if_that_fills_the_chip(rows, n, k, yields):
     a, w = operands("fp8_w8a8_block", gaussian(1, 128), gaussian(128, 128))
-    problem = products.mm_problem(parse_target("sm_90"), a, w, None, BF16)._replace(row_bucket=rows, n=n, k=k)
+    problem = gemm.mm_problem(parse_target("sm_90"), a, w, None, BF16)._replace(row_bucket=rows, n=n, k=k)
     assert bool(drawbacks(problem, lowprec.settings())) == yields
 
 
@@ -111,10 +111,10 @@ def test_it_says_what_it_cannot_run(recipe, options, reason):
 )
 def test_it_takes_over_the_quantize_only_where_that_would_be_tritons(flags, fused):
     x, w = gaussian(64, 256), lowprec.quantize(gaussian(256, 256), "fp8_token")
-    request = products.activation_request(x, w, None, "fp8_token", None, None)
+    request = gemm.activation_request(x, w, None, "fp8_token", None, None)
     with lowprec.testing.pretend("sm_90") as target, lowprec.override(**flags):
         assert lowprec.explain(lowprec.linear, x, w, activations="fp8_token").backend == "hopper"
-        problem = products.linear_problem(target, x, request, w, None, BF16)
+        problem = gemm.linear_problem(target, x, request, w, None, BF16)
         assert is_fused(problem, "hopper", state.current()) == fused
 
 
@@ -133,7 +133,7 @@ def test_a_program_may_still_name_its_own_backend_hopper():
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_a_tile_never_needs_a_cluster_that_the_device_cannot_hold(recipe):
     a, w = operands(recipe, gaussian(1, 128), gaussian(128, 128))
-    problem = products.mm_problem(parse_target("sm_90"), a, w, None, BF16)
+    problem = gemm.mm_problem(parse_target("sm_90"), a, w, None, BF16)
     for rows, n in itertools.product((1, 16, 64, 256, 4096), (16, 4096, 128256)):
         sized = problem._replace(row_bucket=rows, n=n, k=4096)
         assert tiles.choose_tile(sized, {1: 14, 2: 14, 3: 0, 4: 0}).cluster <= 2
@@ -157,10 +157,10 @@ def sampled_tiles(recipe):
     ("recipe", "tile"), [(recipe, tile) for recipe in RECIPES for tile in sampled_tiles(recipe)], ids=str
 )
 def test_every_tile_gives_the_product_of_ragged_shapes(recipe, tile, monkeypatch):
-    monkeypatch.setattr("lowprec.backends.nvidia.hopper.products.choose_tile", lambda *_: tile)
+    monkeypatch.setattr("lowprec.backends.nvidia.hopper.gemm.choose_tile", lambda *_: tile)
     # With room for two clusters, a block that persists takes several turns, and not all take as many.
     room = {tile.cluster: 2 * tile.cluster}
-    monkeypatch.setattr("lowprec.backends.nvidia.hopper.products._blocks_at_once", lambda _: room)
+    monkeypatch.setattr("lowprec.backends.nvidia.hopper.gemm._blocks_at_once", lambda _: room)
     dtype = FP16 if tile.channels % 64 or tile.across == 3 else BF16
     # The first goes round the ring and crosses the bands of scales. The last leaves splits with no step.
     shapes = ((2 * tile.tokens + 3, 1040, 4160), (4 * tile.tokens, 272, 320), (600, 2064, 64), (1, 16, 64))

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from lowprec.backends.nvidia.hopper.tiles import choose_tile
-from lowprec.ops.products import mm_problem
+from lowprec.ops.gemm import mm_problem
 from lowprec.platform import parse_target
 from tests.nvidia.test_hopper import H100, RECIPES
 from tests.support import BF16, FP16, gaussian, needs_nvrtc, operands
@@ -21,13 +21,13 @@ REGISTERS = 2**16
 @pytest.fixture
 def compiler(tmp_path, monkeypatch):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    return pytest.importorskip("lowprec.backends.nvidia.hopper.compiler")
+    return pytest.importorskip("lowprec.backends.nvidia.hopper.nvrtc")
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
 @pytest.mark.parametrize(("rows", "n"), [(16, 4096), (64, 28672), (256, 4096), (256, 6144), (4096, 4096)])
 def test_products_compile_to_overlapping_matrix_instructions(recipe, rows, n, compiler):
-    from lowprec.backends.nvidia.hopper.products import specialized
+    from lowprec.backends.nvidia.hopper.gemm import specialized
 
     dtype = FP16 if rows == 64 else BF16
     a, w = operands(recipe, gaussian(1, 128, dtype=dtype), gaussian(128, 128))

@@ -14,11 +14,11 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 import lowprec
-from lowprec.backends import portable
+from lowprec.backends import triton as portable
+from lowprec.formats.layouts import AITER_TILES
+from lowprec.formats.recipes import RECIPES
 from lowprec.interfaces import Cache, Sequences
-from lowprec.layouts import AITER_TILES
-from lowprec.ops import attention, decoding, products, quantization
-from lowprec.recipes import RECIPES
+from lowprec.ops import attention, dequantization, gemm, quantization
 from lowprec.tensor import rearranged
 from tests.support import prepared
 from tests.targets.hazards import disassemble, overwritten_operands
@@ -72,7 +72,7 @@ def cases(target):
         q = lowprec.quantize(x, format)
         yield (
             f"dequantize {format}",
-            portable.TritonDequantizer().plan(decoding.dequantize_problem(target, q, x.dtype)),
+            portable.TritonDequantizer().plan(dequantization.dequantize_problem(target, q, x.dtype)),
             (q,),
         )
     for recipe, m, dtype in PRODUCTS:
@@ -83,7 +83,7 @@ def cases(target):
         for each in {
             each.layout: each for each in (w, lowprec.prepare(w), prepared(w) if m == 64 else w)
         }.values():
-            plan = portable.TritonMM().plan(products.mm_problem(target, a, each, None, dtype))
+            plan = portable.TritonMM().plan(gemm.mm_problem(target, a, each, None, dtype))
             yield f"{recipe} {m} {dtype} {each.layout}", plan, (a, each, None)
 
 
@@ -96,8 +96,8 @@ def fused_cases(target):
         ("nvfp4", "nvfp4", empty(16), empty(SIDE)),
     ):
         w = lowprec.quantize(w, weights)
-        request = products.activation_request(x, w, None, activations, None, None)
-        problem = products.linear_problem(target, x, request, w, None, x.dtype)
+        request = gemm.activation_request(x, w, None, activations, None, None)
+        problem = gemm.linear_problem(target, x, request, w, None, x.dtype)
         if portable.fuses(problem):
             name = f"fused_{'w4a4' if weights == 'nvfp4' else 'w8a8'} {x.shape[-2]}"
             yield (
@@ -109,7 +109,7 @@ def fused_cases(target):
     w = rearranged(w, AITER_TILES)
     yield (
         "tiled_w8a8 64",
-        portable.TritonMM().plan(products.mm_problem(target, a, w, None, a.dtype)),
+        portable.TritonMM().plan(gemm.mm_problem(target, a, w, None, a.dtype)),
         (a, w, None),
     )
 

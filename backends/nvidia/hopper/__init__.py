@@ -5,12 +5,12 @@ Its other modules import Triton and CUDA's bindings, so they are imported when a
 
 import importlib
 
-from lowprec.backends.native import TorchMM
-from lowprec.backends.portable.support import cannot_launch, folds
+from lowprec.backends.torch_mm import TorchMM
+from lowprec.backends.triton.support import cannot_launch, folds
 from lowprec.envconfig.settings import Settings
 from lowprec.formats import FN, FP8_BLOCK, Format
+from lowprec.formats.layouts import LINEAR, PREPARED
 from lowprec.interfaces import FusedPlan, MMPlan, MMProblem, ScaledMM, unmet
-from lowprec.layouts import LINEAR, PREPARED
 
 NAME = "hopper"
 _LARGE_WEIGHT = 2**26
@@ -72,9 +72,9 @@ class HopperMM(ScaledMM):
         )
 
     def plan(self, problem: MMProblem) -> MMPlan | FusedPlan:
-        from lowprec.backends.nvidia.hopper import products
+        from lowprec.backends.nvidia.hopper import gemm
 
-        return products.plan(problem)
+        return gemm.plan(problem)
 
 
 def _against_torch(problem: MMProblem, settings: Settings) -> list[str]:

@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar, NamedTuple
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field
 
 from lowprec.formats import FP8_BLOCK, Format
-from lowprec.nn.survey import matches
+from lowprec.nn.selection import matches
 from lowprec.ops.limits import LONGEST
 
 

@@ -1,10 +1,10 @@
 """The table of cases."""
 
 from lowprec.platform import Target
-from lowprec.selfcheck.cases import attention, dequantize, products, quantize
+from lowprec.selfcheck.cases import attention, dequantize, gemm, quantize
 from lowprec.selfcheck.cases.base import Case
 
 
 def cases_for(target: Target) -> list[Case]:
     """The same on every chip, but for the FP8 type that most of them use, and AMD's FP8 attention."""
-    return [case for module in (quantize, dequantize, products, attention) for case in module.cases(target)]
+    return [case for module in (quantize, dequantize, gemm, attention) for case in module.cases(target)]

@@ -9,7 +9,7 @@ import torch
 
 from lowprec import ops
 from lowprec.formats import FP8_DTYPES, NVFP4_BLOCK, Format
-from lowprec.layouts import LINEAR, PREPARED, PUBLIC_LAYOUTS
+from lowprec.formats.layouts import LINEAR, PREPARED, PUBLIC_LAYOUTS
 from lowprec.platform import Target
 from lowprec.selfcheck.budgets import Budget
 from lowprec.selfcheck.cases import values as v

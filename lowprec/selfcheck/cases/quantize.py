@@ -9,7 +9,7 @@ import torch
 
 from lowprec import ops
 from lowprec.formats import FP8_DTYPES, Format
-from lowprec.layouts import LINEAR, PUBLIC_LAYOUTS, SWIZZLED
+from lowprec.formats.layouts import LINEAR, PUBLIC_LAYOUTS, SWIZZLED
 from lowprec.platform import Target
 from lowprec.selfcheck.budgets import QUANTIZE_ERROR, SILU_BYTES, Budget
 from lowprec.selfcheck.cases import values as v

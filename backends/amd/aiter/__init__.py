@@ -1,0 +1,1 @@
+"""The `aiter` backend: adapters for AMD's kernel library."""

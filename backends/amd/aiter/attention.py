@@ -1,0 +1,194 @@
+"""AITER's attention, on a 16-bit copy of the keys and values that a call needs.
+
+Its paged kernel could read FP8 pages, but it then takes one scale for all heads, and rounds the queries
+and the probabilities to FP8, where small ones vanish. In any type it multiplies the stale slots of a
+last page by zero, which NaN survives.
+"""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+
+from lowprec.backends.amd.aiter import package as aiter
+from lowprec.backends.common import paged_gather
+from lowprec.backends.common.contiguity import dense
+from lowprec.envconfig.settings import Settings
+from lowprec.formats import as_bits, ceil_div
+from lowprec.interfaces import AttentionPlan, AttentionProblem, Cache, PagedAttention, Sequences, unmet
+from lowprec.platform import is_capturing, made_current
+
+_PAGE, _PARTITION = 16, 256
+_PAGED_HEAD_SIZES, _PAGED_LARGEST_GROUP = (64, 128), 16
+_LARGEST_HEAD_SIZE = 256
+
+
+class _Copy(NamedTuple):
+    keys: torch.Tensor
+    values: torch.Tensor
+    starts: torch.Tensor
+    lengths: torch.Tensor
+    longest: int
+    is_bad: torch.Tensor  # for each sequence: its length or one of its pages is out of range
+
+
+def _working_dtype(problem: AttentionProblem) -> torch.dtype:
+    """Rounding a scaled key or query to bfloat16 would put a sharp softmax off by several percent."""
+    return torch.float16 if problem.cache_dtype.itemsize == 1 else problem.dtype
+
+
+def _copy(
+    problem: AttentionProblem, cache: Cache, sequences: Sequences, queries: torch.Tensor | int, multiple: int
+) -> _Copy:
+    """The codes that each sequence's queries can see, packed, with zeros up to a multiple of `multiple`."""
+    tables, ends = sequences.block_tables, sequences.kv_lens.long()
+    capacity = tables.shape[1] * problem.page_size
+    is_bad = (ends < 0) | (ends > capacity)
+    ends = ends.masked_fill(is_bad, 0)
+    lengths = ends if problem.window is None else ends.clamp(max=queries + problem.window - 1)
+    starts = paged_gather.running_total((lengths + multiple - 1) // multiple * multiple)
+    if is_capturing(problem.device):
+        # A replay may bring any lengths.
+        longest, total = capacity, len(ends) * ceil_div(capacity, multiple) * multiple
+    else:
+        longest, total = torch.stack((lengths.max(), starts[-1])).tolist()
+    sequence, index = paged_gather.owners(starts, max(total, multiple))
+    at = paged_gather.places(cache.keys, tables, sequence, (ends - lengths)[sequence] + index)
+    is_real, dtype = index < lengths[sequence], _working_dtype(problem)
+    bits = (as_bits(pages)[at.page, at.slot] for pages in (cache.keys, cache.values))
+    keys, values = (
+        part.masked_fill_(~is_real[:, None, None], 0).view(problem.cache_dtype).to(dtype) for part in bits
+    )
+    is_bad = is_bad.int().index_add_(0, sequence, (at.is_bad & is_real).int()) > 0
+    return _Copy(dense(keys), dense(values), starts, lengths, max(longest, 1), is_bad)
+
+
+def _decode(
+    function: Any,
+    problem: AttentionProblem,
+    query: torch.Tensor,
+    cache: Cache,
+    sequences: Sequences,
+    softmax_scale: float,
+) -> torch.Tensor:
+    copy, out = _copy(problem, cache, sequences, 1, _PAGE), query.new_empty(query.shape)
+    keys, values = (part.unflatten(0, (-1, _PAGE)) for part in (copy.keys, copy.values))
+    parts = len(query) * problem.heads * ceil_div(copy.longest, _PARTITION)
+    # Each part has its 16-bit result, and a float32 maximum and sum.
+    workspace, one = (
+        out.new_empty(parts * (2 * problem.head_size + 8), dtype=torch.uint8),
+        cache.k_scale.new_ones(1),
+    )
+    with made_current(query.device):
+        function(
+            out=out,
+            workspace_buffer=workspace,
+            query=query,
+            key_cache=keys,
+            value_cache=values,
+            scale=softmax_scale,
+            block_tables=paged_gather.consecutive_tables(
+                copy.starts // _PAGE, copy.longest, _PAGE, len(keys)
+            ),
+            cu_query_lens=torch.arange(len(query) + 1, dtype=torch.int32, device=query.device),
+            context_lens=copy.lengths.clamp(min=1).int(),
+            max_context_len=copy.longest,
+            alibi_slopes=None,
+            kv_cache_dtype="auto",
+            kv_cache_layout="NHD",
+            logits_soft_cap=0.0,
+            k_scale=one,
+            v_scale=one,
+        )
+    out.masked_fill_((copy.lengths == 0)[:, None, None], 0)
+    return out.masked_fill_(copy.is_bad[:, None, None], torch.nan)
+
+
+def _spoiled(given: torch.Tensor, starts: torch.Tensor, is_bad: torch.Tensor, tokens: int) -> torch.Tensor:
+    """The tokens that `given` puts in a sequence that is bad, or whose `starts` had to be mended."""
+    is_mended, claimed = given != starts, given.clamp(0, tokens)
+    marks = ((is_bad | is_mended[:-1] | is_mended[1:]) & (claimed.diff() > 0)).long()
+    edges = marks.new_zeros(tokens + 1).index_add_(0, claimed[:-1], marks).index_add_(0, claimed[1:], -marks)
+    return edges.cumsum(0)[:-1] > 0
+
+
+def _varlen(
+    function: Any,
+    problem: AttentionProblem,
+    query: torch.Tensor,
+    cache: Cache,
+    sequences: Sequences,
+    softmax_scale: float,
+) -> torch.Tensor:
+    tokens, given = len(query), sequences.cu_query_lens
+    given = torch.arange(tokens + 1, device=query.device) if given is None else given.long()
+    starts = given.clamp(0, tokens).cummax(0).values
+    counts = starts.diff()
+    copy = _copy(problem, cache, sequences, counts, 1)
+    most = 1 if problem.is_decode else tokens if is_capturing(query.device) else max(int(counts.max()), 1)
+    # A lone query's copy holds its window and no more.
+    behind = -1 if problem.window is None or problem.is_decode else problem.window - 1
+    with made_current(query.device):
+        out = function(
+            q=query,
+            k=copy.keys,
+            v=copy.values,
+            cu_seqlens_q=starts.int(),
+            cu_seqlens_k=copy.starts.int(),
+            max_seqlen_q=most,
+            max_seqlen_k=copy.longest,
+            softmax_scale=softmax_scale,
+            causal=problem.causal,
+            window_size=(behind, -1, 0),
+        )
+    sequence, index = paged_gather.owners(starts, tokens)
+    is_query = (index >= 0) & (index < counts[sequence])
+    sees_keys = (counts[sequence] - index if problem.causal else 1) <= copy.lengths[sequence]
+    out.masked_fill_(~(is_query & sees_keys)[:, None, None], 0)
+    return out.masked_fill_(_spoiled(given, starts, copy.is_bad, tokens)[:, None, None], torch.nan)
+
+
+def _with_scales(
+    run: Any,
+    problem: AttentionProblem,
+    query: torch.Tensor,
+    cache: Cache,
+    sequences: Sequences,
+    softmax_scale: float,
+) -> torch.Tensor:
+    """The codes stay exact: the keys' scales go into the queries, and the values' into the result."""
+
+    def scaled(x: torch.Tensor, scale: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        by_kv_head = x.unflatten(1, (problem.kv_heads, -1)) * scale[:, None, None]
+        return dense(by_kv_head.flatten(1, 2).to(dtype))
+
+    out = run(scaled(query, cache.k_scale, _working_dtype(problem)), cache, sequences, softmax_scale)
+    return scaled(out, cache.v_scale, problem.dtype)
+
+
+def _entry_point(problem: AttentionProblem) -> tuple[str, Any]:
+    fits = (
+        problem.head_size in _PAGED_HEAD_SIZES and problem.heads // problem.kv_heads <= _PAGED_LARGEST_GROUP
+    )
+    return (
+        ("paged_attention_v1", _decode) if problem.is_decode and fits else ("flash_attn_varlen_func", _varlen)
+    )
+
+
+class AiterAttention(PagedAttention):
+    def why_not(self, problem: AttentionProblem, settings: Settings) -> list[str]:
+        if reasons := aiter.wrong_chip(problem.target) + aiter.switched_off(settings, aiter.MHA):
+            return reasons
+        return unmet(
+            (not problem.fp8_products, "VLLM_ROCM_FP8_MFMA_PAGE_ATTN asks for FP8 products"),
+            (problem.dtype.itemsize == 2, "its attention takes only 16-bit queries"),
+            (problem.window != 1 or problem.is_decode, "it takes a window of one key for no window"),
+            (
+                problem.head_size % 8 == 0 and problem.head_size <= _LARGEST_HEAD_SIZE,
+                f"its head sizes are multiples of 8 up to {_LARGEST_HEAD_SIZE}",
+            ),
+        ) or aiter.unavailable(_entry_point(problem)[0])
+
+    def plan(self, problem: AttentionProblem) -> AttentionPlan:
+        name, run = _entry_point(problem)
+        return partial(_with_scales, partial(run, aiter.function(name), problem), problem)

@@ -1,0 +1,122 @@
+"""AITER's FP8 products."""
+
+from functools import partial
+from typing import Any
+
+import torch
+
+from lowprec.backends.amd.aiter import package as aiter
+from lowprec.backends.common.contiguity import aligned_rows, dense, row_scales
+from lowprec.envconfig.settings import Settings
+from lowprec.formats import FP8_BLOCK, Format
+from lowprec.formats.layouts import AITER_TILES
+from lowprec.interfaces import FusedPlan, MMPlan, MMProblem, ScaledMM, unmet
+from lowprec.platform import made_current
+from lowprec.tensor import QuantizedTensor
+
+_BATCHED = "batched_gemm_a8w8_a_per_token_group_prequant_w_per_batched_tensor_quant"
+_BATCHED_GROUP_SIZES = (32, 64, 128)
+
+
+def takes_tiles(n: int, k: int) -> bool:
+    """The kernels for a shuffled weight take whole tiles only, and short rows get wider ones."""
+    return n % 128 == 0 and k % 128 == 0 if k >= 512 else n % 256 == 0 and k % 64 == 0 and k >= 192
+
+
+def fuses(problem: MMProblem) -> bool:
+    """The batched product takes floats, and quantizes them by groups."""
+    quantize = problem.quantize
+    return (
+        problem.batched
+        and quantize is not None
+        and quantize.format is Format.FP8_GROUP
+        and not quantize.static
+    )
+
+
+def _entry_point(problem: MMProblem) -> tuple[str, str]:
+    if problem.batched:
+        return _BATCHED, f"aiter.ops.triton.{_BATCHED}"
+    if problem.format is Format.FP8_BLOCK:
+        return "gemm_a8w8_blockscale", aiter.NAME
+    return "gemm_a8w8_bpreshuffle" if problem.w.layout == AITER_TILES else "gemm_a8w8", aiter.NAME
+
+
+def _batched_limits(problem: MMProblem) -> list[str]:
+    if problem.quantize is None:
+        return ["its batched product quantizes the input itself, in linear(..., activations='fp8_group')"]
+    return unmet(
+        (problem.quantize.dtype.itemsize == 2, "its batched product takes only 16-bit input"),
+        (problem.a.group_size in _BATCHED_GROUP_SIZES, f"its group sizes are {_BATCHED_GROUP_SIZES}"),
+        # It reads the first scale and no other, whatever it is given.
+        (problem.format is Format.FP8_TENSOR, "its batched product takes one weight scale for all batches"),
+    )
+
+
+def _matrix_limits(problem: MMProblem) -> list[str]:
+    a, n, k = problem.a, problem.n, problem.k
+    if problem.format is Format.FP8_BLOCK:
+        return unmet(
+            (a.group_size == FP8_BLOCK, "its block product takes activations in groups of 128"),
+            (n % 16 == 0 and k % FP8_BLOCK == 0, "N must be a multiple of 16 and K of 128"),
+        )
+    return unmet(
+        (not a.group_size and not problem.w.group_size, "its group scales are 1x128 by 128x128"),
+        (n % 16 == 0 and k % 16 == 0, "N and K are not multiples of 16"),
+        # The kernel takes K for the row stride, so it would misread a padded weight.
+        (not problem.weight_is_padded, "the weight's rows are padded; prepare it again"),
+    )
+
+
+def _batched(
+    function: Any,
+    problem: MMProblem,
+    x: torch.Tensor,
+    given: None,
+    w: QuantizedTensor,
+    bias: torch.Tensor | None,
+    out: torch.Tensor,
+) -> None:
+    # The kernel assumes that no stride is 0, and rounds the sum to the bias's type.
+    x, weights = (part.contiguous() if 0 in part.stride() else part for part in (x, w.data))
+    bias = None if bias is None else dense(bias.float().expand(len(x), 1, problem.n))
+    with made_current(x.device):
+        function(x, weights, w.scale, group_size=problem.a.group_size, bias=bias, dtype=out.dtype, YQ=out)
+
+
+def _matrix(
+    function: Any, problem: MMProblem, a: QuantizedTensor, w: QuantizedTensor, bias: torch.Tensor | None
+) -> torch.Tensor:
+    options: dict[str, Any] = {"dtype": problem.out_dtype}
+    if problem.format is Format.FP8_BLOCK:
+        operands = dense(a.data), aligned_rows(w.data), dense(a.scale), dense(w.scale)
+    else:
+        # It reads M and N scales, however many there are.
+        operands = dense(a.data), dense(w.data), row_scales(a)[:, None], row_scales(w)[:, None]
+        if problem.w.layout != AITER_TILES:
+            # A split K would be added up by atomics, in any order.
+            options["splitK"] = 0
+            if bias is not None and bias.dtype == problem.out_dtype:
+                options["bias"], bias = dense(bias), None
+    with made_current(a.device):
+        out = function(*operands, **options)
+    return out if bias is None else out.add_(bias)
+
+
+class AiterMM(ScaledMM):
+    """FP8 by FP8 in the chip's own type. Where a kernel takes no bias, that is added after its rounding."""
+
+    def why_not(self, problem: MMProblem, settings: Settings) -> list[str]:
+        target, flag = problem.target, aiter.FP8BMM if problem.batched else aiter.LINEAR
+        if reasons := aiter.wrong_chip(target) + aiter.switched_off(settings, flag):
+            return reasons
+        reasons = (_batched_limits if problem.batched else _matrix_limits)(problem) + unmet(
+            (problem.a.dtype == problem.w.dtype == target.fp8_unit, f"it multiplies only {target.fp8_unit}"),
+            (problem.out_dtype.itemsize == 2, "its products have 16-bit output only"),
+        )
+        return reasons or aiter.unavailable(*_entry_point(problem))
+
+    def plan(self, problem: MMProblem) -> MMPlan | FusedPlan:
+        return partial(
+            _batched if problem.batched else _matrix, aiter.function(*_entry_point(problem)), problem
+        )

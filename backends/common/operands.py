@@ -1,0 +1,31 @@
+"""Operands in the form that the product kernels read."""
+
+from typing import NamedTuple
+
+import torch
+
+from lowprec.formats.layouts import LINEAR, PREPARED, SWIZZLED
+from lowprec.tensor import QuantizedTensor, rearranged
+
+
+class Activations(NamedTuple):
+    values: torch.Tensor  # floats, or FP8 codes
+    scale: torch.Tensor | None = None  # one for all, for each row, or for each group of a row
+    divides: bool = False  # the scale is an NVFP4 global scale
+    group_size: int | None = None
+    quantize_to: torch.dtype | None = None  # floats that the kernel rounds to this FP8 type, by groups
+
+
+def row_stride(scale: torch.Tensor | None) -> int:
+    """0 where all rows have the same scale."""
+    return scale.stride(-2) if scale is not None and scale.ndim >= 2 else 0
+
+
+def batch_stride(part: torch.Tensor | None) -> int:
+    """0 where all batches share the part."""
+    return part.stride(0) if part is not None and part.ndim == 3 else 0
+
+
+def readable(q: QuantizedTensor, layouts: tuple[str, ...] = (LINEAR, SWIZZLED, PREPARED)) -> QuantizedTensor:
+    """`q` in one of the layouts that a kernel reads. Any other costs a copy at each call."""
+    return q if q.layout in layouts else rearranged(q, LINEAR)

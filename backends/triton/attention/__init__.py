@@ -1,0 +1,1 @@
+"""The paged attention and KV write kernels."""

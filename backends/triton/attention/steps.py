@@ -1,0 +1,163 @@
+"""The steps that the attention kernels share. Callers bring the index vectors, so these suit Gluon too."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from lowprec.backends.triton.attention.pages import Pages, scale_of
+from lowprec.backends.triton.attention.scheduler import Work, token_and_head
+from lowprec.backends.triton.codecs.numerics import finite_magnitude, narrow, widen
+
+_LOG2_E = tl.constexpr(1.4426950408889634)
+# Below every score, but finite, so that a row with no key yet subtracts no infinities.
+NO_SCORE = tl.constexpr(-3e38)
+
+
+class Query(NamedTuple):
+    data: tl.tensor
+    token_stride: tl.tensor
+    head_stride: tl.tensor
+    softmax_scale: tl.tensor
+
+
+class Outputs(NamedTuple):
+    """A tile with one chunk goes to `out`, and any other to the parts, to be merged."""
+
+    out: tl.tensor
+    parts: tl.tensor  # [slots, KV heads, kept rows, head size], or None
+    log_sums: tl.tensor  # the same, less the last
+
+
+@triton.jit
+def load_query(
+    query: Query, work: Work, kv_head: tl.tensor, rows: tl.tensor, columns: tl.tensor, S: tl.constexpr
+) -> tl.tensor:
+    token, head = token_and_head(work, rows, kv_head, S)
+    starts = query.data + token * query.token_stride + head * query.head_stride
+    inside = (work.first_row + rows < work.rows)[:, None] & (columns < S.head_size)[None, :]
+    return tl.load(starts[:, None] + columns[None, :], mask=inside, other=0.0)
+
+
+@triton.jit
+def as_float16(q: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Each row over a power of two that takes it to the top of float16's range, and that power."""
+    amax = tl.max(finite_magnitude(q), 1)
+    binade = (amax.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
+    unit = tl.maximum(binade, 2.0**-60) * 2.0**-14
+    inverse = (0x7F000000 - unit.to(tl.int32, bitcast=True)).to(tl.float32, bitcast=True)
+    return (widen(q) * inverse[:, None]).to(tl.float16), unit
+
+
+@triton.jit
+def score_factor(query: Query, k_cache: Pages, kv_head: tl.tensor) -> tl.tensor:
+    """What takes a product with the codes of a key to an exponent of two."""
+    return scale_of(k_cache, kv_head) * query.softmax_scale * _LOG2_E
+
+
+@triton.jit
+def pages_of_keys(
+    cache: Pages, table: tl.tensor, keys: tl.tensor, end: tl.tensor, S: tl.constexpr
+) -> tl.tensor:
+    """Always inside the cache; `result_factor` reports those that were not."""
+    last = tl.maximum(end - 1, 0).to(tl.uint32) // S.page
+    pages = tl.load(table + tl.minimum(keys.to(tl.uint32) // S.page, last))
+    return tl.minimum(pages.to(tl.uint32), tl.cast(cache.page_count - 1, tl.uint32))
+
+
+@triton.jit
+def is_present(work: Work, keys: tl.tensor, end: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    """The other slots may hold anything, NaN too, and are never read."""
+    present = keys < end
+    if S.window is not None:
+        present &= keys >= work.first_key
+    return present
+
+
+@triton.jit
+def masked(
+    scores: tl.tensor,
+    work: Work,
+    rows: tl.tensor,
+    first: tl.tensor,
+    lanes: tl.tensor,
+    end: tl.tensor,
+    S: tl.constexpr,
+) -> tl.tensor:
+    """The scores of keys `first + lanes`, with -inf where a row may not look. Most steps have none."""
+    top_position = work.history + work.first_row // S.group
+    has_edge = first + S.keys > (tl.minimum(end, top_position + 1) if S.causal else end)
+    if S.window is not None:
+        has_edge |= first <= work.history + (work.first_row + S.rows - 1) // S.group - S.window
+    if has_edge:
+        positions = (work.history + (work.first_row + rows) // S.group - first)[:, None]
+        visible = lanes[None, :] < (tl.minimum(positions + 1, end - first) if S.causal else end - first)
+        if S.window is not None:
+            visible &= lanes[None, :] > positions - S.window
+        scores = tl.where(visible, scores, float("-inf"))
+    return scores
+
+
+@triton.jit
+def softmax_step(
+    scores: tl.tensor, factor: tl.tensor, top: tl.tensor, total: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """These keys' weights, what the earlier sums fade by, and the rows' new top score and total."""
+    new_top = tl.maximum(top, tl.max(scores, 1) * factor)
+    weights, fade = tl.exp2(scores * factor[:, None] - new_top[:, None]), tl.exp2(top - new_top)
+    return weights, fade, new_top, total * fade + tl.sum(weights, 1)
+
+
+@triton.jit
+def result_factor(
+    v_cache: Pages,
+    table: tl.tensor,
+    work: Work,
+    kv_head: tl.tensor,
+    start: tl.tensor,
+    end: tl.tensor,
+    lanes: tl.tensor,
+    S: tl.constexpr,
+) -> tl.tensor:
+    """The values' scale, or NaN if the length or a page of these keys is out of range."""
+    start, bad = tl.maximum(start, work.first_key), 0 * lanes
+    entry, last = start // S.page, tl.where(start < end, (end - 1) // S.page, -1)
+    while entry <= last:
+        pages = tl.load(table + tl.minimum(entry + lanes, last))
+        bad |= ((pages < 0) | (pages >= v_cache.page_count)).to(tl.int32)
+        entry += lanes.shape[0]
+    return tl.where(work.is_bad | (tl.max(bad) > 0), float("nan"), scale_of(v_cache, kv_head))
+
+
+@triton.jit
+def store_result(
+    outputs: Outputs,
+    result: tl.tensor,
+    work: Work,
+    kv_head: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    S: tl.constexpr,
+) -> None:
+    token, head = token_and_head(work, rows, kv_head, S)
+    starts = outputs.out + (token * (S.kv_heads * S.group) + head) * S.head_size
+    inside = (work.first_row + rows < work.rows)[:, None] & (columns < S.head_size)[None, :]
+    tl.store(starts[:, None] + columns[None, :], narrow(result, outputs.out.dtype.element_ty), mask=inside)
+
+
+@triton.jit
+def store_part(
+    outputs: Outputs,
+    result: tl.tensor,
+    top: tl.tensor,
+    total: tl.tensor,
+    work: Work,
+    program: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    S: tl.constexpr,
+) -> None:
+    places, real = program.to(tl.int64) * S.kept + rows, work.first_row + rows < work.rows
+    inside = real[:, None] & (columns < S.head_size)[None, :]
+    tl.store(outputs.parts + places[:, None] * S.head_size + columns[None, :], result, mask=inside)
+    tl.store(outputs.log_sums + places, tl.where(total == 0, NO_SCORE, top + tl.log2(total)), mask=real)

@@ -1,0 +1,221 @@
+"""Reading tiles of NVFP4, for use inside kernels."""
+
+import triton
+import triton.language as tl
+
+from lowprec.backends.triton.codecs.numerics import decode_e4m3, narrow
+
+# `load_nvfp4` gives code * scale / TILE_FACTOR. That is exact in both 16-bit types, and it saves a multiply.
+TILE_FACTOR = tl.constexpr(2.0**7)
+
+
+@triton.jit
+def _decode_scales(pair: tl.tensor, DTYPE: tl.constexpr, SM: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The two E4M3 scales of a uint16, each times the power of two that `_decode_pair` needs."""
+    if SM >= 89 and DTYPE.is_bf16():
+        first, second = tl.inline_asm_elementwise(
+            """{
+            .reg .b32 both, factor, zero; .reg .b16 a, b; .reg .f32 x, y;
+            cvt.rn.f16x2.e4m3x2 both, $2;
+            mov.b32 {a, b}, both;
+            cvt.f32.f16 x, a;
+            cvt.f32.f16 y, b;
+            cvt.rn.bf16x2.f32 both, y, x;
+            mov.b32 factor, 0x7B007B00;
+            mov.b32 zero, 0x80008000;
+            fma.rn.bf16x2 both, both, factor, zero;
+            mov.b32 {$0, $1}, both;
+            }""",
+            "=h,=h,h",
+            [pair],
+            (tl.bfloat16, tl.bfloat16),
+            is_pure=True,
+            pack=1,
+        )
+    else:
+        first = decode_e4m3((pair & 0xFF).to(tl.uint8), False, SM)
+        second = decode_e4m3((pair >> 8).to(tl.uint8), False, SM)
+        if SM >= 80 and DTYPE.is_bf16():
+            first = (first.to(tl.float32) * 2.0**119).to(DTYPE)
+            second = (second.to(tl.float32) * 2.0**119).to(DTYPE)
+        else:
+            first, second = first * 2.0**7, second * 2.0**7
+    return first, second
+
+
+@triton.jit
+def _decode_pair(
+    words: tl.tensor, J: tl.constexpr, scale: tl.tensor, DTYPE: tl.constexpr, SM: tl.constexpr
+) -> tl.tensor:
+    """Nibbles J and J + 4 of each word, times `scale`, joined on a new last axis.
+
+    A code's bits, set into a 16-bit float, are its value times a power of two; 0.5 is a subnormal.
+
+        bfloat16   s 000000ee m000000    value * 2^-126
+        float16    s 000ee m000000000    value * 2^-14
+    """
+    SHIFT: tl.constexpr = 4 * (J % 2)
+    nibbles = (words >> (8 * (J // 2))) & (0x000F000F << SHIFT)
+    if SM >= 80 and DTYPE.is_bf16():
+        # One multiply makes two copies of the nibble: one for the sign, one for the magnitude.
+        low, high = tl.inline_asm_elementwise(
+            """{
+            .reg .b32 scale, zero, both;
+            mov.b32 scale, {$3, $3};
+            mov.b32 zero, 0x80008000;
+            fma.rn.bf16x2 both, $2, scale, zero;
+            mov.b32 {$0, $1}, both;
+            }""",
+            "=h,=h,r,h",
+            [(nibbles * (0x1040 >> SHIFT)) & 0x81C081C0, scale],
+            (tl.bfloat16, tl.bfloat16),
+            is_pure=True,
+            pack=1,
+        )
+    else:
+        both = ((nibbles << (12 - SHIFT)) | (nibbles << (9 - SHIFT))) & 0x8E008E00
+        if SM >= 80:
+            low, high = tl.inline_asm_elementwise(
+                "{ .reg .b32 s, p; mov.b32 s, {$3, $3}; mul.rn.f16x2 p, $2, s; mov.b32 {$0, $1}, p; }",
+                "=h,=h,r,h",
+                [both, scale],
+                (tl.float16, tl.float16),
+                is_pure=True,
+                pack=1,
+            )
+        else:
+            low = both.to(tl.uint16).to(tl.float16, bitcast=True) * scale
+            high = (both >> 16).to(tl.uint16).to(tl.float16, bitcast=True) * scale
+            low, high = narrow(low.to(tl.float32), DTYPE), narrow(high.to(tl.float32), DTYPE)
+    return tl.join(low, high)
+
+
+@triton.jit
+def _decode_words(
+    words: tl.tensor, first: tl.tensor, second: tl.tensor, DTYPE: tl.constexpr, SM: tl.constexpr
+) -> tl.tensor:
+    """Three new axes: [h, j % 2, j // 2] is nibble j + 4h, scaled by `first` for j < 2, else `second`."""
+    return tl.join(
+        tl.join(_decode_pair(words, 0, first, DTYPE, SM), _decode_pair(words, 1, first, DTYPE, SM)),
+        tl.join(_decode_pair(words, 2, second, DTYPE, SM), _decode_pair(words, 3, second, DTYPE, SM)),
+    )
+
+
+@triton.jit
+def _load_runs(rows: tl.tensor, start: tl.tensor, LENGTH: tl.constexpr, end: tl.constexpr) -> tl.tensor:
+    """LENGTH items from `start` in each row; zeros from `end` on, unless that is None."""
+    columns = (start + tl.arange(0, LENGTH))[None, :]
+    if end is None:
+        items = tl.load(rows[:, None] + columns)
+    else:
+        items = tl.load(rows[:, None] + columns, mask=columns < end, other=0)
+    return items
+
+
+@triton.jit
+def scale_offsets(row: tl.tensor, column: tl.tensor, BLOCKS: tl.constexpr, LAYOUT: tl.constexpr) -> tl.tensor:
+    """Where the scale of a stored row lies, in a public layout. The tiles are defined in layouts.py."""
+    if LAYOUT == "linear":
+        offsets = row * BLOCKS + column
+    else:
+        HEIGHT: tl.constexpr = 8 if LAYOUT == "8x4" else 128
+        place = (row & (HEIGHT - 1)).to(tl.int32)
+        if LAYOUT == "8x4":
+            line = place
+        elif LAYOUT == "sm103":
+            line = place // 4 % 4 * 32 + place // 16 * 4 + place % 4
+        else:
+            line = place % 32 * 4 + place // 32
+        offsets = (
+            (row - place) * ((BLOCKS + 3) // 4 * 4) + line * 4 + (column // 4 * (4 * HEIGHT) + column % 4)
+        )
+    return offsets
+
+
+@triton.jit
+def load_block_scales(
+    scale: tl.tensor,
+    rows: tl.tensor,
+    start: tl.tensor,
+    LENGTH: tl.constexpr,
+    BLOCKS: tl.constexpr,
+    RAGGED: tl.constexpr,
+    LAYOUT: tl.constexpr,
+) -> tl.tensor:
+    """LENGTH scale bytes from `start` in each row. Padding is never read."""
+    columns = (start + tl.arange(0, LENGTH))[None, :]
+    scales = scale + scale_offsets(rows[:, None], columns, BLOCKS, LAYOUT)
+    if RAGGED:
+        codes = tl.load(scales, mask=columns < BLOCKS, other=0)
+    else:
+        codes = tl.load(scales)
+    return codes
+
+
+@triton.jit
+def load_nvfp4(
+    data: tl.tensor,
+    scale: tl.tensor,
+    row_tile: tl.tensor,
+    step: tl.tensor,
+    n: tl.tensor,
+    K: tl.constexpr,
+    ROWS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    SLICES: tl.constexpr,
+    RAGGED: tl.constexpr,
+    LAYOUT: tl.constexpr,
+    IN_FOURS: tl.constexpr,
+    DTYPE: tl.constexpr,
+    SM: tl.constexpr,
+) -> tl.tensor:
+    """Decode one tile of ROWS by SLICES * DEPTH values, as [SLICES * ROWS, DEPTH].
+
+    Rows past `n` repeat the last ones; with RAGGED, columns past K are zero. With IN_FOURS, a prepared
+    tile has the column order of `in_fours`. All the reshapes and permutes here only rename registers:
+    the prepared layout, drawn in layouts.py, already gives each lane the values that it feeds.
+    """
+    SPAN: tl.constexpr = SLICES * DEPTH
+    words_base = data.to(tl.pointer_type(tl.uint32))
+    if LAYOUT == "prepared":
+        bands = tl.minimum(row_tile * (ROWS // 16) + tl.arange(0, ROWS // 16), n // 16 - 1).to(tl.int64)
+        pairs_base = scale.to(tl.pointer_type(tl.uint16))
+        words = _load_runs(
+            words_base + bands * (2 * K), step * (2 * SPAN), 2 * SPAN, 2 * K if RAGGED else None
+        )
+        pairs = _load_runs(
+            pairs_base + bands * (K // 2), step * (SPAN // 2), SPAN // 2, K // 2 if RAGGED else None
+        )
+        words = words.reshape(ROWS // 16, SLICES, DEPTH // 64, 8, 4, 2, 2).permute(1, 0, 5, 3, 2, 6, 4)
+        pairs = pairs.reshape(ROWS // 16, SLICES, DEPTH // 64, 8, 2, 2).permute(1, 0, 4, 3, 2, 5)
+        first, second = _decode_scales(pairs.reshape(SLICES * ROWS, DEPTH // 32, 1), DTYPE, SM)
+        values = _decode_words(words.reshape(SLICES * ROWS, DEPTH // 32, 4), first, second, DTYPE, SM)
+        if IN_FOURS:
+            values = values.permute(0, 1, 5, 2, 4, 3)
+        else:
+            values = values.permute(0, 1, 5, 4, 2, 3)
+    else:
+        rows = tl.minimum(row_tile * ROWS + tl.arange(0, ROWS), n - 1).to(tl.int64)
+        words = _load_runs(
+            words_base + rows * (K // 8), step * (SPAN // 8), SPAN // 8, K // 8 if RAGGED else None
+        )
+        codes = load_block_scales(scale, rows, step * (SPAN // 16), SPAN // 16, K // 16, RAGGED, LAYOUT)
+        words = (
+            words.reshape(ROWS, SLICES, DEPTH // 8).permute(1, 0, 2).reshape(SLICES * ROWS, DEPTH // 16, 2)
+        )
+        codes = (
+            codes.reshape(ROWS, SLICES, DEPTH // 16).permute(1, 0, 2).reshape(SLICES * ROWS, DEPTH // 16, 1)
+        )
+        first, _ = _decode_scales(codes.to(tl.uint16), DTYPE, SM)
+        values = _decode_words(words, first, first, DTYPE, SM).permute(0, 1, 2, 3, 5, 4)
+    return values.reshape(SLICES * ROWS, DEPTH)
+
+
+@triton.jit
+def in_fours(x: tl.tensor) -> tl.tensor:
+    """Reorder each 16 columns as 0 1 8 9, 2 3 10 11, and so on.
+
+    For mma.sync, Triton gives a lane four adjacent columns where the hardware has two pairs. Renaming
+    the columns of both operands alike leaves the product as it is, and moves no data between lanes.
+    """
+    return x.reshape(x.shape[0], x.shape[1] // 16, 2, 4, 2).permute(0, 1, 3, 2, 4).reshape(x.shape)

@@ -1,0 +1,1 @@
+"""The GEMM kernels and their tiles."""

@@ -1,0 +1,177 @@
+"""The steps that the product kernels share.
+
+They compute w @ a.T, the transpose of the result: the weights then lie on the matrix unit's long side,
+and a few rows of activations waste little of it. A tile of several slices is [slices, ...], and each
+warp sums its own slice of K.
+"""
+
+import triton
+import triton.language as tl
+
+from lowprec.backends.triton.codecs.numerics import INTERPRETED, decode_e4m3, narrow, widen
+
+_BAND = tl.constexpr(8)
+
+
+@triton.jit
+def tile_of_program(
+    m: tl.tensor, n: tl.tensor, TOKENS: tl.constexpr, CHANNELS: tl.constexpr, BATCHED: tl.constexpr = False
+) -> tuple[tl.tensor, tl.tensor]:
+    """Which tile along M and along N. Neighbours share a band of token tiles, which then stays in cache."""
+    across = tl.cdiv(n, CHANNELS)
+    if BATCHED:
+        down, along = tl.program_id(0) // across % tl.cdiv(m, TOKENS), tl.program_id(0) % across
+    else:
+        first, within = tl.program_id(0) // (_BAND * across) * _BAND, tl.program_id(0) % (_BAND * across)
+        height = tl.minimum(tl.cdiv(m, TOKENS) - first, _BAND)
+        down, along = first + within % height, within // height
+    return down, along
+
+
+@triton.jit
+def batch_of_program(m: tl.tensor, n: tl.tensor, TOKENS: tl.constexpr, CHANNELS: tl.constexpr) -> tl.tensor:
+    return (tl.program_id(0) // tl.cdiv(n, CHANNELS) // tl.cdiv(m, TOKENS)).to(tl.int64)
+
+
+@triton.jit
+def tiled_rows(rows: tl.tensor, K: tl.constexpr) -> tl.tensor:
+    """With `tiled_columns`, where an FP8 code lies in AITER's layout."""
+    return rows // 16 * (16 * K) + rows % 16 * 16
+
+
+@triton.jit
+def tiled_columns(columns: tl.tensor) -> tl.tensor:
+    return columns // 16 * 256 + columns % 16
+
+
+@triton.jit
+def zero_sums(SLICES: tl.constexpr, CHANNELS: tl.constexpr, TOKENS: tl.constexpr) -> tl.tensor:
+    if SLICES == 1:
+        sums = tl.zeros((CHANNELS, TOKENS), tl.float32)
+    else:
+        sums = tl.zeros((SLICES, CHANNELS, TOKENS), tl.float32)
+    return sums
+
+
+@triton.jit
+def load_rows(
+    rows: tl.tensor,
+    real: tl.tensor,
+    step: tl.tensor,
+    SPAN: tl.constexpr,
+    K: tl.constexpr,
+    RAGGED: tl.constexpr,
+    TILED: tl.constexpr = False,
+) -> tl.tensor:
+    """The `step`th SPAN columns of the rows. Zeros where a row is not `real` or, with RAGGED, past K."""
+    columns = (step * SPAN + tl.arange(0, SPAN))[None, :]
+    inside = real[:, None]
+    if RAGGED:
+        inside &= columns < K
+    if TILED:
+        columns = tiled_columns(columns)
+    return tl.load(rows[:, None] + columns, mask=inside, other=0.0)
+
+
+@triton.jit
+def as_right_operand(a: tl.tensor, SLICES: tl.constexpr) -> tl.tensor:
+    if SLICES == 1:
+        operand = a.T
+    else:
+        operand = a.reshape(a.shape[0], SLICES, a.shape[1] // SLICES).permute(1, 2, 0)
+    return operand
+
+
+@triton.jit
+def finish_step(SLICES: tl.constexpr, SM: tl.constexpr) -> None:
+    """Wait for Hopper's matrix unit to read the weights that were decoded into registers.
+
+    Triton lets it run on into the next step, which reuses those registers. Now and then that spoils a sum.
+    """
+    if SM == 90 and SLICES == 1:
+        tl.inline_asm_elementwise("wgmma.wait_group.sync.aligned 0; // $0", "=r", [], tl.int32, False, 1)
+
+
+@triton.jit
+def _dot_16(w: tl.tensor, a: tl.tensor, sums: tl.tensor) -> tl.tensor:
+    if INTERPRETED:  # it multiplies the bits of bfloat16
+        w, a = widen(w), widen(a)
+    return tl.dot(w, a, sums)
+
+
+@triton.jit
+def add_product(w: tl.tensor, a: tl.tensor, sums: tl.tensor) -> tl.tensor:
+    """sums + w @ a for 16-bit w. A float32 `a` is cut into three bfloat16 parts, which hold all its bits."""
+    if a.dtype == tl.float32:
+        for _ in tl.static_range(3):
+            part = (a.to(tl.int32, bitcast=True) & -0x10000).to(tl.float32, bitcast=True)
+            sums = _dot_16(w, narrow(part, tl.bfloat16), sums)
+            a = tl.where(a == part, 0.0, a - part)
+    else:
+        sums = _dot_16(w, a, sums)
+    return sums
+
+
+@triton.jit
+def add_fp8_product(
+    w: tl.tensor, a: tl.tensor, sums: tl.tensor, A_FNUZ: tl.constexpr, W_FNUZ: tl.constexpr, SM: tl.constexpr
+) -> tl.tensor:
+    """Operands with an FP8 type go to the FP8 unit. Those given as bytes are decoded for the 16-bit unit."""
+    if w.dtype.is_fp8():
+        # Ada's and Hopper's FP8 units keep about 14 bits of a sum, so each step's is added in float32.
+        if SM == 90:
+            sums = tl.dot(w, a, sums, max_num_imprecise_acc=w.shape[-1])
+        elif SM == 89:  # the option has no effect here, but stops Triton from merging the two
+            sums += tl.dot(w, a, max_num_imprecise_acc=w.shape[-1])
+        else:
+            sums = tl.dot(w, a, sums)
+    else:
+        w = decode_e4m3(w, W_FNUZ, SM)
+        if a.dtype == tl.uint8:
+            a = decode_e4m3(a, A_FNUZ, SM)
+        elif a.dtype != tl.float16:
+            w = narrow(w.to(tl.float32), tl.bfloat16)
+        sums = add_product(w, a, sums)
+    return sums
+
+
+@triton.jit
+def outer_scale(
+    scale: tl.tensor, index: tl.tensor, count: tl.tensor, stride: tl.tensor, INVERT: tl.constexpr
+) -> tl.tensor:
+    """The multiplier of each row or column: 1 where `scale` is None."""
+    if scale is None:
+        values = tl.full(index.shape, 1.0, tl.float32)
+    else:
+        values = tl.load(scale + index * stride, mask=index < count, other=1.0)
+        if INVERT:
+            values = tl.div_rn(1.0, values)
+    return values
+
+
+@triton.jit
+def store_result(
+    sums: tl.tensor,
+    a_scale: tl.tensor,
+    w_scale: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    out_stride: tl.tensor,
+    tokens: tl.tensor,
+    channels: tl.tensor,
+    m: tl.tensor,
+    n: tl.tensor,
+) -> None:
+    """Add up the slices, scale, add the bias and round once. Each split of K has its own [M, N] in `out`."""
+    if len(sums.shape) == 3:
+        sums = tl.sum(sums, 0)
+    result = sums * a_scale[None, :] * w_scale[:, None]
+    if bias is not None:
+        result += widen(tl.load(bias + channels, mask=channels < n, other=0.0))[:, None]
+    rows = tl.program_id(1).to(tl.int64) * m + tokens
+    inside = (tokens < m)[None, :] & (channels < n)[:, None]
+    tl.store(
+        out + rows[None, :] * out_stride + channels[:, None],
+        narrow(result, out.dtype.element_ty),
+        mask=inside,
+    )

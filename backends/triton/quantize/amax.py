@@ -1,0 +1,88 @@
+"""The scale of a whole tensor, from its largest finite magnitude."""
+
+import torch
+import triton
+import triton.language as tl
+
+from lowprec.backends.triton.codecs.numerics import finite_magnitude, load_input
+from lowprec.backends.triton.launch import launch, tile_columns, wait_for_previous_kernel
+from lowprec.formats import (
+    FP8_AMAX_FLOOR,
+    FP8_MAX,
+    NVFP4_AMAX_FLOOR,
+    NVFP4_MAX,
+    Format,
+    ceil_div,
+    next_power_of_2,
+)
+from lowprec.interfaces import QuantizeProblem, in_last_bucket, row_bucket
+
+_TILE = 4096
+# As many as run at once, so that they sweep the tensor together.
+_PROGRAMS_PER_PROCESSOR = 6
+# Up to here, one program takes less time than a second launch.
+_TILES_FOR_ONE_PROGRAM = 4
+
+
+@triton.jit(do_not_specialize=["m", "tiles"])
+def _amax_kernel(
+    x: tl.tensor,
+    out: tl.tensor,
+    m: tl.tensor,
+    k: tl.tensor,
+    row_stride: tl.tensor,
+    up_offset: tl.tensor,
+    tiles: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    FINAL: tl.constexpr,
+    FLOOR: tl.constexpr,
+    LIMIT: tl.constexpr,
+    INVERT: tl.constexpr,
+    SM: tl.constexpr,
+) -> None:
+    """Each program strides over the tiles of x and stores their amax or, if FINAL, the scale."""
+    wait_for_previous_kernel(SM)
+    across = tl.cdiv(k, COLUMNS)
+    largest = tl.zeros((ROWS, COLUMNS), tl.float32)
+    # From the end, so that the start is still in the cache for the pass that follows.
+    tile = tiles - 1 - tl.program_id(0)
+    while tile >= 0:
+        rows = ((tile // across).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
+        columns = (tile % across * COLUMNS + tl.arange(0, COLUMNS))[None, :]
+        values = load_input(x + rows * row_stride + columns, (rows < m) & (columns < k), up_offset, SM)
+        largest = tl.maximum(largest, finite_magnitude(values, SM))
+        tile -= tl.num_programs(0)
+    result = tl.max(largest)
+    if FINAL:
+        result = tl.maximum(result, FLOOR)
+        if INVERT:
+            result = tl.div_rn(LIMIT, result)
+        else:
+            result = tl.div_rn(result, LIMIT)
+    tl.store(out + tl.program_id(0), result)
+
+
+def tensor_scale(x: torch.Tensor, problem: QuantizeProblem) -> torch.Tensor:
+    """NVFP4's global scale, or FP8's one scale, of the matrix x; of shape [1]."""
+    nvfp4 = problem.format is Format.NVFP4
+    floor, limit = (NVFP4_AMAX_FLOOR, NVFP4_MAX) if nvfp4 else (FP8_AMAX_FLOOR, FP8_MAX[problem.result.dtype])
+    m, k = len(x), problem.k
+    # One row is never cut into narrow tiles, which would take it another launch.
+    columns = min(next_power_of_2(k), _TILE) if m == 1 else tile_columns(k, _TILE)
+    tiles = ceil_div(m, _TILE // columns) * ceil_div(k, columns)
+    # The launches depend on the bucket alone, so that a new row count in it compiles nothing.
+    bucket_tiles = ceil_div(row_bucket(m), _TILE // columns) * ceil_div(k, columns)
+    most, unbounded = _PROGRAMS_PER_PROCESSOR * problem.target.processors, in_last_bucket(m)
+    final = bucket_tiles <= _TILES_FOR_ONE_PROGRAM and not unbounded
+    programs = 1 if final else most if unbounded else min(bucket_tiles, most)
+    out = x.new_empty(programs, dtype=torch.float32)
+    launch(
+        _amax_kernel,
+        (programs,),
+        problem.target,
+        *(x, out, m, k, x.stride(0), k if problem.gated else None, tiles),
+        *(_TILE // columns, columns, final, floor, limit, nvfp4),
+        num_warps=8,
+    )
+    return out if final else tensor_scale(out[None], problem._replace(k=programs, gated=False))

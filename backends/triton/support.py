@@ -1,0 +1,76 @@
+"""Which of our kernels suit a problem, a chip and the installed Triton."""
+
+import importlib
+import os
+
+import torch
+
+from lowprec.formats.layouts import PREPARED
+from lowprec.interfaces import AttentionProblem, MMProblem, unmet
+from lowprec.platform import Target
+
+_OLDEST_SM = 80
+_OLDEST_TRITON = (3, 6)
+# The first version whose dot_scaled compiles NVFP4 to the chip's FP4 instruction.
+_NATIVE_FP4_SINCE = {100: (3, 6), 103: (3, 6), 120: (3, 6), 121: (3, 8)}
+# Gluon is experimental. Our kernel has run on the first of these, and compiles on the others.
+_GLUON_VERSIONS = ((3, 6), (3, 7), (3, 8))
+_MOST_ROWS_UNFOLDED = 256
+# Hopper decodes a prepared weight beside its matrix unit at nearly no cost.
+_MOST_ROWS_UNFOLDED_PREPARED = 2048
+# A folded weight is rounded. The error of a row stays small only as an average over many channels.
+_FEWEST_CHANNELS_FOLDED = 256
+
+
+def _version() -> tuple[int, ...]:
+    return tuple(int(part) for part in importlib.import_module("triton").__version__.split(".")[:2])
+
+
+def _is_interpreted() -> bool:
+    return os.environ.get("TRITON_INTERPRET") == "1"
+
+
+def cannot_launch(target: Target) -> list[str]:
+    if target.vendor is None and not (target.arch == "cpu" and _is_interpreted()):
+        return [f"Triton needs an NVIDIA or AMD GPU, not {target.arch}"]
+    try:
+        version = _version()
+    except Exception as error:
+        return [f"Triton cannot be imported ({error})"]
+    return unmet(
+        (version >= _OLDEST_TRITON, "Triton is older than {}.{}".format(*_OLDEST_TRITON)),
+        (target.vendor != "nvidia" or target.sm >= _OLDEST_SM, f"{target.arch} is older than Ampere"),
+    )
+
+
+def multiplies_fp4_natively(target: Target) -> bool:
+    return target.sm in _NATIVE_FP4_SINCE and _version() >= _NATIVE_FP4_SINCE[target.sm]
+
+
+def uses_fp4_unit(problem: MMProblem) -> bool:
+    return problem.is_w4a4 and not problem.batched and multiplies_fp4_natively(problem.target)
+
+
+def folds(problem: MMProblem) -> bool:
+    """With many rows it pays to widen the weight once, scale and all, for the vendor's 16-bit product.
+
+    Only to bfloat16: a scaled weight can lie outside float16's range.
+    """
+    decodes_fast = problem.target.sm == 90 and problem.w.layout == PREPARED
+    return (
+        not problem.batched
+        and problem.row_bucket > (_MOST_ROWS_UNFOLDED_PREPARED if decodes_fast else _MOST_ROWS_UNFOLDED)
+        and problem.n >= _FEWEST_CHANNELS_FOLDED
+        and problem.a.dtype == problem.out_dtype == torch.bfloat16
+        and problem.bias_dtype in (None, torch.bfloat16)
+    )
+
+
+def prefills_in_gluon(problem: AttentionProblem) -> bool:
+    fits = problem.cache_dtype.itemsize == 1 and problem.head_size % 16 == 0 and problem.head_size > 32
+    wanted = problem.target.sm == 90 and not problem.is_decode and not problem.fp8_products
+    return fits and wanted and not _is_interpreted() and _version() in _GLUON_VERSIONS
+
+
+def gluon_is_proven() -> bool:
+    return _version() == _GLUON_VERSIONS[0]

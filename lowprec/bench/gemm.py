@@ -1,0 +1,78 @@
+"""The products, beside bf16, torch's FP8 and Humming."""
+
+import copy
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import torch.nn.functional as F
+
+from lowprec import ops
+from lowprec.bench import peers
+from lowprec.bench.results import (
+    BF16,
+    HUMMING,
+    OURS,
+    TORCH,
+    W4A16,
+    ProductResult,
+    checked_error,
+    gaussian,
+)
+from lowprec.bench.timing import copies_past_cache, copy_bytes_per_microsecond, median_microseconds
+from lowprec.envconfig.state import override
+from lowprec.formats import FP8_BLOCK, Format
+from lowprec.formats.recipes import RECIPES
+from lowprec.platform import real_target
+from lowprec.tensor import QuantizedTensor
+
+# Llama-3-8B's fused QKV, output, fused gate and up, and down projections, as (N, K).
+SHAPES = ((6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336))
+ROWS = (1, 16, 64, 256, 4096)
+
+_HUMMING_RECIPES = ("nvfp4_w4a16", "fp8_w8a8", "fp8_w8a8_block")
+# A peer's own quantizer may round an input the other way.
+_OTHER_ROUNDING = 3e-2
+
+
+def _torch_can_run(a: QuantizedTensor, w: QuantizedTensor) -> bool:
+    with override(lowprec_backend=TORCH):
+        fits = ops.explain(ops.scaled_mm, a, w).backend is not None
+    return (
+        fits
+        and w.global_scale is None
+        and (w.format is not Format.FP8_BLOCK or (a.shape[0] % 4 == 0 and a.shape[1] % 512 == 0))
+    )
+
+
+def results(recipe: str, n: int, k: int, rows: Sequence[int]) -> Iterator[ProductResult]:
+    """`linear` from a bfloat16 x, so with its quantize. An NVFP4 input has a static scale."""
+    weight_format, format = RECIPES[recipe]
+    floats = [gaussian(n, k) for _ in range(copies_past_cache(2 * n * k))]
+    w = ops.quantize(floats[0], weight_format)
+    weights = [ops.prepare(copy.deepcopy(w)) for _ in range(copies_past_cache(w.nbytes))]
+    humming_fits = recipe in _HUMMING_RECIPES and n % FP8_BLOCK == 0 and k % FP8_BLOCK == 0
+    has_humming = humming_fits and peers.humming_version() and real_target(w.device).sm
+    humming = peers.humming_layers(w, len(weights)) if has_humming else []
+    exact_weight = w.dequantize().double()
+    for m in rows:
+        x, case = gaussian(m, k), f"{recipe} at M={m}, N={n}, K={k}"
+        a = None if format is None else ops.quantize(x, format)
+        options: dict[str, Any] = {"activations": format, "input_global_scale": a and a.global_scale}
+        rivals: dict[str, list[Any]] = {OURS: [partial(ops.linear, x, each, **options) for each in weights]}
+        if a is not None and _torch_can_run(a, w):
+            rivals[TORCH] = [partial(peers.quantize_then_torch, x, a.format, each) for each in weights]
+        expected = (x if a is None else a.dequantize()).double() @ exact_weight.T
+        errors = {name: checked_error(name, case, calls[-1](), expected) for name, calls in rivals.items()}
+        if humming:
+            rivals[HUMMING] = [partial(layer, x) for layer in humming]
+            checked_error(HUMMING, case, rivals[HUMMING][-1](), expected, _OTHER_ROUNDING if format else 0)
+        if format is Format.NVFP4:
+            rivals[W4A16] = [partial(ops.linear, x, each) for each in weights]
+        rivals[BF16] = [partial(F.linear, x, each) for each in floats]
+        checked_error(BF16, case, rivals[BF16][0](), x.double() @ floats[0].double().T)
+        backend, size = ops.explain(ops.linear, x, weights[0], **options).backend, weights[0].nbytes
+        floor = (size + x.nbytes + 2 * m * n) / copy_bytes_per_microsecond()
+        yield ProductResult(
+            recipe, m, n, k, backend, median_microseconds(rivals), errors[OURS], 8 * size / (n * k), floor
+        )

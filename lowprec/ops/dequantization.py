@@ -1,0 +1,49 @@
+"""The operators behind QuantizedTensor's `dequantize` and `with_layout`."""
+
+from typing import Any
+
+import torch
+
+from lowprec.dispatch import plan_for
+from lowprec.formats import FN
+from lowprec.formats.layouts import LAYOUTS
+from lowprec.interfaces import DequantizeProblem, Operand
+from lowprec.ops import limits
+from lowprec.ops.library import define
+from lowprec.platform import Target, real_target
+from lowprec.tensor import PARTS, SCHEMA, QuantizedTensor, rearranged, unflatten
+
+
+def dequantize_problem(target: Target, q: QuantizedTensor, dtype: torch.dtype) -> DequantizeProblem:
+    if 2 * q.data.numel() > limits.WIDEST_TILED:
+        limits.check_matrix("The tensor", q.shape, q.layout)
+    return DequantizeProblem(q.device, target, Operand.of(q), dtype)
+
+
+def _dequantize_body(*arguments: Any) -> torch.Tensor:
+    q = unflatten(arguments[:PARTS], dtype=arguments[PARTS])
+    if q.data.numel() == 0:
+        return _dequantize_fake(*arguments)
+    return plan_for(dequantize_problem(real_target(q.device), q, q.dtype))(q).contiguous()
+
+
+def _dequantize_fake(*arguments: Any) -> torch.Tensor:
+    q = unflatten(arguments[:PARTS], dtype=arguments[PARTS])
+    return q.data.new_empty(q.shape, dtype=q.dtype)
+
+
+def _rearrange_body(*arguments: Any) -> tuple[torch.Tensor, ...]:
+    q = rearranged(unflatten(arguments[:PARTS], torch.float32), arguments[PARTS])
+    # An operator's results may not share memory with its arguments.
+    return tuple(part.clone(memory_format=torch.contiguous_format) for part in (q.data, q.scale))
+
+
+def _rearrange_fake(*arguments: Any) -> tuple[torch.Tensor, ...]:
+    q = unflatten(arguments[:PARTS], torch.float32)
+    data_shape, scale_shape = LAYOUTS[arguments[PARTS]].part_shapes(q.shape)
+    return q.data.new_empty(data_shape), q.data.new_empty(scale_shape, dtype=FN)
+
+
+_TENSOR = SCHEMA.format("q")
+define("dequantize", f"({_TENSOR}, ScalarType dtype) -> Tensor", _dequantize_body, _dequantize_fake)
+define("rearrange", f"({_TENSOR}, str layout) -> (Tensor, Tensor)", _rearrange_body, _rearrange_fake)
