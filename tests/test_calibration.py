@@ -9,6 +9,7 @@ from torch import nn
 
 import lowprec
 from lowprec.nn import Linear
+from lowprec.nn.joined import joined_groups
 from lowprec.ptq import gptq, sequential
 from tests.support import DEVICE, FP32, NAN, assert_same_bytes, every_recipe, gaussian
 from tests.test_quantize_model import Watcher, quantized_names, stack
@@ -66,10 +67,52 @@ def test_a_model_is_searched_under_a_forced_vendor_and_not_on_a_registered_backe
     assert "mine, which does not search" in caplog.text
 
 
-def test_layers_that_vllm_joins_share_a_global_scale():
-    model = lowprec.quantize_model(tiny_llama(), "nvfp4_w4a16")
+@pytest.mark.parametrize("method", ["nearest", "search", "gptq"])
+def test_layers_that_vllm_joins_share_a_global_scale(method):
+    model = lowprec.quantize_model(
+        tiny_llama(), "nvfp4_w4a16", method=method, calibration=[torch.arange(9)[None]]
+    )
     scales = [float(module.weight.global_scale) for module in model.modules() if isinstance(module, Linear)]
     assert [scales.index(scale) for scale in scales] == [0, 0, 0, 3, 4, 4, 6]
+
+
+@pytest.mark.parametrize(
+    ("joined", "apart"),
+    [
+        ("in_proj_qkv in_proj_z", "in_proj_a out_proj"),
+        ("q_proj k_proj v_proj g_proj index_k_proj", "o_proj"),
+        ("q_a_proj kv_a_proj_with_mqa", "q_b_proj kv_b_proj"),
+        ("wk weights_proj", "wq_b"),
+        ("w1 w3", "w2"),
+    ],
+)
+def test_joined_layers_are_known_by_each_models_names(joined, apart):
+    names = [f"{block}.{name}" for block in "ab" for name in (*joined.split(), *apart.split())]
+    assert joined_groups(names) == [[f"{block}.{name}" for name in joined.split()] for block in "ab"]
+
+
+def test_kv_scales_are_made_only_on_request_and_also_for_a_quantized_model():
+    model, batches = tiny_llama(), [torch.arange(9)[None]]
+    attention = model.model.layers[0].self_attn
+    lowprec.quantize_model(model, "fp8_w8a8_tensor", calibration=batches)
+    assert not hasattr(attention, "kv_scales")
+    lowprec.quantize_model(model, "fp8_w8a8_tensor", calibration=batches, kv_cache="fp8")
+    assert attention.kv_scales.k_scale > 0
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"kv_cache": "fp8"}, "need calibration"),
+        ({"kv_cache": "int8", "calibration": [torch.ones(4, 32)]}, "Unknown KV cache 'int8'"),
+        ({"kv_cache": "fp8", "calibration": [torch.ones(4, 32)]}, "transformers decoder"),
+    ],
+)
+def test_kv_scales_that_cannot_be_made_are_refused(options, message):
+    model = stack()
+    with pytest.raises(ValueError, match=message):
+        lowprec.quantize_model(model, "fp8_w8a8", **options)
+    assert not quantized_names(model)
 
 
 @pytest.mark.parametrize(
@@ -143,7 +186,7 @@ def test_work_and_memory_do_not_grow_with_the_depth(monkeypatch):
 def test_calibration_gives_static_scales_where_the_recipe_has_them(recipe, build):
     model, tokens = build().to(DEVICE), torch.randint(256, (2, 20))
     keys = model(tokens.to(DEVICE)).past_key_values.layers[0].keys.detach()
-    lowprec.quantize_model(model, recipe, method="gptq", calibration=[tokens])
+    lowprec.quantize_model(model, recipe, method="gptq", calibration=[tokens], kv_cache="fp8")
     state = model.state_dict()
     (k_scale,) = (scale for name, scale in state.items() if name.endswith("k_scale"))
     assert float(k_scale) == pytest.approx(float(keys.abs().max()) / 448, rel=1e-5)
@@ -185,7 +228,7 @@ def test_kv_scales_cover_the_tokens_that_a_sliding_window_has_dropped():
     block, x = model.model.layers[0], torch.randn(1, 12, 64)
     block.input_layernorm, x[0, 0] = nn.Identity(), 100
     largest = float(block.self_attn.v_proj(x).detach().abs().max())
-    lowprec.quantize_model(model, "fp8_w8a8", calibration=[{"inputs_embeds": x}])
+    lowprec.quantize_model(model, "fp8_w8a8", calibration=[{"inputs_embeds": x}], kv_cache="fp8")
     assert float(block.self_attn.kv_scales.v_scale) == pytest.approx(largest / 448)
 
 

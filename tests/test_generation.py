@@ -140,7 +140,7 @@ def test_layers_that_share_keys_store_them_once():
 @pytest.mark.parametrize("arch", ["sm_90", "gfx942"])
 def test_calibrated_scales_are_the_ones_used(arch):
     model, text = attentive(), tokens(1, 12)
-    lowprec.quantize_model(model, "fp8_w8a16", calibration=[text])
+    lowprec.quantize_model(model, "fp8_w8a16", calibration=[text], kv_cache="fp8")
     with lowprec.testing.pretend(arch):
         expected = model(text).logits
         assert_rows_close(model(text, past_key_values=lowprec.fp8_cache(model)).logits, expected, CACHE_ERROR)

@@ -18,9 +18,10 @@ from lowprec.checkpoints.skeleton import skeleton, stored_names
 from lowprec.checkpoints.tensor_parallel import Plan
 from lowprec.errors import LowprecWarning
 from lowprec.formats import FLOAT_DTYPES, FN, FP8_DTYPES, Format, rescaled
+from lowprec.log import log
 from lowprec.nn.kv_scales import KVScales, attention_layers
 from lowprec.nn.linear import Linear
-from lowprec.nn.selection import conv1d_class, kept_in_float32, log, matches, matrix
+from lowprec.nn.selection import conv1d_class, kept_in_float32, matches, matrix
 from lowprec.platform import parse_device, target_of
 
 # Older checkpoints hold buffers that the model now computes.

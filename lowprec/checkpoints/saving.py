@@ -16,10 +16,10 @@ from lowprec.checkpoints.staging import staged
 from lowprec.errors import ArgumentError
 from lowprec.formats import FN, FP8_BLOCK, Format, rescaled
 from lowprec.formats.layouts import LINEAR
+from lowprec.log import log
 from lowprec.nn.kv_scales import KVScales
 from lowprec.nn.linear import Linear
 from lowprec.nn.parallel import ParallelLinear
-from lowprec.nn.selection import log
 from lowprec.ptq import shared_scales
 
 _SHARD_SIZE = "5GB"

@@ -10,7 +10,7 @@ from lowprec.checkpoints.dialects import MODELOPT_FILE, dialect_of
 from lowprec.checkpoints.dialects.base import Unquantized
 from lowprec.checkpoints.files import CONFIG, local_folder, needed, read_json
 from lowprec.errors import ArgumentError
-from lowprec.nn.selection import log
+from lowprec.log import log
 
 
 def default_device() -> torch.device:

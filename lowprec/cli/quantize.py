@@ -50,7 +50,7 @@ def quantize(
         windows = text and texts.windows(text, tokenizer, config, max_tokens, place)
         network = models.original(model, place)
         batches = [window[None] for window in windows] if windows else None
-        convert.convert(network, recipe, (*DEFAULT_SKIP, *(skip or ())), method, batches, shares_scales=True)
+        lowprec.quantize_model(network, recipe, (*DEFAULT_SKIP, *(skip or ())), method, batches)
         models.check_quantized(network, model, recipe)
         lowprec.save(network, out, overwrite=overwrite, tokenizer=tokenizer)
     print(f"Wrote {out}: {sum(file.stat().st_size for file in target.iterdir()) / output.MIB:.1f} MiB.")

@@ -10,10 +10,10 @@ import torch
 
 from lowprec.errors import ArgumentError
 from lowprec.formats import FLOAT_DTYPES, NVFP4_BLOCK, Format
+from lowprec.log import log
 from lowprec.nn.linear import Linear
 from lowprec.nn.qat import QATLinear
 
-log = logging.getLogger("lowprec")
 DEFAULT_SKIP = ("lm_head",)
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 

@@ -10,7 +10,6 @@ import torch
 from torch.utils import _pytree as pytree
 
 from lowprec.errors import ArgumentError, LowprecError
-from lowprec.nn.kv_scales import attention_layers
 
 
 class Batch(NamedTuple):
@@ -112,10 +111,15 @@ def _watching_cache(attention: Mapping[str, torch.nn.Module], see: Callable[...,
 class Ranges:
     """The largest magnitudes that a model meets: of each layer's input, and of its keys and values."""
 
-    def __init__(self, model: Any, layers: Mapping[str, torch.nn.Module], batches: list[Batch]) -> None:
+    def __init__(
+        self,
+        model: Any,
+        layers: Mapping[str, torch.nn.Module],
+        attention: Mapping[str, torch.nn.Module],
+        batches: list[Batch],
+    ) -> None:
         self.inputs: dict[str, torch.Tensor] = {}
         self.kv: dict[str, torch.Tensor] = {}
-        attention = attention_layers(model)
         with (
             watching(layers, partial(self._note, self.inputs)),
             _watching_cache(attention, partial(self._note, self.kv)),

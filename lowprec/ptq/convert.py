@@ -14,10 +14,11 @@ from lowprec.backends.reference.nvfp4 import global_scale_for
 from lowprec.errors import ArgumentError, suggest
 from lowprec.formats import FN, Format
 from lowprec.formats.recipes import Recipe, parse_recipe
-from lowprec.nn.kv_scales import KVScales
+from lowprec.log import log
+from lowprec.nn.kv_scales import KVScales, attention_layers
 from lowprec.nn.linear import Linear
 from lowprec.nn.qat import QATLinear
-from lowprec.nn.selection import DEFAULT_SKIP, Survey, log, matrix, swap_layers
+from lowprec.nn.selection import DEFAULT_SKIP, Survey, matrix, swap_layers
 from lowprec.ops.quantization import METHODS
 from lowprec.ptq import gptq
 from lowprec.ptq.calibration import Batch, Ranges, batches_of, evaluating
@@ -28,6 +29,7 @@ from lowprec.tensor import QuantizedTensor
 
 ModelT = TypeVar("ModelT", bound=torch.nn.Module)
 _METHODS = (*METHODS, "gptq")
+KV_CACHES = ("fp8",)
 
 
 def _check_weight(name: str, weight: torch.Tensor) -> None:
@@ -42,6 +44,13 @@ def check_method(method: str, is_calibrated: bool) -> None:
         raise ArgumentError(f"Unknown method {method!r}: {suggest(method, _METHODS)}")
     if method == "gptq" and not is_calibrated:
         raise ArgumentError("method 'gptq' needs calibration data; a few thousand tokens will do.")
+
+
+def check_kv_cache(kv_cache: str | None, is_calibrated: bool) -> None:
+    if kv_cache is not None and kv_cache not in KV_CACHES:
+        raise ArgumentError(f"Unknown KV cache {kv_cache!r}: {suggest(kv_cache, KV_CACHES)}")
+    if kv_cache is not None and not is_calibrated:
+        raise ArgumentError("Static KV scales need calibration data; lowprec.fp8_cache works without them.")
 
 
 def _settled_scales(model: torch.nn.Module) -> dict[str, torch.Tensor]:
@@ -63,7 +72,6 @@ class _Conversion:
         recipe: Recipe,
         method: str,
         groups: list[list[str]],
-        shares_scales: bool,
     ) -> None:
         self.model, self.recipe, self.method, self.groups = model, recipe, method, groups
         self.input_amax: dict[str, torch.Tensor] = {}
@@ -71,7 +79,7 @@ class _Conversion:
         weights = {names[0]: matrix(model.get_submodule(names[0])) for names in groups}
         for name, weight in weights.items():
             _check_weight(name, weight)
-        shares = recipe.weights is Format.NVFP4 and shares_scales
+        shares = recipe.weights is Format.NVFP4
         # A QATLinear has learned to live with the nearest rounding, under its own global scale.
         self.trained = {name for name in weights if isinstance(model.get_submodule(name), QATLinear)}
         others = {name: weight for name, weight in weights.items() if name not in self.trained}
@@ -80,8 +88,8 @@ class _Conversion:
     def _layers(self, groups: list[list[str]]) -> dict[str, torch.nn.Module]:
         return {name: self.model.get_submodule(name) for names in groups for name in names}
 
-    def calibrate(self, batches: list[Batch]) -> None:
-        ranges = Ranges(self.model, self._layers(self.groups), batches)
+    def calibrate(self, batches: list[Batch], attention: dict[str, Any]) -> None:
+        ranges = Ranges(self.model, self._layers(self.groups), attention, batches)
         if unreached := [names[0] for names in self.groups if not ranges.inputs.keys() & set(names)]:
             log.warning("No calibration batch reached %s, so it is quantized without.", ", ".join(unreached))
         self.input_amax = ranges.inputs
@@ -130,22 +138,35 @@ class _Conversion:
             walk.advance(block)
 
 
-def convert(
-    model: torch.nn.Module,
+def quantize_model(
+    model: ModelT,
     recipe: str,
-    skip: Iterable[str],
-    method: str,
-    calibration: Iterable[Any] | None,
-    shares_scales: bool,
-) -> None:
+    skip: Iterable[str] = DEFAULT_SKIP,
+    method: str = "search",
+    calibration: Iterable[Any] | None = None,
+    kv_cache: str | None = None,
+) -> ModelT:
+    """Replace the linear layers of `model` with `lowprec.nn.Linear`, in place, and return it.
+
+    `skip` holds names or glob patterns of layers, or of modules that contain them. Each layer that is
+    left as it was is logged with the reason. Layers are replaced one by one, so that memory is freed on
+    the way; after a failure each is whole, quantized or not, and another call finishes the work.
+
+    `calibration` holds batches to call the model with. It gives static input scales, and with
+    `kv_cache="fp8"` static KV scales. `method="gptq"` needs it.
+    """
     formats, description = parse_recipe(recipe), f"Quantizing to {recipe}"
     check_method(method, calibration is not None)
+    check_kv_cache(kv_cache, calibration is not None)
     survey = Survey(model, formats.weights, skip)
-    conversion = _Conversion(model, formats, method, survey.groups, shares_scales)
+    attention = attention_layers(model) if kv_cache else {}
+    if kv_cache and not attention:
+        raise ArgumentError(f"kv_cache needs a transformers decoder, not a {type(model).__name__}.")
+    conversion = _Conversion(model, formats, method, survey.groups)
     with torch.no_grad() if calibration is None else evaluating(model):
-        if calibration is not None and survey.groups:
+        if calibration is not None and (survey.groups or attention):
             batches = batches_of(calibration, model)
-            conversion.calibrate(batches)
+            conversion.calibrate(batches, attention)
         if method == "gptq" and survey.groups:
             conversion.replace_block_by_block(batches, description)
         else:
@@ -154,23 +175,4 @@ def convert(
     for backend in conversion.unsearched_on:
         log.warning("quantize_model used the registered backend %s, which does not search.", backend)
     survey.report("quantize_model")
-
-
-def quantize_model(
-    model: ModelT,
-    recipe: str,
-    skip: Iterable[str] = DEFAULT_SKIP,
-    method: str = "search",
-    calibration: Iterable[Any] | None = None,
-) -> ModelT:
-    """Replace the linear layers of `model` with `lowprec.nn.Linear`, in place, and return it.
-
-    `skip` holds names or glob patterns of layers, or of modules that contain them. Each layer that is
-    left as it was is logged with the reason. Layers are replaced one by one, so that memory is freed on
-    the way; after a failure each is whole, quantized or not, and another call finishes the work.
-
-    `calibration` holds batches to call the model with. It gives static activation and KV scales, and
-    `method="gptq"` needs it.
-    """
-    convert(model, recipe, skip, method, calibration, shares_scales=method != "nearest")
     return model

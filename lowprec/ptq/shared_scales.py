@@ -1,29 +1,11 @@
-"""Layers that vLLM joins into one. It gives them one NVFP4 global scale, and is wrong if theirs differ."""
+"""One NVFP4 global scale for each group of layers that an engine joins."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
 import torch
 
 from lowprec.backends.reference.nvfp4 import global_scale_for
-
-_JOINED = (
-    ("q_proj", "k_proj", "v_proj"),
-    ("query", "key", "value"),
-    ("q_a_proj", "kv_a_proj_with_mqa"),
-    ("gate_proj", "up_proj"),
-    ("w1", "w3"),
-)
-
-
-def siblings(names: Iterable[str]) -> list[list[str]]:
-    families = defaultdict(list)
-    for name in names:
-        parent, _, own = name.rpartition(".")
-        for family in _JOINED:
-            if own in family:
-                families[parent, family].append(name)
-    return [family for family in families.values() if len(family) > 1]
+from lowprec.nn.joined import joined_groups
 
 
 def shared_global_scales(
@@ -31,7 +13,7 @@ def shared_global_scales(
 ) -> dict[str, torch.Tensor]:
     """`settled` has the scales of layers that an earlier, perhaps interrupted, call has quantized."""
     scales: dict[str, torch.Tensor] = {}
-    for family in siblings([*weights, *settled]):
+    for family in joined_groups([*weights, *settled]):
         if left := [name for name in family if name in weights]:
             own = global_scale_for(
                 torch.stack([weights[name].detach().abs().amax().float().cpu() for name in left])
@@ -42,4 +24,6 @@ def shared_global_scales(
 
 
 def mismatched(global_scales: Mapping[str, float]) -> list[list[str]]:
-    return [family for family in siblings(global_scales) if len({global_scales[name] for name in family}) > 1]
+    """The joined groups whose layers have different global scales, which an engine would misread."""
+    groups = joined_groups(global_scales)
+    return [group for group in groups if len({global_scales[name] for name in group}) > 1]

@@ -95,7 +95,7 @@ def test_what_vllm_would_misread_is_said(tmp_path, caplog):
     lowprec.save(quantized("nvfp4_w4a4", calibration=[TOKENS]), tmp_path / "fit")
     assert "vLLM" not in caplog.text and "static input" not in caplog.text
     lowprec.save(quantized("nvfp4_w4a4", method="nearest"), tmp_path / "unfit")
-    assert f"vLLM joins {Q}" in caplog.text and "static input scales" in caplog.text
+    assert "static input scales" in caplog.text
 
 
 def test_whoever_may_read_the_config_may_read_the_weights(tmp_path):
