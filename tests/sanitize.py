@@ -79,7 +79,7 @@ def kernels():
         for part in ast.walk(node)
     }
     launchable = {node.name: path for node, path in jitted if node.name not in used}
-    return launchable | {path.name: path for path in SOURCES.rglob("mm_*.cu")}
+    return launchable | {path.name: path for path in SOURCES.rglob("gemm_*.cu")}
 
 
 def cannot_run(target):

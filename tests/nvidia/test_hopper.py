@@ -35,7 +35,7 @@ on_hopper = pytest.mark.skipif(
     DEVICE == "cpu" or real_target(torch.device(DEVICE, 0)).sm != 90, reason="needs a Hopper GPU"
 )
 RECIPES = ("fp8_w8a8", "fp8_w8a8_block", "fp8_w8a16", "nvfp4_w4a16")
-SOURCES = {"nvfp4_w4a16": tiles.Source.NVFP4, "fp8_w8a16": tiles.Source.FP8_WEIGHTS}
+SOURCES = {"nvfp4_w4a16": tiles.Source.W4A16, "fp8_w8a16": tiles.Source.W8A16}
 H100 = {1: 132, 2: 132, 3: 117, 4: 120}
 
 
@@ -139,14 +139,14 @@ def test_a_tile_never_needs_a_cluster_that_the_device_cannot_hold(recipe):
         assert tiles.choose_tile(sized, {1: 14, 2: 14, 3: 0, 4: 0}).cluster <= 2
     # One wave of 30 clusters of four beats two waves of 32.
     sized = problem._replace(row_bucket=256, n=4096, k=14336)
-    assert (tile := tiles.choose_tile(sized, H100)).blocks(256, 4096) <= H100[tile.cluster]
+    assert (tile := tiles.choose_tile(sized, H100)).ctas(256, 4096) <= H100[tile.cluster]
 
 
 def sampled_tiles(recipe):
     """Every shape of block and every kind of cluster, with each way out that it can have."""
-    source, groups = SOURCES.get(recipe, tiles.Source.FP8), defaultdict(list)
+    source, groups = SOURCES.get(recipe, tiles.Source.W8A8), defaultdict(list)
     for tile in sorted({tile for rows in (16, 32, 512) for tile in tiles.candidates(source, rows)}):
-        groups[tile[:5], tile.persists].append(tile)
+        groups[tile[:5], tile.persistent].append(tile)
         groups[tile[5:]].append(tile)
     return sorted({group[(turn + len(recipe)) % len(group)] for turn, group in enumerate(groups.values())})
 
@@ -160,10 +160,10 @@ def test_every_tile_gives_the_product_of_ragged_shapes(recipe, tile, monkeypatch
     monkeypatch.setattr("lowprec.backends.nvidia.hopper.gemm.choose_tile", lambda *_: tile)
     # With room for two clusters, a block that persists takes several turns, and not all take as many.
     room = {tile.cluster: 2 * tile.cluster}
-    monkeypatch.setattr("lowprec.backends.nvidia.hopper.gemm._blocks_at_once", lambda _: room)
-    dtype = FP16 if tile.channels % 64 or tile.across == 3 else BF16
+    monkeypatch.setattr("lowprec.backends.nvidia.hopper.gemm._resident_ctas", lambda _: room)
+    dtype = FP16 if tile.block_n % 64 or tile.warpgroups_n == 3 else BF16
     # The first goes round the ring and crosses the bands of scales. The last leaves splits with no step.
-    shapes = ((2 * tile.tokens + 3, 1040, 4160), (4 * tile.tokens, 272, 320), (600, 2064, 64), (1, 16, 64))
+    shapes = ((2 * tile.block_m + 3, 1040, 4160), (4 * tile.block_m, 272, 320), (600, 2064, 64), (1, 16, 64))
     for m, n, k in shapes:
         (a, w), bias = operands(recipe, uneven(m, k, dtype=dtype) / 8, uneven(n, k) / 8), gaussian(n)
         with lowprec.override(lowprec_backend="scaled_mm=hopper"):

@@ -39,7 +39,7 @@ def test_products_compile_to_overlapping_matrix_instructions(recipe, rows, n, co
     assert ("HGMMA" if recipe.endswith("a16") else "QGMMA") in assembly and "serialized" not in report
     assert not recipe.endswith("a16") or " 0 bytes spill stores" in report
     # A warpgroup would wait for ever for registers that the block did not start with.
-    threads = 128 * (tile.down * tile.across * tile.slices + 1)
+    threads = 128 * (tile.warpgroups_m * tile.warpgroups_n * tile.warpgroups_k + 1)
     registers = int(re.search(r"Used (\d+) registers", report)[1])
     assert "USETMAXREG" not in assembly or registers == REGISTERS // threads // 8 * 8
 

@@ -18,13 +18,13 @@ _KEPT = 4096
 
 
 class Matrix(NamedTuple):
-    """A matrix as the copy engine sees it, and the box that one copy takes. Its rows are 16-byte aligned."""
+    """A matrix as TMA sees it, and the box that one copy takes. Its rows are 16-byte aligned."""
 
     element_bytes: int
     shape: tuple[int, int]
     row_bytes: int
     box: tuple[int, int]
-    swizzled: bool  # as the matrix unit reads it, in rows of 128 bytes
+    swizzled: bool  # as WGMMA reads it, in rows of 128 bytes
 
 
 def _tensor_map(address: int, matrix: Matrix) -> bytes:
@@ -83,7 +83,7 @@ _Packer = Callable[[tuple[Matrix, ...], tuple[int, ...]], Any]
 
 
 class Kernel:
-    """The function `product` of some machine code. It takes tensor maps, and then pointers and integers."""
+    """The function `gemm` of some machine code. It takes tensor maps, and then pointers and integers."""
 
     def __init__(self, code: bytes, device: int, threads: int, shared_bytes: int) -> None:
         self._device, self._block = device, (threads, shared_bytes)
@@ -99,13 +99,13 @@ class Kernel:
             driver.cuCtxPopCurrent()
 
     def _load(self, code: bytes) -> Any:
-        function = checked(driver.cuModuleGetFunction(checked(driver.cuModuleLoadData(code)), b"product"))
+        function = checked(driver.cuModuleGetFunction(checked(driver.cuModuleLoadData(code)), b"gemm"))
         limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         checked(driver.cuFuncSetAttribute(function, limit, self._block[1]))
         return function
 
     def clusters_at_once(self, size: int) -> int:
-        """How many of its clusters, which are of `size` blocks, the device can hold."""
+        """How many of its clusters, which are of `size` CTAs, the device can hold."""
         launch = _configuration(size, *self._block, 0)
         return checked(self._in_context(driver.cuOccupancyMaxActiveClusters, self._function, launch))
 

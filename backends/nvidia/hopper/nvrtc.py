@@ -12,7 +12,7 @@ from typing import Any
 import triton
 from cuda.bindings import nvrtc
 
-_HEADERS = ("ptx.cuh", "block.cuh", "decoded.cuh")
+_HEADERS = ("ptx.cuh", "cta.cuh", "weight_only.cuh")
 _OPTIONS = (b"--gpu-architecture=sm_90a", b"--std=c++17", b"--ptxas-options=--verbose")
 _DIGEST_BYTES = 32
 
@@ -25,7 +25,7 @@ def checked(result: tuple[Any, ...]) -> Any:
 
 
 def _read(name: str) -> bytes:
-    return resources.files(__package__).joinpath(name).read_bytes()
+    return resources.files(__package__).joinpath(f"csrc/{name}").read_bytes()
 
 
 def _source(name: str, macros: Mapping[str, object]) -> bytes:
@@ -33,7 +33,7 @@ def _source(name: str, macros: Mapping[str, object]) -> bytes:
 
 
 def compile_source(name: str, macros: Mapping[str, object]) -> tuple[bytes, str]:
-    """The machine code of one of this package's .cu files, and the compiler's report. It needs no GPU."""
+    """The machine code of one of the .cu files in csrc/, and the compiler's report. It needs no GPU."""
     headers = (
         len(_HEADERS),
         [_read(header) for header in _HEADERS],

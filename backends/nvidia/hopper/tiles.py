@@ -1,4 +1,4 @@
-"""How a product is cut into blocks: by a model of its time, whose constants were fitted on an H100."""
+"""How a GEMM is cut into CTAs: by a model of its time, whose constants were fitted on an H100."""
 
 import itertools
 from collections.abc import Iterator, Mapping
@@ -8,15 +8,15 @@ from typing import NamedTuple
 from lowprec.formats import NVFP4_BLOCK, Format, ceil_div
 from lowprec.interfaces import MMProblem
 
-DEPTH = 128
+BLOCK_K = 128
 LARGEST_CLUSTER = 4
-_TOKENS = (256, 128, 64, 32, 16)  # the first of two equal tiles wins
-_UNIT_ROWS = 64
-_FEWEST_TOKENS_SHARED = {1: 0, 2: 32, 4: 128}
-# For all slices together. With more, shared memory would hold just two stages for each.
-_MOST_TOKENS_BY_FP8_WEIGHTS = 128
-_WIDTHS = range(32, 129, 16)
-# As (splits, token sharers, weight sharers).
+_BLOCK_MS = (256, 128, 64, 32, 16)  # the first of two equal tiles wins
+_WGMMA_M = 64
+_WGMMA_NS = range(32, 129, 16)
+_MIN_BLOCK_M_BY_MULTICAST_A = {1: 0, 2: 32, 4: 128}
+# For all warpgroups along K together. With more, shared memory would hold just two stages for each.
+_MAX_W8A16_TOKENS = 128
+# As (split_k, multicast_a, multicast_b).
 _CLUSTERS = (
     (1, 1, 1),
     (2, 1, 1),
@@ -29,120 +29,146 @@ _CLUSTERS = (
     (1, 2, 2),
 )
 
-# Microseconds.
-_PER_CACHE_BYTE, _PER_MEMORY_BYTE, _PER_SHARER = 1.25e-7, 3.3e-7, 0.03
-_PER_START, _PER_TURN, _PER_SUM, _PER_SPLIT_SUM = 3.2, 1.5, 2.5e-5, 1e-4
+# The model's constants are in microseconds. These are for one step of the mainloop.
+_PER_L2_BYTE = 1.25e-7
+_PER_DRAM_BYTE = 3.3e-7
+_PER_MULTICAST_CTA = 0.03
+_W8A8_PER_STEP = 0.014
+_W8A8_PER_OUTPUT = 2e-5
+_W8A8_PER_WARPGROUP_ROW = 1.4e-4
+_WEIGHT_ONLY_PER_STEP = 0.065
+_WEIGHT_ONLY_PER_OUTPUT = 2.7e-5
+_PER_DEQUANTIZED_CHANNEL = 1.3e-3
+# And these for one tile.
+_PER_CTA_START = 3.2
+_PER_PERSISTENT_TILE = 1.5
+_EPILOGUE_PER_OUTPUT = 2.5e-5
+_SPLIT_K_PER_OUTPUT = 1e-4
+# The slowest resource sets a step's pace, and one that comes close slows it further: a p-norm.
+_OVERLAP_NORM = 4
 
 
 class Source(Enum):
-    """The kernels, by their files."""
+    """The kernels, by their files in csrc/."""
 
-    FP8 = "mm_fp8.cu"
-    FP8_WEIGHTS = "mm_fp8_weights.cu"
-    NVFP4 = "mm_nvfp4.cu"
+    W8A8 = "gemm_fp8_w8a8.cu"
+    W8A16 = "gemm_fp8_w8a16.cu"
+    W4A16 = "gemm_nvfp4_w4a16.cu"
 
     @classmethod
     def of(cls, problem: MMProblem) -> "Source":
         if problem.format is Format.NVFP4:
-            return cls.NVFP4
-        return cls.FP8_WEIGHTS if problem.a.format is None else cls.FP8
+            return cls.W4A16
+        return cls.W8A16 if problem.a.format is None else cls.W8A8
 
 
 class Tile(NamedTuple):
-    """block.cuh says what the fields mean."""
+    """In upper case, the fields are the kernels' macros. csrc/cta.cuh says what they mean."""
 
-    tokens: int
-    channels: int
-    down: int
-    across: int
-    slices: int
-    splits: int = 1
-    token_sharers: int = 1
-    weight_sharers: int = 1
-    persists: bool = False
+    block_m: int
+    block_n: int
+    warpgroups_m: int = 1
+    warpgroups_n: int = 1
+    warpgroups_k: int = 1
+    split_k: int = 1
+    multicast_a: int = 1
+    multicast_b: int = 1
+    persistent: bool = False
 
     @property
     def cluster(self) -> int:
-        return self.splits * self.token_sharers * self.weight_sharers
+        return self.split_k * self.multicast_a * self.multicast_b
 
-    def _clusters_down(self, m: int) -> int:
-        return ceil_div(m, self.tokens * self.weight_sharers)
+    def _clusters_m(self, m: int) -> int:
+        return ceil_div(m, self.block_m * self.multicast_b)
 
-    def blocks(self, m: int, n: int) -> int:
-        return self._clusters_down(m) * ceil_div(n, self.channels * self.token_sharers) * self.cluster
+    def ctas(self, m: int, n: int) -> int:
+        return self._clusters_m(m) * ceil_div(n, self.block_n * self.multicast_a) * self.cluster
 
-    def tokens_copied(self, m: int) -> int:
-        """By each block, when the rows are divided evenly."""
-        return ceil_div(m, self._clusters_down(m) * self.weight_sharers * self.token_sharers)
-
-
-def _fp8_shapes(tokens: int) -> Iterator[tuple[int, int, int, int]]:
-    """Two warpgroups divide the steps or the tokens, or else the channels."""
-    for width in _WIDTHS:
-        yield (width, 1, 1, 2) if tokens <= _UNIT_ROWS else (width, 2, 1, 1)
-        if tokens <= 2 * _UNIT_ROWS and width >= _UNIT_ROWS:
-            yield 2 * width, 1, 2, 1
+    def tma_rows(self, m: int) -> int:
+        """The rows of A that each CTA loads, when they are divided evenly."""
+        return ceil_div(m, self._clusters_m(m) * self.multicast_b * self.multicast_a)
 
 
-def _decoded_shapes(tokens: int) -> Iterator[tuple[int, int, int, int]]:
+def _w8a8_shapes(block_m: int) -> Iterator[Tile]:
+    """Two consumer warpgroups divide K or M, or else N."""
+    for wgmma_n in _WGMMA_NS:
+        if block_m <= _WGMMA_M:
+            yield Tile(block_m, wgmma_n, warpgroups_k=2)
+        else:
+            yield Tile(block_m, wgmma_n, warpgroups_m=2)
+        if block_m <= 2 * _WGMMA_M and wgmma_n >= _WGMMA_M:
+            yield Tile(block_m, 2 * wgmma_n, warpgroups_n=2)
+
+
+def _weight_only_shapes(block_m: int) -> Iterator[Tile]:
     """A warpgroup has 64 channels. Only two have the registers for 256 tokens."""
-    if tokens < max(_TOKENS):
-        yield _UNIT_ROWS, 1, 1, 2
-    for across in (2,) if tokens == max(_TOKENS) else (2, 3, 4):
-        yield _UNIT_ROWS * across, 1, across, 1
+    if block_m < max(_BLOCK_MS):
+        yield Tile(block_m, _WGMMA_M, warpgroups_k=2)
+    for warpgroups_n in (2,) if block_m == max(_BLOCK_MS) else (2, 3, 4):
+        yield Tile(block_m, _WGMMA_M * warpgroups_n, warpgroups_n=warpgroups_n)
 
 
-def _is_worthwhile(tile: Tile, source: Source, rows: int) -> bool:
-    if tile.tokens < _FEWEST_TOKENS_SHARED[tile.token_sharers]:
+def _is_worthwhile(tile: Tile, source: Source, m: int) -> bool:
+    if tile.block_m < _MIN_BLOCK_M_BY_MULTICAST_A[tile.multicast_a]:
         return False
-    if tile.weight_sharers > 1 and (source is Source.NVFP4 or rows <= tile.tokens):
+    if tile.multicast_b > 1 and (source is Source.W4A16 or m <= tile.block_m):
         return False
-    if source is Source.FP8:
-        return tile.tokens + tile.channels >= _UNIT_ROWS
-    return source is Source.NVFP4 or tile.tokens * tile.slices <= _MOST_TOKENS_BY_FP8_WEIGHTS
+    if source is Source.W8A8:
+        return tile.block_m + tile.block_n >= _WGMMA_M
+    return source is Source.W4A16 or tile.block_m * tile.warpgroups_k <= _MAX_W8A16_TOKENS
 
 
-def candidates(source: Source, rows: int) -> Iterator[Tile]:
-    shapes = _fp8_shapes if source is Source.FP8 else _decoded_shapes
-    for tokens in _TOKENS:
-        if not min(rows, _UNIT_ROWS) <= tokens <= max(rows, min(_TOKENS)):
+def candidates(source: Source, m: int) -> Iterator[Tile]:
+    shapes = _w8a8_shapes if source is Source.W8A8 else _weight_only_shapes
+    for block_m in _BLOCK_MS:
+        if not min(m, _WGMMA_M) <= block_m <= max(m, min(_BLOCK_MS)):
             continue
-        for shape, cluster in itertools.product(shapes(tokens), _CLUSTERS):
-            tile = Tile(tokens, *shape, *cluster)
-            if _is_worthwhile(tile, source, rows):
-                # Parts of K are added where the stages were, so they leave no ring to run on.
-                yield tile._replace(persists=source is not Source.FP8 and tile.splits == tile.slices == 1)
+        for shape, (split_k, multicast_a, multicast_b) in itertools.product(shapes(block_m), _CLUSTERS):
+            # Parts of K are added where the stages were, so they leave no pipeline to run on.
+            persistent = source is not Source.W8A8 and split_k == shape.warpgroups_k == 1
+            tile = shape._replace(
+                split_k=split_k, multicast_a=multicast_a, multicast_b=multicast_b, persistent=persistent
+            )
+            if _is_worthwhile(tile, source, m):
+                yield tile
 
 
-def _arithmetic(source: Source, tile: Tile) -> float:
+def _compute_time(source: Source, tile: Tile) -> float:
     """Of one step."""
-    if source is Source.FP8:
-        rows = max(tile.tokens, _UNIT_ROWS)
-        return 0.014 + 2e-5 * rows * tile.channels + 1.4e-4 * rows * tile.across
-    return 0.065 + 2.7e-5 * tile.tokens * tile.channels + 1.3e-3 * tile.channels
+    if source is Source.W8A8:
+        rows = max(tile.block_m, _WGMMA_M)
+        wgmma = _W8A8_PER_STEP + _W8A8_PER_OUTPUT * rows * tile.block_n
+        return wgmma + _W8A8_PER_WARPGROUP_ROW * rows * tile.warpgroups_n
+    wgmma = _WEIGHT_ONLY_PER_STEP + _WEIGHT_ONLY_PER_OUTPUT * tile.block_m * tile.block_n
+    return wgmma + _PER_DEQUANTIZED_CHANNEL * tile.block_n
 
 
-def _microseconds(problem: MMProblem, tile: Tile, at_once: int) -> float:
-    m, source = problem.row_bucket, Source.of(problem)
-    token_bytes = DEPTH * tile.tokens * (1 if source is Source.FP8 else 2)
-    weight_bytes = DEPTH * tile.channels * (0.5 + 1 / NVFP4_BLOCK if source is Source.NVFP4 else 1)
-    blocks = tile.blocks(m, problem.n)
-    waves = ceil_div(blocks, at_once)
-    loaded = token_bytes / tile.token_sharers + weight_bytes / tile.weight_sharers
-    cache = blocks / waves * loaded * _PER_CACHE_BYTE
-    memory = blocks / waves * weight_bytes / ceil_div(m, tile.tokens) * _PER_MEMORY_BYTE
-    loader = _PER_SHARER * tile.token_sharers * tile.weight_sharers
-    # The slowest sets the pace, and one that comes close slows it further.
-    step = sum(time**4 for time in (_arithmetic(source, tile), loader, cache, memory)) ** 0.25
-    ending = tile.tokens * tile.channels * (_PER_SUM * tile.slices + _PER_SPLIT_SUM * (tile.splits > 1))
-    starts = _PER_START + (waves - 1) * (_PER_TURN if tile.persists else _PER_START)
-    return starts + waves * (ceil_div(problem.k, DEPTH * tile.splits) * step + ending)
+def _microseconds(problem: MMProblem, tile: Tile, resident_ctas: int) -> float:
+    m = problem.row_bucket
+    source = Source.of(problem)
+    ctas = tile.ctas(m, problem.n)
+    waves = ceil_div(ctas, resident_ctas)
+
+    a_bytes = BLOCK_K * tile.block_m * (1 if source is Source.W8A8 else 2)
+    b_bytes = BLOCK_K * tile.block_n * (0.5 + 1 / NVFP4_BLOCK if source is Source.W4A16 else 1)
+    loaded_bytes = a_bytes / tile.multicast_a + b_bytes / tile.multicast_b
+    l2 = ctas / waves * loaded_bytes * _PER_L2_BYTE
+    dram = ctas / waves * b_bytes / ceil_div(m, tile.block_m) * _PER_DRAM_BYTE
+    producer = _PER_MULTICAST_CTA * tile.multicast_a * tile.multicast_b
+    resources = (_compute_time(source, tile), producer, l2, dram)
+    step = sum(time**_OVERLAP_NORM for time in resources) ** (1 / _OVERLAP_NORM)
+
+    per_output = _EPILOGUE_PER_OUTPUT * tile.warpgroups_k + _SPLIT_K_PER_OUTPUT * (tile.split_k > 1)
+    epilogue = tile.block_m * tile.block_n * per_output
+    starts = _PER_CTA_START + (waves - 1) * (_PER_PERSISTENT_TILE if tile.persistent else _PER_CTA_START)
+    return starts + waves * (ceil_div(problem.k, BLOCK_K * tile.split_k) * step + epilogue)
 
 
-def choose_tile(problem: MMProblem, blocks_at_once: Mapping[int, int]) -> Tile:
-    """`blocks_at_once` has the count that the device runs side by side, for each size of cluster."""
+def choose_tile(problem: MMProblem, resident_ctas: Mapping[int, int]) -> Tile:
+    """`resident_ctas` has the count that the device runs side by side, for each size of cluster."""
     tiles = candidates(Source.of(problem), problem.row_bucket)
     return min(
-        (tile for tile in tiles if blocks_at_once[tile.cluster]),
-        key=lambda tile: _microseconds(problem, tile, blocks_at_once[tile.cluster]),
+        (tile for tile in tiles if resident_ctas[tile.cluster]),
+        key=lambda tile: _microseconds(problem, tile, resident_ctas[tile.cluster]),
     )

@@ -1,8 +1,8 @@
 // 16-bit activations by prepared NVFP4 weights. Their layout, drawn in layouts.py, already gives each lane
 // what it feeds.
-#include "decoded.cuh"
+#include "weight_only.cuh"
 
-static_assert(WEIGHT_SHARERS == 1);
+static_assert(MULTICAST_B == 1);
 
 // Two E4M3 scales, each times the power of two that `decode_pair` needs.
 INLINE u32 decode_scales(u16 pair) {
@@ -35,8 +35,8 @@ struct Nvfp4Weights {
   static constexpr int GRAIN = BAND_ROWS;
   static constexpr int REGISTERS = 56;  // beside the sums, to decode one fragment while another is read
 
-  uint4 codes[CHANNELS / BAND_ROWS][FRAGMENTS][WARP];
-  uint2 scales[CHANNELS / BAND_ROWS][FRAGMENTS][WARP / 4];
+  uint4 codes[BLOCK_N / BAND_ROWS][FRAGMENTS][WARP];
+  uint2 scales[BLOCK_N / BAND_ROWS][FRAGMENTS][WARP / 4];
 
   struct Fragment {
     uint4 codes;
@@ -63,16 +63,17 @@ struct Nvfp4Weights {
   }
 };
 
-KERNEL product(const __grid_constant__ TensorMap a, const __grid_constant__ TensorMap codes,
-               const __grid_constant__ TensorMap scales, const float* a_scale, i64 a_scale_stride,
-               int a_divides, const float* w_global, i64 w_global_stride, const BIAS* bias, OUT* out, int m,
-               int n, int k, int copied) {
-  if (threadIdx.x == MULTIPLYING_THREADS) fetch_map(codes), fetch_map(scales), fetch_map(a);
-  Decoded<Nvfp4Weights>::run(
+KERNEL gemm(const __grid_constant__ TensorMap a, const __grid_constant__ TensorMap codes,
+            const __grid_constant__ TensorMap scales, const float* a_scale, i64 a_scale_stride, int a_divides,
+            const float* w_global, i64 w_global_stride, const BIAS* bias, OUT* out, int m, int n, int k,
+            int tma_rows) {
+  if (threadIdx.x == CONSUMER_THREADS)
+    prefetch_tensor_map(codes), prefetch_tensor_map(scales), prefetch_tensor_map(a);
+  WeightOnlyGemm<Nvfp4Weights>::run(
       a, {a_scale, a_scale_stride, a_divides != 0}, {w_global, w_global_stride, true}, bias, out, m, n, k,
-      copied, [&](Nvfp4Weights& to, Barrier& filled, int column, const Place& place, u64 policy) {
+      tma_rows, [&](Nvfp4Weights& to, Barrier& full, int column, const TileCoord& tile, u64 policy) {
         // A band has 8 bytes of codes and 1 of scales for each column, and its maps count in those.
-        copy_box(to.codes, filled, codes, column, place.channel / BAND_ROWS, policy);
-        copy_box(to.scales, filled, scales, column, place.channel / BAND_ROWS, policy);
+        tma_load(to.codes, full, codes, column, tile.channel / BAND_ROWS, policy);
+        tma_load(to.scales, full, scales, column, tile.channel / BAND_ROWS, policy);
       });
 }

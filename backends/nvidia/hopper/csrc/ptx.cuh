@@ -65,21 +65,21 @@ INLINE u32 decode_e4m3(u16 pair, const bfloat16* type) {
   return narrow(widen(float16{u16(both)}), widen(float16{u16(both >> 16)}), type);
 }
 
-// Shared memory, here and in the other blocks of the cluster.
+// Shared memory, here and in the other CTAs of the cluster.
 
 INLINE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
 
-INLINE u32 address_in_block(const void* pointer, int rank) {
+INLINE u32 address_in_cta(const void* pointer, int rank) {
   u32 address;
   asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(address) : "r"(shared_address(pointer)), "r"(rank));
   return address;
 }
 
-INLINE float4 load_from_block(const void* pointer, int rank) {
+INLINE float4 load_from_cta(const void* pointer, int rank) {
   float4 x;
   asm volatile("ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [%4];"
                : "=f"(x.x), "=f"(x.y), "=f"(x.z), "=f"(x.w)
-               : "r"(address_in_block(pointer, rank)));
+               : "r"(address_in_cta(pointer, rank)));
   return x;
 }
 
@@ -95,9 +95,8 @@ struct Barrier {
   INLINE void arrive() {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
   }
-  INLINE void arrive_in_block(int rank) {
-    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(address_in_block(this, rank))
-                 : "memory");
+  INLINE void arrive_in_cta(int rank) {
+    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(address_in_cta(this, rank)) : "memory");
   }
   INLINE void arrive_and_expect(int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)),
@@ -127,7 +126,7 @@ struct Barrier {
 };
 
 INLINE void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
-INLINE void meet(int name, int threads) {
+INLINE void named_barrier_sync(int name, int threads) {
   __syncwarp();
   asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(threads) : "memory");
 }
@@ -135,12 +134,12 @@ INLINE void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed;" ::
 INLINE void cluster_publish() { asm volatile("barrier.cluster.arrive.release;" ::: "memory"); }
 INLINE void cluster_wait() { asm volatile("barrier.cluster.wait.acquire;" ::: "memory"); }
 
-INLINE void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
-INLINE void let_next_kernel_launch() { asm volatile("griddepcontrol.launch_dependents;"); }
+INLINE void pdl_wait() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+INLINE void pdl_trigger() { asm volatile("griddepcontrol.launch_dependents;"); }
 
-// Copies. A box that overhangs its tensor is filled with zeros.
+// TMA and cp.async. A box that overhangs its tensor is filled with zeros.
 
-INLINE void fetch_map(const TensorMap& map) {
+INLINE void prefetch_tensor_map(const TensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
@@ -155,7 +154,7 @@ INLINE u64 evict_normally() {
   return policy;
 }
 
-INLINE void copy_box(void* to, Barrier& done, const TensorMap& map, int column, int row, u64 policy) {
+INLINE void tma_load(void* to, Barrier& done, const TensorMap& map, int column, int row, u64 policy) {
   asm volatile(
       "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
       " [%0], [%2, {%3, %4}], [%1], %5;" ::"r"(shared_address(to)),
@@ -163,7 +162,7 @@ INLINE void copy_box(void* to, Barrier& done, const TensorMap& map, int column, 
       : "memory");
 }
 
-INLINE void copy_box_to_blocks(void* to, Barrier& done, const TensorMap& map, int column, int row, u16 ranks,
+INLINE void tma_load_multicast(void* to, Barrier& done, const TensorMap& map, int column, int row, u16 ranks,
                                u64 policy) {
   asm volatile(
       "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster.L2::cache_hint"
@@ -177,21 +176,21 @@ INLINE void copy_float(float* to, const float* from) {
 }
 INLINE void wait_for_floats() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
-// The matrix unit.
+// WGMMA.
 
 // The part of an operand's descriptor that varies: its address, in 16 bytes.
-INLINE u32 describe(const void* first) { return (shared_address(first) & 0x3FFFF) >> 4; }
-// The rest says: rows of 128 bytes in the copy engine's swizzle, eight to each 1024.
+INLINE u32 descriptor_address(const void* first) { return (shared_address(first) & 0x3FFFF) >> 4; }
+// The rest says: rows of 128 bytes in TMA's swizzle, eight to each 1024.
 #define DESCRIPTOR(name, address) ".reg .b64 " name "; mov.b64 " name ", {" address ", 0x40000040};"
 
-INLINE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-INLINE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+INLINE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+INLINE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 template <int PENDING>
-INLINE void wait_for_products() {
+INLINE void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
 }
 
-// The compiler does not know that a product writes its sums late, and would move their readers up.
+// The compiler does not know that a WGMMA writes its sums late, and would move their readers up.
 template <int COUNT>
 INLINE void pin(float (&sums)[COUNT]) {
 #pragma unroll

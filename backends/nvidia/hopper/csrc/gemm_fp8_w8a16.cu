@@ -1,15 +1,15 @@
 // 16-bit activations by FP8 weights that lie row by row, with a scale for each row or one for all.
-#include "decoded.cuh"
+#include "weight_only.cuh"
 
-static_assert(DEPTH == ROW_BYTES);
+static_assert(BLOCK_K == ROW_BYTES);
 
 struct Fp8Weights {
   static constexpr float FACTOR = 1.0f;
   static constexpr int GRAIN = 4;  // results are stored in fours
   static constexpr int REGISTERS = 72;
 
-  // Each 16 columns are eight pairs of codes. The copy engine puts them at their place xor the row modulo 8.
-  u16 pairs[CHANNELS][DEPTH / 16][8];
+  // Each 16 columns are eight pairs of codes. TMA puts them at their place xor the row modulo 8.
+  u16 pairs[BLOCK_N][BLOCK_K / 16][8];
 
   struct Fragment {
     u16 pairs[4][4];
@@ -32,11 +32,12 @@ struct Fp8Weights {
   }
 };
 
-KERNEL product(const __grid_constant__ TensorMap a, const __grid_constant__ TensorMap w, const float* w_scale,
-               i64 w_scale_stride, const BIAS* bias, OUT* out, int m, int n, int k, int copied) {
-  if (threadIdx.x == MULTIPLYING_THREADS) fetch_map(w), fetch_map(a);
-  Decoded<Fp8Weights>::run(a, {}, {w_scale, w_scale_stride, false}, bias, out, m, n, k, copied,
-                           [&](Fp8Weights& to, Barrier& filled, int column, const Place& place, u64 policy) {
-                             copy_weights(reinterpret_cast<u8*>(to.pairs), filled, w, column, place, policy);
-                           });
+KERNEL gemm(const __grid_constant__ TensorMap a, const __grid_constant__ TensorMap w, const float* w_scale,
+            i64 w_scale_stride, const BIAS* bias, OUT* out, int m, int n, int k, int tma_rows) {
+  if (threadIdx.x == CONSUMER_THREADS) prefetch_tensor_map(w), prefetch_tensor_map(a);
+  WeightOnlyGemm<Fp8Weights>::run(
+      a, {}, {w_scale, w_scale_stride, false}, bias, out, m, n, k, tma_rows,
+      [&](Fp8Weights& to, Barrier& full, int column, const TileCoord& tile, u64 policy) {
+        copy_weights(reinterpret_cast<u8*>(to.pairs), full, w, column, tile, policy);
+      });
 }
