@@ -13,12 +13,12 @@ from borrow import borrow
 ROOT = Path(__file__).resolve().parent.parent
 # Each folder of the checkout, and where it lies in the installed package.
 FOLDERS = {"lowprec": ".", "backends": "backends", "envconfig": "envconfig"}
-MAIN_JOB = ["tests/test_main_job.py"]
+MAIN_JOB = ["tests/project/test_main_job.py"]
 # What leans on pydantic, typer and rich.
 LIBRARY_TESTS = [
-    "tests/test_cli.py",
-    "tests/test_flags.py",
-    "tests/test_public_api.py",
+    "tests/cli/test_cli.py",
+    "tests/core/test_flags.py",
+    "tests/project/test_public_api.py",
     "tests/checkpoints/test_bad_checkpoints.py",
 ]
 

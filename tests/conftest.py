@@ -10,9 +10,9 @@ for name in [name for name in os.environ if name.upper().startswith(("LOWPREC_",
     del os.environ[name]
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
-pytest.register_assert_rewrite("tests.support", "tests.paged", "tests.commands")
+pytest.register_assert_rewrite("tests.helpers.support", "tests.helpers.paged", "tests.helpers.commands")
 
-from tests.commands import fail, folder, run, text  # noqa: E402, F401
+from tests.helpers.commands import fail, folder, run, text  # noqa: E402, F401
 
 
 def pytest_runtest_setup(item):

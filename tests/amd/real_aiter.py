@@ -20,7 +20,7 @@ from triton.runtime import interpreter
 import lowprec
 from lowprec import compat
 from tests.amd.support import quantized, with_poisoned_gaps
-from tests.support import BF16, FN, FNUZ, FP16, exact_product, float64, gaussian, operands, uneven
+from tests.helpers.support import BF16, FN, FNUZ, FP16, exact_product, float64, gaussian, operands, uneven
 
 
 def adapt_triton(chip):

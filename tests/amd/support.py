@@ -5,7 +5,7 @@ import torch
 
 import lowprec
 from lowprec.testing import pretend
-from tests.support import FN, FNUZ, needs_triton
+from tests.helpers.support import FN, FNUZ, needs_triton
 
 BATCHED = "batched_gemm_a8w8_a_per_token_group_prequant_w_per_batched_tensor_quant"
 FP8_OF = {"gfx942": FNUZ, "gfx950": FN, "gfx1201": FN, "gfx90a": FN, "sm_90": FN}

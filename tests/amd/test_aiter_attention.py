@@ -7,10 +7,10 @@ import lowprec
 from lowprec import compat
 from lowprec.backends.amd.aiter import attention
 from lowprec.errors import UnsupportedError
-from tests import paged
 from tests.amd.support import kernels
-from tests.paged import assert_attention_close, exact_attention, indices, starts_of
-from tests.support import DEVICE, FN, FNUZ, FP16, FP32, assert_same_values, gaussian
+from tests.helpers import paged
+from tests.helpers.paged import assert_attention_close, exact_attention, indices, starts_of
+from tests.helpers.support import DEVICE, FN, FNUZ, FP16, FP32, assert_same_values, gaussian
 
 pytestmark = [pytest.mark.amd, pytest.mark.usefixtures("aiter")]
 PAGED, VARLEN = "paged_attention_v1", "flash_attn_varlen_func"

@@ -10,9 +10,9 @@ import lowprec
 from lowprec import compat
 from lowprec.errors import UnsupportedError
 from lowprec.testing import pretend
-from tests import paged
 from tests.amd.support import BATCHED, FP8_OF, kernels, may_land_on_reference, quantized
-from tests.support import (
+from tests.helpers import paged
+from tests.helpers.support import (
     assert_rows_close,
     assert_same_values,
     exact_product,

@@ -8,7 +8,7 @@ from lowprec import QuantizedTensor, compat
 from lowprec.errors import UnsupportedError
 from lowprec.testing import assert_within_budget
 from tests.amd.support import BATCHED, FP8_OF, TWO_ROUNDINGS, kernels, quantized, with_poisoned_gaps
-from tests.support import (
+from tests.helpers.support import (
     BF16,
     DEVICE,
     FN,
@@ -228,7 +228,9 @@ def test_float32_output_and_other_groupings_are_refused():
 @pytest.mark.parametrize("recipe", PRODUCTS)
 def test_a_compiled_layer_gives_eagers_bits(recipe):
     layer = lowprec.nn.Linear(
-        operands(recipe, uneven(1, 256), uneven(256, 256))[1], None, lowprec.recipes.RECIPES[recipe][1]
+        operands(recipe, uneven(1, 256), uneven(256, 256))[1],
+        None,
+        lowprec.formats.recipes.RECIPES[recipe][1],
     )
     torch.compiler.reset()
     x = uneven(3, 256)

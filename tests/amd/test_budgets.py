@@ -7,7 +7,18 @@ import lowprec
 from lowprec.errors import ArgumentError
 from lowprec.testing import assert_within_budget, pretend
 from tests.amd.support import each_own_backend
-from tests.support import DEVICE, FNUZ, FP16, INF, NAN, every_fp8_format, gaussian, operands, raw, uneven
+from tests.helpers.support import (
+    DEVICE,
+    FNUZ,
+    FP16,
+    INF,
+    NAN,
+    every_fp8_format,
+    gaussian,
+    operands,
+    raw,
+    uneven,
+)
 
 pytestmark = pytest.mark.amd
 

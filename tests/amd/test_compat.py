@@ -8,7 +8,7 @@ from lowprec import compat
 from lowprec.errors import ArgumentError, FlagError
 from lowprec.testing import assert_within_budget, pretend
 from tests.amd.support import FP8_OF, each_own_backend, quantized
-from tests.support import (
+from tests.helpers.support import (
     BF16,
     DEVICE,
     FN,

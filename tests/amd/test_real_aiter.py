@@ -12,9 +12,9 @@ import pytest
 
 import lowprec
 from lowprec.backends.amd.aiter import package
-from tests import paged
 from tests.amd.support import BATCHED, kernels, quantized
-from tests.support import FP16, ROW_ERROR, gaussian, needs_triton, operands, triton_version, uneven
+from tests.helpers import paged
+from tests.helpers.support import FP16, ROW_ERROR, gaussian, needs_triton, operands, triton_version, uneven
 
 MISSING = package.not_installed()
 SOURCE = None if MISSING else Path(importlib.util.find_spec("aiter").origin).parent

@@ -13,9 +13,9 @@ from lowprec.errors import ArgumentError
 from lowprec.formats.layouts import AITER_TILES
 from lowprec.nn import Linear
 from lowprec.testing import pretend
-from tests import paged
 from tests.amd.support import FP8_OF, each_own_backend, prepared_on, quantized, with_poisoned_gaps
-from tests.support import (
+from tests.helpers import paged
+from tests.helpers.support import (
     BF16,
     DEVICE,
     FN,

@@ -13,7 +13,7 @@ from lowprec.backends import BACKENDS
 from lowprec.formats.layouts import PRIVATE_LAYOUTS
 from lowprec.interfaces import Implementation
 from lowprec.tensor import rearranged
-from tests.support import FN, FNUZ
+from tests.helpers.support import FN, FNUZ
 
 _calls = itertools.count()
 

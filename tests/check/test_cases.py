@@ -11,8 +11,8 @@ import lowprec
 from lowprec.platform import parse_target
 from lowprec.selfcheck.cases import cases_for
 from tests.check import planted
+from tests.helpers.support import needs_triton
 from tests.nvidia.stand_ins import FlashInfer
-from tests.support import needs_triton
 
 LARGE = 10**6
 

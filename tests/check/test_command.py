@@ -8,8 +8,8 @@ import torch
 
 import lowprec
 from lowprec.cli import main
-from tests.support import needs_triton
-from tests.test_package import python
+from tests.helpers.processes import python
+from tests.helpers.support import needs_triton
 
 TOKENS = ("--case", "dequantize/fp8_token*")
 # Where the fault strikes, and the cases before and after it.

@@ -3,10 +3,10 @@
 import pytest
 
 from lowprec.platform import parse_target
-from tests.support import DEVICE
+from tests.helpers.support import DEVICE
 
 pytest.importorskip("triton")
-from tests import sanitize
+from tests.check import sanitize
 
 START = "========= COMPUTE-SANITIZER\nlowprec case: triton first\nlowprec case: triton second\n"
 

@@ -10,7 +10,7 @@ import lowprec
 from lowprec.formats.recipes import RECIPES
 from lowprec.nn import ColumnParallelLinear, Linear, RowParallelLinear
 from tests.checkpoints.conftest import SAMPLES
-from tests.support import assert_rows_close
+from tests.helpers.support import assert_rows_close
 
 
 def check_layers():

@@ -9,8 +9,8 @@ import transformers
 import lowprec
 from lowprec.checkpoints import inspection, tensor_parallel
 from tests.checkpoints.conftest import safetensors
-from tests.checkpoints.test_load import assert_same_model, layers
-from tests.support import BF16, assert_rows_close
+from tests.checkpoints.support import assert_same_model, layers
+from tests.helpers.support import BF16, assert_rows_close
 
 TOKENS = torch.arange(3, 43)[None]
 SIZES = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import lowprec
-from tests.checkpoints.test_load import Q
-from tests.support import FN, FP16, NAN
+from tests.checkpoints.support import Q
+from tests.helpers.support import FN, FP16, NAN
 
 GROUP = "config_groups.group_0"
 

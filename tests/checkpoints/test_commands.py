@@ -7,9 +7,9 @@ import torch
 import lowprec
 from lowprec.cli import models
 from tests.checkpoints.conftest import SAMPLES
-from tests.checkpoints.test_load import Q
-from tests.support import NAN
-from tests.tiny_models import tiny_llama
+from tests.checkpoints.support import Q
+from tests.helpers.support import NAN
+from tests.helpers.tiny_models import tiny_llama
 
 
 def test_quantize_writes_a_checkpoint_that_compare_and_inspect_read(run, fail, folder, text, tmp_path):

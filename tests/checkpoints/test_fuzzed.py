@@ -12,9 +12,9 @@ import torch
 import lowprec
 from lowprec.checkpoints.inspection import inspect
 from tests.checkpoints.conftest import SAMPLES, Sample
-from tests.checkpoints.test_load import RECIPES, Q, layers
-from tests.strategies import for_all, st, unless_named
-from tests.support import BF16, FN, FP32
+from tests.checkpoints.support import RECIPES, Q, layers
+from tests.helpers.strategies import for_all, st, unless_named
+from tests.helpers.support import BF16, FN, FP32
 
 GONE = object()
 WORDS = [

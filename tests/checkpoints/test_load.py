@@ -7,9 +7,10 @@ import pytest
 import torch
 
 import lowprec
-from lowprec.nn import Linear
 from tests.checkpoints.conftest import SAMPLES
-from tests.support import (
+from tests.checkpoints.support import DOWN, RECIPES, Q, assert_same_model, every_sample, layers
+from tests.helpers.processes import python
+from tests.helpers.support import (
     BF16,
     DEVICE,
     FNUZ,
@@ -19,32 +20,6 @@ from tests.support import (
     assert_same_bytes,
     assert_same_values,
 )
-from tests.test_package import python
-
-Q, DOWN = "model.layers.0.self_attn.q_proj", "model.layers.1.mlp.down_proj"
-RECIPES = {
-    "ct-fp8-block": ("fp8_block", "fp8_group"),
-    "ct-fp8-channel-dynamic": ("fp8_token", "fp8_token"),
-    "ct-nvfp4": ("nvfp4", "nvfp4"),
-    "hf-fp8-block": ("fp8_block", "fp8_group"),
-    "modelopt-fp8-kv": ("fp8_tensor", "fp8_tensor"),
-    "modelopt-nvfp4": ("nvfp4", "nvfp4"),
-}
-every_sample = pytest.mark.parametrize("name", list(RECIPES))
-
-
-def layers(model):
-    return {name: module for name, module in model.named_modules() if isinstance(module, Linear)}
-
-
-def assert_same_model(actual, expected):
-    ours, theirs = actual.state_dict(), expected.state_dict()
-    assert ours.keys() == theirs.keys()
-    for name, tensor in theirs.items():
-        assert ours[name].dtype == tensor.dtype and ours[name].float().equal(tensor.float()), name
-    assert [layer.activations for layer in layers(actual).values()] == [
-        layer.activations for layer in layers(expected).values()
-    ]
 
 
 @every_sample

@@ -5,8 +5,8 @@ import torch
 
 import lowprec
 from tests.checkpoints.conftest import SAMPLES
-from tests.checkpoints.test_save import quantized, tied_qwen
-from tests.test_package import python
+from tests.checkpoints.support import quantized, tied_qwen
+from tests.helpers.processes import python
 
 
 def test_two_processes_give_the_result_of_one(tmp_path):

@@ -7,23 +7,11 @@ import transformers
 
 import lowprec
 from tests.checkpoints.conftest import SAMPLES
-from tests.checkpoints.test_load import Q, assert_same_model, every_sample, layers
-from tests.support import BF16, DEVICE, FP32, assert_rows_close, every_recipe
-from tests.tiny_models import tiny_gpt2, tiny_llama
+from tests.checkpoints.support import Q, assert_same_model, every_sample, layers, quantized, tied_qwen
+from tests.helpers.support import BF16, DEVICE, FP32, assert_rows_close, every_recipe
+from tests.helpers.tiny_models import tiny_gpt2, tiny_llama
 
 TOKENS = torch.arange(40)[None]
-
-
-def quantized(recipe="nvfp4_w4a16", build=tiny_llama, **options):
-    return lowprec.quantize_model(build(), recipe, **options)
-
-
-def tied_qwen():
-    sizes = {"hidden_size": 128, "intermediate_size": 384, "num_hidden_layers": 1, "vocab_size": 256}
-    config = transformers.Qwen2Config(
-        **sizes, num_attention_heads=4, num_key_value_heads=2, tie_word_embeddings=True
-    )
-    return transformers.Qwen2ForCausalLM(config).eval()
 
 
 def neox():
@@ -75,7 +63,7 @@ def test_a_model_from_mi300_is_saved_in_fn(tmp_path):
     assert_same_model(lowprec.load(tmp_path), quantized("fp8_w8a8_tensor", calibration=[TOKENS]))
 
 
-@pytest.mark.parametrize("recipe", [*lowprec.recipes.RECIPES, "mixed"])
+@pytest.mark.parametrize("recipe", [*lowprec.formats.recipes.RECIPES, "mixed"])
 def test_the_real_compressed_tensors_reads_what_we_write(tmp_path, recipe):
     pytest.importorskip("compressed_tensors")
     model = mixed() if recipe == "mixed" else quantized(recipe, tied_qwen, calibration=[TOKENS])

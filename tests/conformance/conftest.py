@@ -8,8 +8,8 @@ from lowprec.backends import BACKENDS
 from lowprec.errors import UnsupportedError
 from lowprec.interfaces import Implementation
 from lowprec.platform import parse_target, real_target
-from tests.paged import batch
-from tests.support import DEVICE, FORMATS, gaussian
+from tests.helpers.paged import batch
+from tests.helpers.support import DEVICE, FORMATS, gaussian
 
 # These run every case. Any other backend may refuse one, and the test is skipped with its reason.
 COMPLETE = ("reference", "triton")

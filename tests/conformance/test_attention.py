@@ -2,8 +2,8 @@ import pytest
 import torch
 
 import lowprec
-from tests.paged import assert_attention_close, batch, indices, starts_of
-from tests.support import BF16, DEVICE, FN, FNUZ, FP16, FP32, NAN
+from tests.helpers.paged import assert_attention_close, batch, indices, starts_of
+from tests.helpers.support import BF16, DEVICE, FN, FNUZ, FP16, FP32, NAN
 
 pytestmark = pytest.mark.usefixtures("attention")
 DECODE, PREFILL, MIXED = ([1, 17, 150], None), ([70, 33], [70, 33]), ([40, 150, 9, 5, 70], [1, 37, 0, 5, 3])

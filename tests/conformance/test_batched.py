@@ -5,7 +5,7 @@ import torch
 
 import lowprec
 from lowprec import QuantizedTensor
-from tests.support import (
+from tests.helpers.support import (
     BF16,
     DEVICE,
     FN,

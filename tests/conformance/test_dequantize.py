@@ -5,8 +5,8 @@ import torch
 
 import lowprec
 from lowprec import QuantizedTensor
-from tests.oracle import E2M1, e4m3_values
-from tests.support import (
+from tests.helpers.oracle import E2M1, e4m3_values
+from tests.helpers.support import (
     BF16,
     DEVICE,
     FN,

@@ -9,8 +9,8 @@ import torch
 import lowprec
 from lowprec.formats import as_bits, scale_shape
 from lowprec.formats.recipes import RECIPES
-from tests.paged import assert_attention_close, batch, indices
-from tests.support import (
+from tests.helpers.paged import assert_attention_close, batch, indices
+from tests.helpers.support import (
     BF16,
     DEVICE,
     FN,

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import lowprec
-from tests.support import (
+from tests.helpers.support import (
     DEVICE,
     NAN,
     assert_same_bytes,

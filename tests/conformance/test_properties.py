@@ -10,12 +10,12 @@ from lowprec.backends.triton.gemm.tiles import SHALLOWEST_TILE
 from lowprec.errors import UnsupportedError
 from lowprec.formats import scale_shape
 from lowprec.formats.recipes import RECIPES
-from tests import strategies as any_
 from tests.conformance.conftest import COMPLETE
 from tests.conformance.test_write_kv import caches, expected_bytes
-from tests.paged import batch, indices
-from tests.strategies import for_all, st
-from tests.support import (
+from tests.helpers import strategies as any_
+from tests.helpers.paged import batch, indices
+from tests.helpers.strategies import for_all, st
+from tests.helpers.support import (
     DEVICE,
     FP16,
     INF,

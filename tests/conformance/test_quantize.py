@@ -5,7 +5,7 @@ import torch
 
 import lowprec
 from lowprec.formats import resolve_group_size, scale_shape
-from tests.support import (
+from tests.helpers.support import (
     BF16,
     DEVICE,
     FN,

@@ -2,7 +2,18 @@ import pytest
 import torch
 
 import lowprec
-from tests.support import BF16, FN, FP16, FP32, INF, NAN, assert_same_bytes, cpu_reference, float64, uneven
+from tests.helpers.support import (
+    BF16,
+    FN,
+    FP16,
+    FP32,
+    INF,
+    NAN,
+    assert_same_bytes,
+    cpu_reference,
+    float64,
+    uneven,
+)
 
 pytestmark = pytest.mark.usefixtures("quantizer")
 

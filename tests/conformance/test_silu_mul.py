@@ -6,7 +6,7 @@ import torch
 import lowprec
 from lowprec import compat
 from tests.conformance.test_quantize import VIEWS
-from tests.support import (
+from tests.helpers.support import (
     BF16,
     DEVICE,
     FNUZ,

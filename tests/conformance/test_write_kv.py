@@ -4,8 +4,21 @@ import pytest
 import torch
 
 import lowprec
-from tests.paged import indices
-from tests.support import BF16, DEVICE, FN, FNUZ, FP16, FP32, INF, NAN, cpu_reference, gaussian, raw, uneven
+from tests.helpers.paged import indices
+from tests.helpers.support import (
+    BF16,
+    DEVICE,
+    FN,
+    FNUZ,
+    FP16,
+    FP32,
+    INF,
+    NAN,
+    cpu_reference,
+    gaussian,
+    raw,
+    uneven,
+)
 
 pytestmark = pytest.mark.usefixtures("kv_writer")
 UNTOUCHED = 0x55

@@ -5,8 +5,8 @@ import torch
 
 import lowprec
 from lowprec.platform import parse_target
+from tests.helpers.support import DEVICE
 from tests.nvidia.stand_ins import FlashInfer
-from tests.support import DEVICE
 
 
 @pytest.fixture

@@ -10,8 +10,8 @@ import torch.nn.functional as F
 
 from lowprec.backends.reference import nvfp4
 from lowprec.interfaces import Operand
-from tests.oracle import scale_offset
-from tests.support import BF16, FN, FP16, FP32
+from tests.helpers.oracle import scale_offset
+from tests.helpers.support import BF16, FN, FP16, FP32
 
 LINEAR = Operand("nvfp4", torch.uint8, "linear", 16)
 

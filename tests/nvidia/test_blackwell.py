@@ -10,8 +10,7 @@ from lowprec.backends import triton as portable
 from lowprec.ops.gemm import mm_problem
 from lowprec.platform import parse_target, real_target
 from lowprec.testing import pretend
-from tests.nvidia import stand_ins
-from tests.support import (
+from tests.helpers.support import (
     BF16,
     DEVICE,
     FP16,
@@ -25,6 +24,7 @@ from tests.support import (
     triton_version,
     uneven,
 )
+from tests.nvidia import stand_ins
 
 pytestmark = pytest.mark.nvidia
 W = lowprec.quantize(torch.empty(256, 256, dtype=BF16, device="meta"), "nvfp4")

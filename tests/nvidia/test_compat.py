@@ -4,7 +4,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch._subclasses import FakeTensorMode
 
 from lowprec import LowprecError, compat
-from tests.support import (
+from tests.helpers.support import (
     BF16,
     DEVICE,
     FN,

@@ -11,8 +11,7 @@ from lowprec.backends.nvidia.flashinfer import FlashInferQuantizer
 from lowprec.ops.quantization import checked_request, quantize_problem
 from lowprec.platform import real_target
 from lowprec.testing import pretend
-from tests.nvidia.stand_ins import FlashInfer
-from tests.support import (
+from tests.helpers.support import (
     BF16,
     DEVICE,
     assert_rows_close,
@@ -23,6 +22,7 @@ from tests.support import (
     operands,
     uneven,
 )
+from tests.nvidia.stand_ins import FlashInfer
 
 pytestmark = pytest.mark.nvidia
 every_layout = pytest.mark.parametrize("layout", ["linear", "128x4", "8x4", "128x4_shuffled", "sm103"])

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.support import BF16, FN, FNUZ, FP16, FP32, cpu_reference, raw
+from tests.helpers.support import BF16, FN, FNUZ, FP16, FP32, cpu_reference, raw
 
 triton = pytest.importorskip("triton")
 tl = pytest.importorskip("triton.language")

@@ -14,7 +14,7 @@ from lowprec.dispatch import is_fused
 from lowprec.envconfig import state
 from lowprec.ops import gemm
 from lowprec.platform import parse_target, real_target
-from tests.support import (
+from tests.helpers.support import (
     BF16,
     DEVICE,
     FN,
@@ -29,14 +29,13 @@ from tests.support import (
     operands,
     uneven,
 )
+from tests.nvidia.hopper_facts import H100, RECIPES
 
 pytestmark = [pytest.mark.nvidia, needs_nvrtc]
 on_hopper = pytest.mark.skipif(
     DEVICE == "cpu" or real_target(torch.device(DEVICE, 0)).sm != 90, reason="needs a Hopper GPU"
 )
-RECIPES = ("fp8_w8a8", "fp8_w8a8_block", "fp8_w8a16", "nvfp4_w4a16")
 SOURCES = {"nvfp4_w4a16": tiles.Source.W4A16, "fp8_w8a16": tiles.Source.W8A16}
-H100 = {1: 132, 2: 132, 3: 117, 4: 120}
 
 
 def choice(recipe, m, n=256, k=256, target="sm_90", dtype=BF16, **options):

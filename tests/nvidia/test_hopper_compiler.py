@@ -9,8 +9,8 @@ import pytest
 from lowprec.backends.nvidia.hopper.tiles import choose_tile
 from lowprec.ops.gemm import mm_problem
 from lowprec.platform import parse_target
-from tests.nvidia.test_hopper import H100, RECIPES
-from tests.support import BF16, FP16, gaussian, needs_nvrtc, operands
+from tests.helpers.support import BF16, FP16, gaussian, needs_nvrtc, operands
+from tests.nvidia.hopper_facts import H100, RECIPES
 from tests.targets.hazards import disassemble, overwritten_operands
 
 pytestmark = [pytest.mark.nvidia, needs_nvrtc]

@@ -7,9 +7,9 @@ import torch
 
 import lowprec
 from lowprec import QuantizedTensor
-from tests import oracle
+from tests.helpers import oracle
+from tests.helpers.support import assert_same_bytes, cpu_reference, every_tiled_layout, gaussian, uneven
 from tests.nvidia.stand_ins import offsets, up
-from tests.support import assert_same_bytes, cpu_reference, every_tiled_layout, gaussian, uneven
 
 pytestmark = pytest.mark.nvidia
 

@@ -3,7 +3,7 @@ import torch
 
 import lowprec
 from lowprec.nn import QATLinear
-from tests.support import (
+from tests.helpers.support import (
     BF16,
     DEVICE,
     FP16,
@@ -14,7 +14,7 @@ from tests.support import (
     float64,
     gaussian,
 )
-from tests.tiny_models import tiny_gpt2, tiny_llama
+from tests.helpers.tiny_models import tiny_gpt2, tiny_llama
 
 pytestmark = pytest.mark.nvidia
 

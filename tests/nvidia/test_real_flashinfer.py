@@ -11,7 +11,7 @@ from lowprec.backends import known_answers
 from lowprec.backends.nvidia.flashinfer import FlashInferQuantizer
 from lowprec.ops import quantization
 from lowprec.platform import real_target
-from tests.support import (
+from tests.helpers.support import (
     BF16,
     DEVICE,
     FP16,

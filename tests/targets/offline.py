@@ -20,7 +20,7 @@ from lowprec.formats.recipes import RECIPES
 from lowprec.interfaces import Cache, Sequences
 from lowprec.ops import attention, dequantization, gemm, quantization
 from lowprec.tensor import rearranged
-from tests.support import prepared
+from tests.helpers.support import prepared
 from tests.targets.hazards import disassemble, overwritten_operands
 
 INSTRUCTIONS = re.compile(

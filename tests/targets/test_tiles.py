@@ -7,7 +7,7 @@ import lowprec
 from lowprec.backends.triton.gemm.tiles import choose_tile
 from lowprec.ops import gemm
 from lowprec.platform import parse_target
-from tests.targets.test_offline_compile import TARGETS
+from tests.targets.chips import TARGETS
 
 
 def fused_problems(target):

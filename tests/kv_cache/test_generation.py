@@ -1,0 +1,178 @@
+"""The FP8 cache in transformers."""
+
+import copy
+
+import pytest
+import torch
+
+import lowprec
+from tests.helpers.support import DEVICE, assert_rows_close
+from tests.helpers.tiny_models import tiny_gpt2, tiny_llama
+
+transformers = pytest.importorskip("transformers")
+pytestmark = [
+    pytest.mark.usefixtures("_no_gradients"),
+    pytest.mark.filterwarnings("ignore:`past_key_values`"),
+]
+# FP8 keeps four bits of each key and value.
+CACHE_ERROR = 0.08
+SIZES = {"vocab_size": 256, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2}
+HEADS = {"num_attention_heads": 2, "num_key_value_heads": 1}
+
+
+@pytest.fixture
+def _no_gradients():
+    with torch.no_grad():
+        yield
+
+
+def sliding_qwen():
+    window = {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}
+    return transformers.Qwen2ForCausalLM(transformers.Qwen2Config(**SIZES, **HEADS, **window)).eval()
+
+
+def key_sharing_gemma():
+    sizes = SIZES | {
+        "num_hidden_layers": 4,
+        "vocab_size_per_layer_input": 256,
+        "hidden_size_per_layer_input": 16,
+    }
+    layers = {"layer_types": ["sliding_attention", "full_attention"] * 2, "num_kv_shared_layers": 2}
+    config = transformers.Gemma3nTextConfig(
+        **sizes, **HEADS, **layers, head_dim=32, activation_sparsity_pattern=[0.0] * 4
+    )
+    return transformers.Gemma3nForCausalLM(config).eval()
+
+
+def attentive(build=tiny_llama):
+    """Fresh weights are so small that attention hardly moves the logits."""
+    model = build().to(DEVICE)
+    for name, weight in model.named_parameters():
+        weight *= 4 if "attn" in name else 1
+    return model
+
+
+def tokens(*shape):
+    return torch.randint(3, 256, shape, device=DEVICE)
+
+
+def generate(model, prompt, mask=None, cache=None, **options):
+    return model.generate(
+        prompt,
+        attention_mask=torch.ones_like(prompt) if mask is None else mask,
+        past_key_values=lowprec.fp8_cache(model) if cache is None else cache,
+        **{"max_new_tokens": 6, "min_new_tokens": 6, "do_sample": False, "pad_token_id": 0} | options,
+        return_dict_in_generate=True,
+        output_logits=True,
+    )
+
+
+every_model = pytest.mark.parametrize("build", [tiny_llama, tiny_gpt2, sliding_qwen])
+
+
+@every_model
+def test_generation_follows_the_model_without_a_cache(build):
+    model = attentive(build)
+    out = generate(model, tokens(2, 9))
+    exact = model(out.sequences, use_cache=False).logits[:, 8:-1]
+    assert_rows_close(torch.stack(out.logits, 1), exact, CACHE_ERROR)
+    assert not torch.stack(out.logits, 1).allclose(exact, atol=1e-4)
+
+
+@every_model
+def test_each_row_of_a_padded_batch_is_what_it_would_be_alone(build):
+    model, prompt, lengths = attentive(build), tokens(3, 12), [12, 1, 7]
+    mask = (torch.arange(12, 0, -1) <= torch.tensor(lengths)[:, None]).to(DEVICE, torch.int64)
+    together = torch.stack(generate(model, prompt, mask).logits, 1)
+    for row, length in enumerate(lengths):
+        assert_rows_close(together[row], torch.cat(generate(model, prompt[row, None, -length:]).logits), 1e-2)
+
+
+def test_the_cache_grows_takes_a_byte_a_value_and_can_be_copied():
+    model, text = attentive(), tokens(1, 140)
+    cache = lowprec.fp8_cache(model)
+    model(text[:, :120], past_key_values=cache)
+    twin, expected = copy.deepcopy(cache), model(text).logits[:, 120:]
+    for each in (cache, twin):
+        assert_rows_close(model(text[:, 120:], past_key_values=each).logits, expected, CACHE_ERROR)
+    assert (cache.get_seq_length(), cache.nbytes) == (140, 2 * 256 * 64)
+
+
+def test_later_values_far_above_the_first_do_not_saturate():
+    model, text = attentive(), tokens(1, 8)
+    model.model.layers[0].input_layernorm = torch.nn.Identity()
+    inputs = 30 * model.model.embed_tokens(text)
+    inputs[:, 0] /= 1000
+    cache = lowprec.fp8_cache(model)
+    logits = [model(inputs_embeds=part, past_key_values=cache).logits for part in inputs.split([1, 7], 1)]
+    assert_rows_close(torch.cat(logits, 1), model(inputs_embeds=inputs).logits, CACHE_ERROR)
+
+
+def test_cropping_and_reordering_keep_each_rows_history():
+    model, text = attentive(), tokens(2, 10)
+    mask, order = torch.ones_like(text), torch.tensor([1, 1, 0], device=DEVICE)
+    mask[1, :3] = 0
+    cache = lowprec.fp8_cache(model)
+    expected = model(text, attention_mask=mask, past_key_values=cache).logits[order, 6:]
+    cache.crop(-4)
+    cache.reorder_cache(order)
+    assert_rows_close(
+        model(text[order, 6:], attention_mask=mask[order], past_key_values=cache).logits, expected, 1e-2
+    )
+
+
+def test_beam_search_scores_what_it_returns():
+    model = attentive()
+    out = generate(model, tokens(2, 5), num_beams=3, output_scores=True, length_penalty=0.0)
+    log_odds = model(out.sequences, past_key_values=lowprec.fp8_cache(model)).logits[:, 4:-1].log_softmax(-1)
+    torch.testing.assert_close(
+        log_odds.gather(2, out.sequences[:, 5:, None]).sum((1, 2)), out.sequences_scores, atol=5e-3, rtol=0
+    )
+
+
+def test_layers_that_share_keys_store_them_once():
+    model, text = key_sharing_gemma().to(DEVICE), tokens(1, 10)
+    cache = lowprec.fp8_cache(model)
+    assert_rows_close(model(text, past_key_values=cache).logits, model(text).logits, 2 * CACHE_ERROR)
+    assert cache.get_seq_length() == 10
+
+
+@pytest.mark.parametrize("arch", ["sm_90", "gfx942"])
+def test_calibrated_scales_are_the_ones_used(arch):
+    model, text = attentive(), tokens(1, 12)
+    lowprec.quantize_model(model, "fp8_w8a16", calibration=[text], kv_cache="fp8")
+    with lowprec.testing.pretend(arch):
+        expected = model(text).logits
+        assert_rows_close(model(text, past_key_values=lowprec.fp8_cache(model)).logits, expected, CACHE_ERROR)
+        model.model.layers[0].self_attn.kv_scales.v_scale /= 100
+        assert (
+            model(text, past_key_values=lowprec.fp8_cache(model)).logits - expected
+        ).norm() > expected.norm() / 4
+
+
+def test_other_caches_run_as_before():
+    model, prompt = attentive(), tokens(2, 9)
+    mask = torch.ones_like(prompt)
+    mask[0, :4] = 0
+    before = model(prompt, attention_mask=mask).logits
+    lowprec.fp8_cache(model)
+    assert model(prompt, attention_mask=mask).logits.equal(before)
+
+
+def test_what_the_cache_cannot_do_raises():
+    model, text = attentive(), tokens(1, 4)
+    both_ways = torch.ones(1, 1, 4, 4, dtype=torch.bool, device=DEVICE)
+    with pytest.raises(lowprec.LowprecError, match="another pattern"):
+        model(text, attention_mask=both_ways, past_key_values=lowprec.fp8_cache(model))
+    with pytest.raises(lowprec.LowprecError, match="both directions"):
+        model(text, is_causal=False, past_key_values=lowprec.fp8_cache(model))
+    cache = lowprec.fp8_cache(model)
+    model(text, past_key_values=cache)
+    with pytest.raises(ValueError, match="holds 1 sequences, not 2"):
+        model(tokens(2, 1), past_key_values=cache)
+    with pytest.raises(lowprec.LowprecError, match="only lowprec's attention can read"):
+        attentive()(text, past_key_values=lowprec.fp8_cache(model))
+    with pytest.raises(lowprec.LowprecError, match="caps its attention scores"):
+        lowprec.fp8_cache(transformers.Gemma2ForCausalLM(transformers.Gemma2Config(**SIZES, **HEADS)))
+    with pytest.raises(ValueError, match="transformers model, not Linear"):
+        lowprec.fp8_cache(torch.nn.Linear(2, 2))
