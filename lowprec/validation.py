@@ -70,6 +70,11 @@ def is_usable_scale(scale: Any) -> Any:
     return (scale >= 2.0**-126) & (scale <= 2.0**126)
 
 
+def usable_or_nan(scale: torch.Tensor) -> torch.Tensor:
+    """A copy. A scale on a GPU cannot be refused without a sync, so a bad one spoils what it scales."""
+    return torch.where(is_usable_scale(scale), scale, torch.nan)
+
+
 def _bad_scale(name: str, value: float) -> ArgumentError:
     return ArgumentError(f"{name} must be positive and finite in float32, but it has the value {value}.")
 

@@ -32,6 +32,7 @@ from lowprec.interfaces import (
 )
 from lowprec.platform import made_current, target_of
 from lowprec.tensor import QuantizedTensor, nvfp4_tensor, rearranged
+from lowprec.validation import usable_or_nan
 
 NAME = "flashinfer"
 _ITS_LAYOUTS = {LINEAR: "layout_linear", SWIZZLED: "layout_128x4", "8x4": "layout_8x4"}
@@ -101,7 +102,7 @@ class _Quantize:
 
     def __call__(self, x: torch.Tensor, given: torch.Tensor | None) -> QuantizedTensor:
         rows = dense(x).view(-1, x.shape[-1])
-        g = global_scale_for(finite_magnitudes(x)) if given is None else given.clone()
+        g = global_scale_for(finite_magnitudes(x)) if given is None else usable_or_nan(given)
         layout = LAYOUTS[self.layout]
         data_shape, scale_shape = layout.part_shapes(x.shape)
         missing_rows, pads = -len(rows) % layout.tile_rows, _FORGETS_ROW_PADDING in self.findings

@@ -9,6 +9,7 @@ from lowprec.formats import FP8_MAX, Format, as_bits
 from lowprec.formats.layouts import LINEAR
 from lowprec.interfaces import AttentionProblem, Cache, Operand, Sequences
 from lowprec.platform import is_capturing
+from lowprec.validation import usable_or_nan
 
 _SCORES_AT_ONCE = 2**24
 _KEYS_FOR_EACH_FP8_SCALE = 32
@@ -55,7 +56,7 @@ def _history(cache: Cache, table: torch.Tensor, positions: torch.Tensor, sequenc
             f"block_tables[{sequence}] names page {int(bad[0])}, but the cache has {pages} pages."
         )
     return [
-        (as_bits(part)[page, slot].view(part.dtype).double() * scale[:, None]).transpose(0, 1)
+        (as_bits(part)[page, slot].view(part.dtype).double() * usable_or_nan(scale)[:, None]).transpose(0, 1)
         for part, scale in ((cache.keys, cache.k_scale), (cache.values, cache.v_scale))
     ]
 

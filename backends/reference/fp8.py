@@ -8,6 +8,7 @@ from lowprec.formats import FP8_AMAX_FLOOR, FP8_BLOCK, FP8_MAX, FP8_NAN, Format,
 from lowprec.formats.layouts import LINEAR
 from lowprec.interfaces import Operand
 from lowprec.tensor import QuantizedTensor, rearranged
+from lowprec.validation import usable_or_nan
 
 
 def decode_e4m3(codes: torch.Tensor) -> torch.Tensor:
@@ -54,11 +55,11 @@ def quantize(x: torch.Tensor, scale: torch.Tensor | None, result: Operand) -> Qu
     by_reciprocal = scale is not None or format is Format.FP8_TENSOR
     if scale is None:
         scale = scale_for(_amax(values, format, group_size), dtype)
-    scale = scale.clone(memory_format=torch.contiguous_format)
+    scale = usable_or_nan(scale).clone(memory_format=torch.contiguous_format)
     spread = _spread(scale, format, group_size, x.shape)
     scaled = values * divide(1.0, spread) if by_reciprocal else divide(values, spread)
     codes = scaled.clamp_(-limit, limit).to(dtype).view(torch.uint8)
-    data = codes.masked_fill_(~values.isfinite(), FP8_NAN[dtype]).view(dtype)
+    data = codes.masked_fill_(~values.isfinite() | spread.isnan(), FP8_NAN[dtype]).view(dtype)
     return rearranged(
         QuantizedTensor(data, scale, None, format, LINEAR, group_size, x.dtype), layout or LINEAR
     )

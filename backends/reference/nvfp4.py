@@ -17,6 +17,7 @@ from lowprec.formats import (
 from lowprec.formats.layouts import LINEAR, pack_nibbles, unpack_nibbles
 from lowprec.interfaces import Operand
 from lowprec.tensor import QuantizedTensor, nvfp4_tensor, rearranged
+from lowprec.validation import usable_or_nan
 
 # Halfway between the E2M1 magnitudes 0, 0.5, 1, 1.5, 2, 3, 4 and 6.
 _MIDPOINTS = (0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5.0)
@@ -89,7 +90,7 @@ def quantize(
 ) -> QuantizedTensor:
     blocks = x.float().contiguous().unflatten(-1, (x.shape[-1] // NVFP4_BLOCK, NVFP4_BLOCK))
     magnitudes = finite_magnitudes(blocks)
-    global_scale = global_scale_for(magnitudes) if global_scale is None else global_scale.clone()
+    global_scale = global_scale_for(magnitudes) if global_scale is None else usable_or_nan(global_scale)
     scale = block_scale(magnitudes.amax(-1), global_scale)
     if searches and x.numel():
         size = _SEARCHED_ON_CPU if x.is_cpu else _SEARCHED_ON_GPU
@@ -97,7 +98,7 @@ def quantize(
         scale = torch.cat([_best_scale(*part, global_scale) for part in parts]).view(scale.shape).view(FN)
     codes = encode_e2m1(blocks * _multiplier(decode_e4m3(scale), global_scale)[..., None])
 
-    poisoned = ~blocks.isfinite().all(-1)
+    poisoned = ~blocks.isfinite().all(-1) | global_scale.isnan()
     data = pack_nibbles(codes.masked_fill_(poisoned[..., None], 0).flatten(-2))
     scale = scale.view(torch.uint8).masked_fill(poisoned, FP8_NAN[FN])
     return rearranged(

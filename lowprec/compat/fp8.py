@@ -58,7 +58,8 @@ def scaled_fp8_quant(
         return delivered("output", output, data), scale
     x = F.pad(input, (0, 0, 0, missing)) if missing else input
     if use_per_token_if_dynamic and scale_ub is not None:
-        bound, x = validation.as_scale("scale_ub", scale_ub, (), x.device), x.float()
+        bound = validation.usable_or_nan(validation.as_scale("scale_ub", scale_ub, (), x.device))
+        x = x.float()
         x = torch.where(x.isfinite(), x.clamp(-bound, bound), x)
     q = ops.quantize(x, "fp8_token" if use_per_token_if_dynamic else "fp8_tensor")
     return delivered("output", output, q.data), q.scale

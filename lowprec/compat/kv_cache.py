@@ -81,7 +81,11 @@ def _fill(out: torch.Tensor, rows: torch.Tensor, scale: torch.Tensor | None, is_
         rows, out, nan = as_bits(rows), as_bits(out), FP8_NAN[out.dtype]
         out.copy_(rows.masked_fill_(is_bad, nan))
     else:
-        rows = rows.to(out.dtype) if scale is None else paged_gather.scaled(rows, scale, out.dtype)
+        rows = (
+            rows.to(out.dtype)
+            if scale is None
+            else paged_gather.scaled(rows, validation.usable_or_nan(scale), out.dtype)
+        )
         out.copy_(rows.masked_fill_(is_bad, torch.nan))
 
 

@@ -154,7 +154,7 @@ def cutlass_scaled_fp4_mm(
 ) -> torch.Tensor:
     """alpha * a @ b.T + bias, for codes [M, K/2] and [N, K/2] with 128x4 scales."""
     validation.check_tensor("a", a)
-    global_scale = validation.as_scale("alpha", alpha, (), a.device).reciprocal()
+    global_scale = validation.usable_or_nan(validation.as_scale("alpha", alpha, (), a.device)).reciprocal()
     left = QuantizedTensor.from_parts(a, block_scale_a, "nvfp4", global_scale=global_scale, layout=SWIZZLED)
     right = QuantizedTensor.from_parts(b, block_scale_b, "nvfp4", global_scale=1, layout=SWIZZLED)
     return ops.scaled_mm(left, right, bias, out_dtype)

@@ -17,6 +17,7 @@ from lowprec.envconfig.settings import Settings
 from lowprec.formats import as_bits, ceil_div
 from lowprec.interfaces import AttentionPlan, AttentionProblem, Cache, PagedAttention, Sequences, unmet
 from lowprec.platform import is_capturing, made_current
+from lowprec.validation import usable_or_nan
 
 _PAGE, _PARTITION = 16, 256
 _PAGED_HEAD_SIZES, _PAGED_LARGEST_GROUP = (64, 128), 16
@@ -159,7 +160,7 @@ def _with_scales(
     """The codes stay exact: the keys' scales go into the queries, and the values' into the result."""
 
     def scaled(x: torch.Tensor, scale: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-        by_kv_head = x.unflatten(1, (problem.kv_heads, -1)) * scale[:, None, None]
+        by_kv_head = x.unflatten(1, (problem.kv_heads, -1)) * usable_or_nan(scale)[:, None, None]
         return dense(by_kv_head.flatten(1, 2).to(dtype))
 
     out = run(scaled(query, cache.k_scale, _working_dtype(problem)), cache, sequences, softmax_scale)

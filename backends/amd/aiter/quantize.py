@@ -9,11 +9,12 @@ from lowprec.backends.amd.aiter import package as aiter
 from lowprec.backends.common.contiguity import dense
 from lowprec.envconfig.settings import Settings
 from lowprec.errors import UnsupportedError
-from lowprec.formats import FP8_AMAX_FLOOR, Format, scale_shape
+from lowprec.formats import FP8_AMAX_FLOOR, FP8_NAN, Format, scale_shape
 from lowprec.formats.layouts import LINEAR
 from lowprec.interfaces import QuantizePlan, QuantizeProblem, Quantizer, unmet
 from lowprec.platform import made_current
 from lowprec.tensor import QuantizedTensor
+from lowprec.validation import usable_or_nan
 
 _FUNCTIONS = {
     Format.FP8_TENSOR: "per_tensor_quant_hip",
@@ -45,11 +46,14 @@ def _quantize(
     with made_current(x.device):
         data, scale = function(
             dense(x).view(-1, problem.k),
-            scale=None if given is None else given.clone(),
+            scale=None if given is None else usable_or_nan(given),
             quant_dtype=dtype,
             **options,
         )
-    if given is None and group_size is None:
+    if given is not None:
+        # Its clamp may drop NaN, and some callers keep only the codes.
+        data.view(torch.uint8).masked_fill_(scale.isnan(), FP8_NAN[dtype])
+    elif group_size is None:
         _floor_scales(data, scale)
     scale = scale.view(scale_shape(format, x.shape, group_size))
     return QuantizedTensor(data.view(x.shape), scale, None, format, LINEAR, group_size, x.dtype)

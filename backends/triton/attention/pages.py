@@ -5,6 +5,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from lowprec.backends.triton.codecs.numerics import usable_or_nan
 from lowprec.formats import as_bits
 from lowprec.interfaces import Cache
 
@@ -38,7 +39,7 @@ def pages_of(cache: Cache, typed: bool = False) -> tuple[Pages, Pages]:
 
 @triton.jit
 def scale_of(cache: Pages, head: tl.tensor) -> tl.tensor:
-    return tl.load(cache.scale + head * cache.scale_stride)
+    return usable_or_nan(tl.load(cache.scale + head * cache.scale_stride))
 
 
 @triton.jit

@@ -86,6 +86,18 @@ def infinity_to_nan(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def is_usable_scale(scale: tl.tensor) -> tl.tensor:
+    """As `validation.is_usable_scale`."""
+    return (scale >= 2.0**-126) & (scale <= 2.0**126)
+
+
+@triton.jit
+def usable_or_nan(scale: tl.tensor) -> tl.tensor:
+    """The host cannot refuse a scale on the GPU without a sync, so a bad one spoils what it scales."""
+    return tl.where(is_usable_scale(scale), scale, float("nan"))
+
+
+@triton.jit
 def finite_magnitude(x: tl.tensor, SM: tl.constexpr = 0) -> tl.tensor:
     """|x|, for a maximum that leaves NaN and Inf out. They become 0 or, with SM, a NaN that it skips."""
     if SM:

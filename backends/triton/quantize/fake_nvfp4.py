@@ -6,7 +6,7 @@ import triton.language as tl
 
 from lowprec.backends.common.contiguity import as_rows
 from lowprec.backends.common.operands import Activations
-from lowprec.backends.triton.codecs.numerics import narrow, widen
+from lowprec.backends.triton.codecs.numerics import is_usable_scale, narrow, widen
 from lowprec.backends.triton.codecs.nvfp4_encode import block_amax, block_scale, round_to_e2m1
 from lowprec.backends.triton.launch import launch, wait_for_previous_kernel
 from lowprec.backends.triton.quantize.amax import tensor_scale
@@ -43,8 +43,11 @@ def _round_nvfp4_kernel(
     low, high = tl.load(source, mask=inside, other=0.0), tl.load(source + 8, mask=inside, other=0.0)
 
     amax = block_amax(low, high, SM)
-    _, scale, multiplier = block_scale(amax, tl.load(global_scale), SM)
-    scale, multiplier = tl.where(amax < float("inf"), scale, float("nan"))[:, None], multiplier[:, None]
+    g = tl.load(global_scale)
+    _, scale, multiplier = block_scale(amax, g, SM)
+    amax_limit = tl.where(is_usable_scale(g), float("inf"), 0.0)
+    scale = tl.where(amax < amax_limit, scale, float("nan"))[:, None]
+    multiplier = multiplier[:, None]
     tl.store(destination, narrow(round_to_e2m1(widen(low) * multiplier) * scale, tl.bfloat16), mask=inside)
     tl.store(
         destination + 8, narrow(round_to_e2m1(widen(high) * multiplier) * scale, tl.bfloat16), mask=inside

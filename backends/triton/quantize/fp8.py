@@ -14,6 +14,7 @@ from lowprec.backends.triton.codecs.numerics import (
     finite_magnitude,
     fp8_scale,
     load_input,
+    usable_or_nan,
     widen,
 )
 from lowprec.backends.triton.launch import launch, tile_columns, wait_for_previous_kernel
@@ -88,9 +89,9 @@ def _quantize_fp8_kernel(
         amax = tl.max(magnitudes) if EXTENT == "block" else tl.max(magnitudes, 1, keep_dims=True)
         s = fp8_scale(amax, FNUZ)
     elif EXTENT == "tensor":
-        s = tl.load(given)
+        s = usable_or_nan(tl.load(given))
     else:
-        s = tl.load(given + slot, mask=real, other=1.0)
+        s = usable_or_nan(tl.load(given + slot, mask=real, other=1.0))
     if scale is not None:
         tl.store(scale + (group.to(tl.int64) * m + row if COLUMN_MAJOR else slot), s, mask=leads)
 

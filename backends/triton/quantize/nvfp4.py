@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 
 from lowprec.backends.common.contiguity import as_rows
-from lowprec.backends.triton.codecs.numerics import FN_NAN, load_input, sm_of
+from lowprec.backends.triton.codecs.numerics import FN_NAN, is_usable_scale, load_input, sm_of, usable_or_nan
 from lowprec.backends.triton.codecs.nvfp4_decode import scale_offsets
 from lowprec.backends.triton.codecs.nvfp4_encode import block_amax, block_scale, encode_words
 from lowprec.backends.triton.codecs.nvfp4_search import best_scale
@@ -57,10 +57,13 @@ def _quantize_nvfp4_kernel(
     low, high = load_input(first, inside[:, None], UP, SM), load_input(first + 8, inside[:, None], UP, SM)
     g = tl.load(given)
     if global_scale is not None:
-        tl.store(global_scale, g, mask=tile == 0)
+        tl.store(global_scale, usable_or_nan(g), mask=tile == 0)
+    # An unusable scale spoils every block, and leaves the padding zero.
+    amax_limit = tl.where(is_usable_scale(g), float("inf"), 0.0)
+    g = tl.where(is_usable_scale(g), g, 1.0)
 
     amax = block_amax(low, high, SM)
-    finite = amax < float("inf")
+    finite = (amax < amax_limit) | ~inside
     codes, _, multiplier = block_scale(amax, g, SM)
     if SEARCHES:
         codes, multiplier = best_scale(low, high, codes, g, SM)
