@@ -3,6 +3,7 @@
 Vendor kernels can fail in silence: FlashInfer's FP4 quantizer returns uninitialised memory on Hopper.
 """
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -75,7 +76,7 @@ def _product(plan: Any, problem: MMProblem, generator: torch.Generator) -> tuple
     expected = reference.scaled_mm(a, w, bias, torch.float32)
     x, a, w, bias = _moved((x, a, w, bias), problem.device)
     if problem.weight_is_padded and problem.w.format is not Format.NVFP4:
-        w.data = with_gaps(w.data)
+        w = replace(w, data=with_gaps(w.data))
     if quantize is None:
         return plan(a, w, bias).cpu().float(), expected
     result = torch.empty(expected.shape, dtype=problem.out_dtype, device=problem.device)

@@ -7,6 +7,7 @@ from lowprec.envconfig.state import override, reload, settings
 from lowprec.errors import LowprecError, LowprecWarning
 from lowprec.formats import Format
 from lowprec.interfaces import PagedAttention, Quantizer, ScaledMM
+from lowprec.joining import concat
 from lowprec.kv_cache.generation import fp8_cache
 from lowprec.nn.warmup import warmup
 from lowprec.ops import (
@@ -20,7 +21,6 @@ from lowprec.ops import (
     write_kv,
 )
 from lowprec.ptq.convert import quantize_model
-from lowprec.sharding import concat
 from lowprec.tensor import QuantizedTensor
 
 __version__ = "0.1.0"

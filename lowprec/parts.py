@@ -7,73 +7,84 @@ import torch
 
 from lowprec import validation
 from lowprec.errors import ArgumentError
-from lowprec.formats import FN, NVFP4_BLOCK, Format, scale_shape
-from lowprec.formats.layouts import LAYOUTS, LINEAR
+from lowprec.formats import Format, check_width, part_shapes
+from lowprec.formats.layouts import LINEAR
 
 
-def _check_shape(
-    name: str, part: torch.Tensor, expected: Sequence[int], values: Sequence[int], kind: str
-) -> None:
-    if part.shape != tuple(expected):
+def _names(dtypes: Sequence[torch.dtype]) -> str:
+    return " or ".join(str(dtype).removeprefix("torch.") for dtype in dtypes)
+
+
+def _typed_data(data: torch.Tensor, format: Format) -> torch.Tensor:
+    spec = format.spec
+    is_packed = spec.values_per_byte > 1
+    if is_packed and data.dtype == torch.float4_e2m1fn_x2:
+        return data.view(torch.uint8)
+    if data.dtype not in spec.element.dtypes:
+        packing = ", two codes to a byte" if is_packed else ""
         raise ArgumentError(
-            f"{name} has shape {tuple(part.shape)}, but values of shape {tuple(values)} need "
-            f"{tuple(expected)} in {kind}."
+            f"{spec.family.upper()} data must be {_names(spec.element.dtypes)}{packing}, not {data.dtype}."
         )
+    return data
 
 
-def checked_nvfp4(
-    data: torch.Tensor,
-    scale: torch.Tensor,
-    global_scale: validation.Scale | None,
-    layout: str,
-    shape: Sequence[int] | None,
-) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, tuple[int, ...]]:
-    """The codes, scales, global scale and shape as a QuantizedTensor holds them."""
-    if data.dtype not in (torch.uint8, torch.float4_e2m1fn_x2):
-        raise ArgumentError(f"nvfp4 data must be uint8, two codes to a byte, not {data.dtype}.")
-    # Other libraries hand tiled scales around flat, or four to an int32.
-    is_buffer = layout != LINEAR and scale.ndim > 0 and scale.is_contiguous()
-    if scale.dtype not in (FN, torch.uint8) and not (is_buffer and scale.dtype == torch.int32):
-        raise ArgumentError(f"nvfp4 scale must be float8_e4m3fn or its bytes as uint8, not {scale.dtype}.")
-    if global_scale is None:
-        raise ArgumentError("nvfp4 needs a global_scale; pass 1.0 if the block scales are the whole scale.")
-    shape = (*data.shape[:-1], 2 * data.shape[-1]) if shape is None else tuple(shape)
-    check_nvfp4_width(shape[-1])
-    data_shape, scales_shape = LAYOUTS[layout].part_shapes(shape)
-    scale = scale.view(FN)
-    if is_buffer and scale.numel() == math.prod(scales_shape):
-        scale = scale.view(scales_shape)
-    _check_shape("data", data, data_shape, shape, f"layout {layout!r}")
-    _check_shape("scale", scale, scales_shape, shape, f"layout {layout!r}")
-    per_row = isinstance(global_scale, torch.Tensor) and global_scale.numel() != 1
-    global_scale = validation.as_scale(
-        "global_scale", global_scale, (*shape[:-1], 1) if per_row else (), data.device
-    )
-    return data.view(torch.uint8), scale, global_scale, shape
+def _typed_scale(scale: torch.Tensor, format: Format, is_buffer: bool) -> torch.Tensor:
+    dtype = format.spec.scale_dtype
+    if scale.dtype == dtype:
+        return scale
+    if dtype.itemsize > 1:
+        raise ArgumentError(
+            f"{format.value} scale must be {_names([dtype])}, not {scale.dtype}; convert it with .float()."
+        )
+    if scale.dtype != torch.uint8 and not (is_buffer and scale.dtype == torch.int32):
+        raise ArgumentError(
+            f"{format.value} scale must be {_names([dtype])} or its bytes as uint8, not {scale.dtype}."
+        )
+    return scale.view(dtype)
 
 
-def checked_fp8_scale(
+def checked_parts(
     data: torch.Tensor,
     scale: torch.Tensor,
     format: Format,
+    layout: str,
     group_size: int | None,
     shape: Sequence[int] | None,
-) -> torch.Tensor:
-    validation.check_fp8_dtype("FP8 data", data.dtype)
-    if scale.dtype != torch.float32:
-        raise ArgumentError(f"An FP8 scale must be float32, not {scale.dtype}; convert it with .float().")
-    if format is Format.FP8_TENSOR and scale.numel() == 1:
-        scale = scale.reshape(1)
-    if shape is not None:
-        _check_shape("data", data, shape, shape, format.value)
-    _check_shape("scale", scale, scale_shape(format, data.shape, group_size), data.shape, format.value)
-    validation.check_scale_values("scale", scale)
-    return scale
+) -> tuple[torch.Tensor, torch.Tensor, tuple[int, ...]]:
+    """The codes, the scales and the values' shape, as a QuantizedTensor holds them."""
+    # Other libraries hand tiled scales around flat, or four to an int32.
+    is_buffer = layout != LINEAR and scale.ndim > 0 and scale.is_contiguous()
+    data = _typed_data(data, format)
+    scale = _typed_scale(scale, format, is_buffer)
+    if shape is None:
+        shape = (*data.shape[:-1], data.shape[-1] * format.spec.values_per_byte)
+    check_width(format, shape[-1])
+    data_shape, scale_shape = part_shapes(format, shape, layout, group_size)
+    if (is_buffer or format.spec.block_rows is None) and scale.numel() == math.prod(scale_shape):
+        scale = scale.view(scale_shape)
+    arrangement = format.value if layout == LINEAR else f"layout {layout!r}"
+    for name, part, expected in (("data", data, data_shape), ("scale", scale, scale_shape)):
+        if part.shape != expected:
+            raise ArgumentError(
+                f"{name} has shape {tuple(part.shape)}, but values of shape {tuple(shape)} need "
+                f"{expected} in {arrangement}."
+            )
+    if scale.dtype == torch.float32:
+        validation.check_scale_values("scale", scale)
+    return data, scale, tuple(shape)
 
 
-def check_nvfp4_width(k: int) -> None:
-    if k % NVFP4_BLOCK:
+def checked_global_scale(
+    global_scale: validation.Scale | None, format: Format, shape: Sequence[int], device: torch.device
+) -> torch.Tensor | None:
+    """One value, or one for each row."""
+    if not format.spec.has_global_scale:
+        if global_scale is not None:
+            raise ArgumentError(f"global_scale is for nvfp4; {format.value} has only scale.")
+        return None
+    if global_scale is None:
         raise ArgumentError(
-            f"nvfp4 needs a last dimension that is a multiple of {NVFP4_BLOCK}, not {k}; "
-            "pad it or use an FP8 format."
+            f"{format.value} needs a global_scale; pass 1.0 if the block scales are the whole scale."
         )
+    per_row = isinstance(global_scale, torch.Tensor) and global_scale.numel() != 1
+    return validation.as_scale("global_scale", global_scale, (*shape[:-1], 1) if per_row else (), device)

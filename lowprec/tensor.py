@@ -1,27 +1,28 @@
 """QuantizedTensor: codes, their scales, and what is needed to read them."""
 
-import importlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch.utils import _pytree as pytree
 
-from lowprec import validation
+from lowprec import sharding, validation
 from lowprec.errors import ArgumentError, warn_once
 from lowprec.formats import (
     FN,
-    FP8_BLOCK,
-    NVFP4_BLOCK,
     Format,
-    convert_fp8,
+    as_bits,
+    check_layout,
+    fp8,
     parse_format,
+    part_shapes,
     resolve_group_size,
 )
-from lowprec.formats.layouts import LAYOUTS, LINEAR, PRIVATE_LAYOUTS, check_layout
-from lowprec.parts import checked_fp8_scale, checked_nvfp4
+from lowprec.formats.layouts import LAYOUTS, LINEAR, PRIVATE_LAYOUTS, PUBLIC_LAYOUTS
+from lowprec.parts import checked_global_scale, checked_parts
 from lowprec.platform import fp8_dtype_after_move, parse_device
+from lowprec.readonly import ReadOnlyCodes, works_in_place, write_refused
 
 # A QuantizedTensor as an operator's arguments. Its dtype plays no part there.
 SCHEMA = (
@@ -31,7 +32,7 @@ SCHEMA = (
 PARTS = len(SCHEMA.split(","))
 
 
-@dataclass(slots=True, eq=False, repr=False)
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
 class QuantizedTensor:
     """The result of `lowprec.quantize`. To wrap existing bytes, use `from_parts`, which checks them."""
 
@@ -41,7 +42,7 @@ class QuantizedTensor:
     format: Format
     layout: str
     group_size: int | None
-    dtype: torch.dtype  # of the source, and of a product by default
+    dtype: torch.dtype  # of the source, and of a GEMM's result by default
     _shape: tuple[int, ...] | None = None  # only where padded data does not show it
 
     @property
@@ -50,7 +51,7 @@ class QuantizedTensor:
         if self._shape is not None:
             return torch.Size(self._shape)
         stored = self.data.shape
-        return torch.Size((*stored[:-1], 2 * stored[-1])) if self.format is Format.NVFP4 else stored
+        return torch.Size((*stored[:-1], stored[-1] * self.format.spec.values_per_byte))
 
     @property
     def device(self) -> torch.device:
@@ -82,14 +83,10 @@ class QuantizedTensor:
         validation.check_device("scale", scale.device, "data", data.device)
         if data.ndim == 0:
             raise ArgumentError("data has shape (), and needs at least one dimension.")
-        group_size, data, scale = resolve_group_size(format, group_size), data.detach(), scale.detach()
-        if format is Format.NVFP4:
-            data, scale, global_scale, shape = checked_nvfp4(data, scale, global_scale, layout, shape)
-            return nvfp4_tensor(data, scale, global_scale, layout, shape, dtype)
-        if global_scale is not None:
-            raise ArgumentError("global_scale is for nvfp4; FP8 formats have only scale.")
-        scale = checked_fp8_scale(data, scale, format, group_size, shape)
-        return QuantizedTensor(data, scale, None, format, LINEAR, group_size, dtype)
+        group_size = resolve_group_size(format, group_size)
+        data, scale, shape = checked_parts(data.detach(), scale.detach(), format, layout, group_size, shape)
+        global_scale = checked_global_scale(global_scale, format, shape, data.device)
+        return assemble(data, scale, global_scale, format, layout, group_size, dtype, shape)
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> torch.Tensor:
         """The values that the codes stand for, computed in float32 and rounded once to `dtype`."""
@@ -101,29 +98,28 @@ class QuantizedTensor:
     ) -> "QuantizedTensor":
         """The same values on another device, or with the other kind of FP8 code.
 
-        Unless `fp8_dtype` is given, FP8 that moves to a chip with an FP8 unit takes that unit's type.
+        Unless `fp8_dtype` is given, FP8 that moves to a chip with FP8 tensor cores takes their type.
         """
-        data, scale = self.data, self.scale
+        q = self
         if device is not None:
-            data, scale = data.to(parse_device(device)), scale.to(parse_device(device))
-            if fp8_dtype is None and self.format is not Format.NVFP4:
-                fp8_dtype = fp8_dtype_after_move(self.device, data.device)
-        if fp8_dtype is not None:
-            validation.check_fp8_dtype("fp8_dtype", fp8_dtype)
-            if self.format is Format.NVFP4:
-                raise ArgumentError("fp8_dtype does not apply to nvfp4; leave it out.")
-            if fp8_dtype != data.dtype:
-                data, scale = convert_fp8(data, scale)
-        global_scale = None if self.global_scale is None else self.global_scale.to(data.device)
-        return unflatten((data, scale, global_scale, *flatten(self)[3:]), self.dtype)
+            parts = (self.data, self.scale, self.global_scale)
+            moved = [None if part is None else part.to(parse_device(device)) for part in parts]
+            q = unflatten((*moved, *flatten(self)[3:]), self.dtype)
+            if fp8_dtype is None and self.format.spec.follows_chip:
+                fp8_dtype = fp8_dtype_after_move(self.device, q.device)
+        if fp8_dtype is None:
+            return q
+        validation.check_fp8_dtype("fp8_dtype", fp8_dtype)
+        if not self.format.spec.follows_chip:
+            raise ArgumentError(f"fp8_dtype does not apply to {self.format.value}; leave it out.")
+        return q if fp8_dtype == q.data.dtype else _in_other_fp8_type(q)
 
     def with_layout(self, layout: str) -> "QuantizedTensor":
         """The same values with their bytes in another order."""
         if layout != self.layout:
             check_layout(layout, self.format)
-            if torch.compiler.is_compiling() and self.format is Format.NVFP4:
-                data, scale = torch.ops.lowprec.rearrange(*flatten(self), layout)
-                return nvfp4_tensor(data, scale, self.global_scale, layout, self.shape, self.dtype)
+            if torch.compiler.is_compiling() and len(self.format.spec.layouts) > 1:
+                return _with_parts(self, *torch.ops.lowprec.rearrange(*flatten(self), layout), layout)
         return rearranged(self, layout)
 
     def shard(self, dim: int, rank: int, world_size: int) -> "QuantizedTensor":
@@ -131,7 +127,10 @@ class QuantizedTensor:
 
         A cut through FP8 blocks or groups gives smaller groups, whose scales repeat.
         """
-        return importlib.import_module("lowprec.sharding").shard(self, dim, rank, world_size)
+        start, length = sharding.even_share(self.shape, dim, rank, world_size)
+        linear = rearranged(self, LINEAR)
+        part = sharding.narrowed(_parts(linear), dim % len(self.shape) - len(self.shape), start, length)
+        return rearranged(replace(linear, **part._asdict()), public_layout(self))
 
     def __repr__(self) -> str:
         return (
@@ -142,8 +141,8 @@ class QuantizedTensor:
     def __reduce__(self) -> tuple[Any, ...]:
         # Prepared layouts may change between releases, and plain pickle cannot load float8 tensors.
         q = self.with_layout(LINEAR) if self.layout in PRIVATE_LAYOUTS else self
-        scale = q.scale.view(torch.uint8) if q.format is Format.NVFP4 else q.scale
-        arguments = (q.data.view(torch.uint8), scale, *flatten(q)[2:])
+        data, scale, *rest = flatten(q)
+        arguments = (as_bits(data), as_bits(scale), *rest)
         return _unpickle, (arguments, q.data.dtype, q.scale.dtype, q.dtype)
 
     @classmethod
@@ -153,7 +152,7 @@ class QuantizedTensor:
         Having this method also keeps nn.TransformerEncoderLayer off its fused path, which does so too.
         """
         name = getattr(function, "__name__", str(function))
-        if (name.endswith("_") and not name.endswith("__")) or isinstance((kwargs or {}).get("out"), cls):
+        if works_in_place(name) or isinstance((kwargs or {}).get("out"), cls):
             raise ArgumentError(
                 f"torch's {name} works in place, which a QuantizedTensor cannot; dequantize it."
             )
@@ -170,11 +169,35 @@ class QuantizedTensor:
         return function(*args, **kwargs)
 
 
+def _refuse_assignment(self: QuantizedTensor, name: str, value: object) -> NoReturn:
+    raise write_refused(f"Setting a QuantizedTensor's {name}")
+
+
+# A frozen dataclass may not define this itself, and its own message names no way out.
+QuantizedTensor.__setattr__ = _refuse_assignment  # type: ignore[method-assign]
+
+
 def check_weight(w: object) -> None:
     if not isinstance(w, QuantizedTensor):
         raise ArgumentError(
             f"w must be a QuantizedTensor, not {type(w).__name__}; call lowprec.quantize first."
         )
+
+
+def assemble(
+    data: torch.Tensor,
+    scale: torch.Tensor,
+    global_scale: torch.Tensor | None,
+    format: Format,
+    layout: str,
+    group_size: int | None,
+    dtype: torch.dtype,
+    shape: Sequence[int],
+) -> QuantizedTensor:
+    """Parts that are known to fit. The scales may be given as their bits."""
+    hidden_shape = tuple(shape) if LAYOUTS[layout].pads_data else None
+    scale = scale if scale.dtype == format.spec.scale_dtype else scale.view(format.spec.scale_dtype)
+    return QuantizedTensor(data, scale, global_scale, format, layout, group_size, dtype, hidden_shape)
 
 
 def nvfp4_tensor(
@@ -185,33 +208,54 @@ def nvfp4_tensor(
     shape: Sequence[int],
     dtype: torch.dtype,
 ) -> QuantizedTensor:
-    hidden_shape = tuple(shape) if LAYOUTS[layout].pads_data else None
-    scale = scale if scale.dtype == FN else scale.view(FN)
-    return QuantizedTensor(data, scale, global_scale, Format.NVFP4, layout, NVFP4_BLOCK, dtype, hidden_shape)
+    format = Format.NVFP4
+    return assemble(data, scale, global_scale, format, layout, format.spec.block_columns, dtype, shape)
+
+
+def _with_parts(q: QuantizedTensor, data: torch.Tensor, scale: torch.Tensor, layout: str) -> QuantizedTensor:
+    data = data if data.dtype == q.data.dtype else data.view(q.data.dtype)
+    return assemble(data, scale, q.global_scale, q.format, layout, q.group_size, q.dtype, q.shape)
 
 
 def rearranged(q: QuantizedTensor, layout: str) -> QuantizedTensor:
     if layout == q.layout:
         return q
-    is_nvfp4 = q.format is Format.NVFP4
-    parts = q.data.view(torch.uint8), q.scale.view(torch.uint8) if is_nvfp4 else q.scale
-    data, scale = LAYOUTS[layout].from_linear(*LAYOUTS[q.layout].to_linear(*parts, q.shape), q.shape)
-    if is_nvfp4:
-        return nvfp4_tensor(data, scale, q.global_scale, layout, q.shape, q.dtype)
-    return replace(q, data=data.view(q.data.dtype), layout=layout)
+    linear_shapes = part_shapes(q.format, q.shape, LINEAR, q.group_size)
+    linear = LAYOUTS[q.layout].to_linear(as_bits(q.data), as_bits(q.scale), *linear_shapes)
+    return _with_parts(q, *LAYOUTS[layout].from_linear(*linear), layout)
 
 
-def blocks_as_groups(q: QuantizedTensor) -> QuantizedTensor:
-    """An `fp8_block` tensor as `fp8_group`: each row gets its block's scales."""
-    scale = (
-        q.scale.repeat_interleave(FP8_BLOCK, -2)[..., : q.shape[-2], :] if len(q.shape) > 1 else q.scale[0]
-    )
-    return replace(q, scale=scale, format=Format.FP8_GROUP)
+def public_layout(q: QuantizedTensor) -> str:
+    return q.layout if q.layout in PUBLIC_LAYOUTS else LINEAR
+
+
+def _in_other_fp8_type(q: QuantizedTensor) -> QuantizedTensor:
+    if q.data.dtype == FN:
+        data, scale = fp8.to_fnuz(q.data, q.scale)
+        return replace(q, data=data, scale=scale)
+    linear = rearranged(q, LINEAR)
+    data, scale = fp8.to_fn(linear.data, linear.scale, q.format.spec, q.group_size)
+    return rearranged(replace(linear, data=data, scale=scale), q.layout)
+
+
+def _parts(q: QuantizedTensor) -> sharding.Parts:
+    return sharding.Parts(q.data, q.scale, q.global_scale, q.format, q.group_size)
+
+
+def with_row_scales(q: QuantizedTensor) -> QuantizedTensor:
+    """The same values, with no scale that two rows share."""
+    return replace(q, **sharding.with_row_scales(_parts(q))._asdict())
+
+
+def plain_data(q: QuantizedTensor) -> torch.Tensor:
+    """The codes, less the guard that a layer puts on them."""
+    data = q.data
+    return data.plain if type(data) is ReadOnlyCodes else data
 
 
 def flatten(q: QuantizedTensor) -> tuple[Any, ...]:
     """`q` in the order of SCHEMA."""
-    return q.data, q.scale, q.global_scale, q.format.value, q.layout, q.group_size, q._shape
+    return plain_data(q), q.scale, q.global_scale, q.format.value, q.layout, q.group_size, q._shape
 
 
 def unflatten(arguments: Sequence[Any], dtype: torch.dtype) -> QuantizedTensor:

@@ -13,13 +13,13 @@ import torch.nn.functional as F
 
 from lowprec.backends.common.contiguity import dense
 from lowprec.backends.nvidia import fp4_unit_limits, spark
-from lowprec.backends.reference.numerics import finite_magnitudes
-from lowprec.backends.reference.nvfp4 import global_scale_for
 from lowprec.envconfig import state
 from lowprec.envconfig.settings import Settings, forced_backend
 from lowprec.errors import LowprecWarning
-from lowprec.formats import FN, NVFP4_BLOCK, Format
+from lowprec.formats import FN, NVFP4_BLOCK, Format, part_shapes
 from lowprec.formats.layouts import LAYOUTS, LINEAR, SCALE_TILE_COLUMNS, SWIZZLED
+from lowprec.formats.numerics import finite_magnitudes
+from lowprec.formats.nvfp4 import global_scale_for
 from lowprec.interfaces import (
     MMPlan,
     MMProblem,
@@ -104,7 +104,7 @@ class _Quantize:
         rows = dense(x).view(-1, x.shape[-1])
         g = global_scale_for(finite_magnitudes(x)) if given is None else usable_or_nan(given)
         layout = LAYOUTS[self.layout]
-        data_shape, scale_shape = layout.part_shapes(x.shape)
+        data_shape, scale_shape = part_shapes(Format.NVFP4, x.shape, self.layout)
         missing_rows, pads = -len(rows) % layout.tile_rows, _FORGETS_ROW_PADDING in self.findings
         data, scale = self._once(rows, g, missing_rows if pads else 0)
         # Against the padded width: with 255 rows of 129 scales, 255 x 132 bytes exceed 256 x 129.

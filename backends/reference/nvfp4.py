@@ -3,18 +3,17 @@
 import torch
 
 from lowprec.backends.reference.fp8 import decode_e4m3
-from lowprec.backends.reference.numerics import divide, finite_magnitudes, largest
 from lowprec.formats import (
     E2M1_MAX,
     E4M3_MAX,
     FN,
     FP8_NAN,
-    NVFP4_AMAX_FLOOR,
     NVFP4_BLOCK,
-    NVFP4_MAX,
     NVFP4_SEARCH_STEPS,
 )
 from lowprec.formats.layouts import LINEAR, pack_nibbles, unpack_nibbles
+from lowprec.formats.numerics import divide, finite_magnitudes
+from lowprec.formats.nvfp4 import global_scale_for
 from lowprec.interfaces import Operand
 from lowprec.tensor import QuantizedTensor, nvfp4_tensor, rearranged
 from lowprec.validation import usable_or_nan
@@ -38,10 +37,6 @@ def _decode_e2m1(codes: torch.Tensor) -> torch.Tensor:
     exponent, mantissa = (codes >> 1) & 3, codes & 1
     halves = torch.where(exponent == 0, mantissa, (2 + mantissa) << (exponent.clamp(min=1) - 1))
     return halves * torch.where(codes >= 8, -0.5, 0.5).float()
-
-
-def global_scale_for(magnitudes: torch.Tensor) -> torch.Tensor:
-    return divide(NVFP4_MAX, largest(magnitudes).float().clamp(min=NVFP4_AMAX_FLOOR))
 
 
 def round_to_e2m1(values: torch.Tensor) -> torch.Tensor:

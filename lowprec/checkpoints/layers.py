@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 import torch
 
-from lowprec.backends.reference.numerics import divide
 from lowprec.checkpoints.dialects.base import Names, Scheme
 from lowprec.checkpoints.files import Tensors
 from lowprec.formats import FN, FP8_BLOCK, FP8_DTYPES, FP8_NAN, NVFP4_BLOCK, Format, ceil_div
+from lowprec.formats.numerics import divide
 from lowprec.tensor import QuantizedTensor
 from lowprec.validation import is_usable_scale
 

@@ -7,10 +7,11 @@ import torch
 import torch.nn.functional as F
 
 from lowprec import ops, validation
-from lowprec.backends.reference.numerics import divide, finite_magnitudes
 from lowprec.compat.buffers import Pair, check_buffer, delivered
 from lowprec.errors import ArgumentError
-from lowprec.formats import FN, FP8_AMAX_FLOOR, FP8_MAX, Format, convert_fp8, resolve_group_size
+from lowprec.formats import FN, FP8_AMAX_FLOOR, FP8_MAX, Format, resolve_group_size
+from lowprec.formats.fp8 import to_fnuz
+from lowprec.formats.numerics import divide, finite_magnitudes
 from lowprec.ops import gemm, quantization
 from lowprec.platform import target_of
 from lowprec.tensor import QuantizedTensor
@@ -170,4 +171,4 @@ def normalize_e4m3fn_to_e4m3fnuz(
     validation.check_tensor("weight_scale", weight_scale)
     if input_scale is not None:
         validation.check_tensor("input_scale", input_scale)
-    return *convert_fp8(weight, weight_scale), None if input_scale is None else input_scale * 2
+    return *to_fnuz(weight, weight_scale), None if input_scale is None else input_scale * 2

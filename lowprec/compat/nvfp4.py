@@ -10,15 +10,14 @@ import torch.nn.functional as F
 
 from lowprec import ops, validation
 from lowprec.backends.nvidia import spark
-from lowprec.backends.reference.nvfp4 import global_scale_for
 from lowprec.compat.buffers import Pair, check_byte_buffer, fill_bytes
 from lowprec.envconfig.state import settings
 from lowprec.errors import ArgumentError
-from lowprec.formats import FN
+from lowprec.formats import FN, Format, check_width, part_shapes
 from lowprec.formats.layouts import LAYOUTS, LINEAR, SCALE_TILE_COLUMNS, SWIZZLED, TiledScales
+from lowprec.formats.nvfp4 import global_scale_for
 from lowprec.ops import quantization
 from lowprec.ops.library import define
-from lowprec.parts import check_nvfp4_width
 from lowprec.platform import target_of
 from lowprec.tensor import QuantizedTensor
 
@@ -57,7 +56,7 @@ def create_fp4_output_tensors(
 ) -> Pair:
     """Uninitialised buffers for the codes and the scales of an m by n input."""
     width = _padded_width(n, padded_n)
-    data, scale = LAYOUTS[SWIZZLED if is_sf_swizzled_layout else LINEAR].part_shapes((m, width))
+    data, scale = part_shapes(Format.NVFP4, (m, width), SWIZZLED if is_sf_swizzled_layout else LINEAR)
     if is_sf_swizzled_layout:
         scales = torch.empty((scale[0], scale[1] // SCALE_TILE_COLUMNS), dtype=torch.int32, device=device)
     else:
@@ -69,8 +68,8 @@ def _padded_width(n: int, padded_n: int | None) -> int:
     width = n if padded_n is None else padded_n
     if width < n:
         raise ArgumentError(f"padded_n is {padded_n}, less than the input's width of {n}.")
-    check_nvfp4_width(n)
-    check_nvfp4_width(width)
+    check_width(Format.NVFP4, n)
+    check_width(Format.NVFP4, width)
     return width
 
 

@@ -3,8 +3,8 @@
 import torch
 
 from lowprec import ops
-from lowprec.backends.reference.numerics import finite_magnitudes
 from lowprec.formats import E4M3_MAX, FP8_MAX, ceil_div
+from lowprec.formats.numerics import finite_magnitudes
 from lowprec.kv_cache.masks import Step
 from lowprec.nn.kv_scales import KVScales
 from lowprec.platform import target_of

@@ -7,11 +7,10 @@ import torch.distributed as dist
 import torch.nn.functional as F
 
 from lowprec import ops
-from lowprec.backends.reference import fp8
-from lowprec.backends.reference.numerics import finite_magnitudes, largest
-from lowprec.backends.reference.nvfp4 import global_scale_for
 from lowprec.errors import ArgumentError, UnsupportedError
-from lowprec.formats import Format
+from lowprec.formats import Format, fp8
+from lowprec.formats.numerics import finite_magnitudes, largest
+from lowprec.formats.nvfp4 import global_scale_for
 from lowprec.nn.linear import Linear, autocast_dtype
 from lowprec.sharding import even_share
 

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 
 from lowprec import ops, validation
+from lowprec.formats import Format, check_width
 from lowprec.formats.layouts import SWIZZLED
 from lowprec.nn.linear import autocast_dtype
-from lowprec.parts import check_nvfp4_width
 
 
 class _StraightThrough(torch.autograd.Function):
@@ -46,7 +46,7 @@ class QATLinear(torch.nn.Linear):
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        check_nvfp4_width(in_features)
+        check_width(Format.NVFP4, in_features)
         super().__init__(in_features, out_features, bias, device, dtype)
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:

@@ -5,8 +5,7 @@ from typing import Any
 import torch
 
 from lowprec.dispatch import plan_for
-from lowprec.formats import FN
-from lowprec.formats.layouts import LAYOUTS
+from lowprec.formats import part_shapes
 from lowprec.interfaces import DequantizeProblem, Operand
 from lowprec.ops import limits
 from lowprec.ops.library import define
@@ -40,8 +39,8 @@ def _rearrange_body(*arguments: Any) -> tuple[torch.Tensor, ...]:
 
 def _rearrange_fake(*arguments: Any) -> tuple[torch.Tensor, ...]:
     q = unflatten(arguments[:PARTS], torch.float32)
-    data_shape, scale_shape = LAYOUTS[arguments[PARTS]].part_shapes(q.shape)
-    return q.data.new_empty(data_shape), q.data.new_empty(scale_shape, dtype=FN)
+    data_shape, scale_shape = part_shapes(q.format, q.shape, arguments[PARTS])
+    return q.data.new_empty(data_shape), q.data.new_empty(scale_shape, dtype=q.scale.dtype)
 
 
 _TENSOR = SCHEMA.format("q")

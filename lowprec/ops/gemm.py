@@ -20,11 +20,11 @@ from lowprec.tensor import (
     PARTS,
     SCHEMA,
     QuantizedTensor,
-    blocks_as_groups,
     check_weight,
     flatten,
     rearranged,
     unflatten,
+    with_row_scales,
 )
 
 _UNQUANTIZED = (None,) * len(Request._fields)
@@ -55,7 +55,7 @@ def check_operands(
 def as_matrix(a: Any, w: QuantizedTensor) -> Any:
     """`a` with w's rank, and with scales that never span rows unless they span all."""
     if isinstance(a, QuantizedTensor) and a.format is Format.FP8_BLOCK:
-        a = blocks_as_groups(a)
+        a = with_row_scales(a)
     if isinstance(a, QuantizedTensor) and a.layout == AITER_TILES:
         a = rearranged(a, LINEAR)
     if len(a.shape) == len(w.shape):

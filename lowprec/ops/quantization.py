@@ -10,12 +10,20 @@ from lowprec import validation
 from lowprec.backends import reference
 from lowprec.dispatch import plan_for
 from lowprec.errors import ArgumentError, suggest
-from lowprec.formats import FN, Format, parse_format, resolve_group_size, scale_shape
-from lowprec.formats.layouts import LAYOUTS, LINEAR, check_layout
+from lowprec.formats import (
+    FN,
+    Format,
+    check_layout,
+    check_width,
+    parse_format,
+    part_shapes,
+    resolve_group_size,
+    scale_shape,
+)
+from lowprec.formats.layouts import LINEAR
 from lowprec.interfaces import Operand, QuantizeProblem
 from lowprec.ops import limits
 from lowprec.ops.library import define, is_traced
-from lowprec.parts import check_nvfp4_width
 from lowprec.platform import Target, pretended_target, real_target
 from lowprec.tensor import QuantizedTensor, nvfp4_tensor
 
@@ -81,7 +89,7 @@ def checked_request(
         )
     shape, given = _values_shape(x, gated), None
     if format is Format.NVFP4:
-        check_nvfp4_width(shape[-1])
+        check_width(format, shape[-1])
         if scale is not None:
             raise ArgumentError(f"{prefix}scale is for the FP8 formats; nvfp4 takes {prefix}global_scale.")
         if fp8_dtype is not None:
@@ -184,7 +192,7 @@ def quantize_fake(x: torch.Tensor, *arguments: Any) -> list[torch.Tensor]:
     request = Request(*arguments)
     format, shape = parse_format(request.format), request.shape(x)
     if format is Format.NVFP4:
-        shapes = (*LAYOUTS[request.layout].part_shapes(shape), ())
+        shapes = (*part_shapes(format, shape, request.layout), ())
         return [
             x.new_empty(size, dtype=dtype)
             for size, dtype in zip(shapes, (torch.uint8, FN, torch.float32), strict=True)

@@ -10,9 +10,9 @@ from rich.console import Console
 from rich.progress import track
 
 from lowprec.backends.reference import fp8
-from lowprec.backends.reference.nvfp4 import global_scale_for
 from lowprec.errors import ArgumentError, suggest
 from lowprec.formats import FN, Format
+from lowprec.formats.nvfp4 import global_scale_for
 from lowprec.formats.recipes import Recipe, parse_recipe
 from lowprec.log import log
 from lowprec.nn.kv_scales import KVScales, attention_layers

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import torch
 
-from lowprec.backends.reference.nvfp4 import global_scale_for
+from lowprec.formats.nvfp4 import global_scale_for
 from lowprec.nn.joined import joined_groups
 
 

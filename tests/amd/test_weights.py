@@ -192,23 +192,33 @@ def test_once_aiter_is_off_its_weight_goes_to_triton_until_it_is_prepared_again(
     assert_same_bytes(again, w)
 
 
-def of_every_byte(dtype):
-    return QuantizedTensor.from_parts(every_byte().view(dtype), torch.ones(1, device=DEVICE), "fp8_tensor")
-
-
 @pytest.mark.fault(kind="negative-zero")
 @pytest.mark.parametrize(
     ("source", "other", "scale", "changes"),
-    [(FN, FNUZ, 2, {0x7F: 0x80, 0x80: 0, 0xFF: 0x80}), (FNUZ, FN, 0.5, {0x7F: 0x7E, 0x80: 0x7F, 0xFF: 0xFE})],
+    [(FN, FNUZ, 2, {0x7F: 0x80, 0x80: 0, 0xFF: 0x80}), (FNUZ, FN, 0.5, {0x7F: 0x77, 0x80: 0x7F, 0xFF: 0xF7})],
     ids=["to fnuz", "to fn"],
 )
 def test_converting_changes_only_the_bytes_that_mean_something_else(source, other, scale, changes):
-    q = of_every_byte(source)
+    ones = torch.ones(256, 1, device=DEVICE)
+    q = QuantizedTensor.from_parts(every_byte().view(source).view(256, 1), ones, "fp8_token")
     converted = q.to(fp8_dtype=other)
-    assert raw(converted.data).tolist() == [changes.get(byte, byte) for byte in range(256)]
-    assert (converted.data.dtype, converted.scale.item()) == (other, scale)
-    # fnuz's 240 has no fn byte.
-    assert_same_values(float64(converted), float64(q).clamp(-224, 224) if source == FNUZ else float64(q))
+    assert raw(converted.data).flatten().tolist() == [changes.get(byte, byte) for byte in range(256)]
+    assert (converted.data.dtype, converted.scale[1].item()) == (other, scale)
+    assert_same_values(float64(converted), float64(q))
+
+
+@pytest.mark.parametrize("format", ["fp8_tensor", "fp8_token", "fp8_group", "fp8_block"])
+def test_fnuz_240_survives_a_move_to_fn_and_only_its_blocks_tiny_codes_round(format):
+    codes = every_byte().repeat(130, 1)
+    codes[1:] = codes[1:].clamp(max=0x7E)
+    scale = lowprec.quantize(torch.ones(130, 256, device=DEVICE), format).scale.fill_(1)
+    q = QuantizedTensor.from_parts(codes.view(FNUZ), scale, format)
+    before, after = float64(q), float64(q.to(fp8_dtype=FN))
+    assert after[0, [0x7F, 0xFF]].tolist() == [240, -240]
+    tiny = before.abs() < 2**-6
+    assert_same_values(after[~tiny], before[~tiny])
+    assert_same_values(after[0][tiny[0]], before[0][tiny[0]].float().to(FN).double())
+    assert format == "fp8_tensor" or after[-1].equal(before[-1])
 
 
 @pytest.mark.fault(kind="negative-zero")

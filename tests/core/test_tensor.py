@@ -69,12 +69,6 @@ def test_fn_to_fnuz_changes_only_negative_zero_and_the_nans():
 
 
 @pytest.mark.amd
-def test_fnuz_to_fn_changes_only_the_nan_and_240():
-    fn = _every_fp8_byte(FNUZ).to(fp8_dtype=FN)
-    assert _changed(fn) == {0x80: 0x7F, 0x7F: 0x7E, 0xFF: 0xFE}
-    assert_same_values(fn.dequantize(), _every_fp8_byte(FNUZ).dequantize().clamp(-224, 224))
-
-
 @pytest.mark.fault(kind="reload-under-graph")
 @pytest.mark.nvidia
 def test_prepare_is_lossless_and_no_larger_and_twice_is_once():

@@ -11,8 +11,8 @@ from lowprec.backends.triton.codecs.nvfp4_encode import block_amax, block_scale,
 from lowprec.backends.triton.codecs.nvfp4_search import best_scale
 from lowprec.backends.triton.launch import launch, tile_columns, wait_for_previous_kernel
 from lowprec.backends.triton.quantize.amax import tensor_scale
-from lowprec.formats import NVFP4_BLOCK, ceil_div
-from lowprec.formats.layouts import LAYOUTS, LINEAR, SCALE_TILE_COLUMNS
+from lowprec.formats import NVFP4_BLOCK, Format, ceil_div, part_shapes
+from lowprec.formats.layouts import LINEAR, SCALE_TILE_COLUMNS
 from lowprec.interfaces import QuantizePlan, QuantizeProblem
 from lowprec.tensor import QuantizedTensor, nvfp4_tensor
 
@@ -91,7 +91,9 @@ def plan(problem: QuantizeProblem) -> QuantizePlan:
 
     def run(x: torch.Tensor, given: torch.Tensor | None) -> QuantizedTensor:
         rows, shape = as_rows(x), (*x.shape[:-1], k)
-        data, scale = (x.new_empty(size, dtype=torch.uint8) for size in LAYOUTS[layout].part_shapes(shape))
+        data, scale = (
+            x.new_empty(size, dtype=torch.uint8) for size in part_shapes(Format.NVFP4, shape, layout)
+        )
         if given is None:
             given, copy = tensor_scale(rows, problem).view(()), None
         else:

@@ -11,12 +11,12 @@ from lowprec import ops
 from lowprec.formats import Format
 from lowprec.formats.layouts import LINEAR, PREPARED, SWIZZLED
 from lowprec.formats.recipes import RECIPES
+from lowprec.joining import concat
 from lowprec.platform import Target
 from lowprec.selfcheck.budgets import PRODUCT_ERROR, TWO_ROUNDINGS, Budget
 from lowprec.selfcheck.cases import values as v
 from lowprec.selfcheck.cases.base import BF16, FP16, FP32, Arguments, Case, other_fp8
 from lowprec.selfcheck.comparisons import float64, rows_close, same_kind
-from lowprec.sharding import concat
 from lowprec.tensor import QuantizedTensor
 
 # One count for each family of tiles, and none that fills its tile.

@@ -1,6 +1,19 @@
-"""Float32 steps that give the same bits on every device."""
+"""Steps of arithmetic that give the same bits on every device."""
 
 import torch
+
+
+def ceil_div(count: int, size: int) -> int:
+    return (count + size - 1) // size
+
+
+def next_power_of_2(count: int) -> int:
+    return 1 << (count - 1).bit_length()
+
+
+def as_bits(tensor: torch.Tensor) -> torch.Tensor:
+    """torch cannot index or fill every FP8 type on every device."""
+    return tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor
 
 
 def divide(top: torch.Tensor | float, bottom: torch.Tensor | float) -> torch.Tensor:

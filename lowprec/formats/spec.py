@@ -1,0 +1,72 @@
+"""What a format is: its element, its block and its scales. Code asks these properties, never a name."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from lowprec.formats.numerics import ceil_div
+
+Shape = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Element:
+    """The number type of one quantized value."""
+
+    name: str
+    bits: int
+    # How it may be stored. Where there are several, the chip decides.
+    dtypes: tuple[torch.dtype, ...]
+
+
+@dataclass(frozen=True)
+class FormatSpec:
+    """A block of `block_rows` by `block_columns` values shares a scale. None spans all of that axis."""
+
+    family: str  # formats of one family share their codecs and kernels
+    element: Element
+    block_rows: int | None
+    block_columns: int | None
+    scale_dtype: torch.dtype
+    layouts: tuple[str, ...] = ("linear",)  # the public ones
+    has_global_scale: bool = False  # a float32 divisor above the block scales
+    needs_whole_blocks: bool = False  # block_columns must divide K
+    takes_group_size: bool = False  # the caller may choose block_columns
+    can_search: bool = False  # method="search" chooses better scales than the nearest
+    by_rows: str | None = None  # the format that has the same values with no scale shared between rows
+
+    @property
+    def values_per_byte(self) -> int:
+        return 8 // self.element.bits
+
+    @property
+    def follows_chip(self) -> bool:
+        """Whether the element is fn on some chips and fnuz on others."""
+        return len(self.element.dtypes) > 1
+
+    @property
+    def has_tensor_scale(self) -> bool:
+        """Whether one scale spans a whole tensor, so that a static scale is one number."""
+        return self.has_global_scale or self.block_rows is None
+
+    @property
+    def bytes_per_value(self) -> float:
+        """With the block scales, where their share does not depend on the shape."""
+        block = (self.block_rows or 0) * (self.block_columns or 0)
+        return 1 / self.values_per_byte + (self.scale_dtype.itemsize / block if block else 0)
+
+    def data_shape(self, shape: Sequence[int]) -> Shape:
+        """The shape of the codes of a tensor of `shape`, in the linear layout."""
+        return (*shape[:-1], shape[-1] // self.values_per_byte)
+
+    def scale_shape(self, shape: Sequence[int], group_size: int | None = None) -> Shape:
+        """The shape of the scales of a tensor of `shape`, in the linear layout."""
+        if self.block_rows is None:
+            return (1,)
+        columns = group_size or self.block_columns
+        groups = 1 if columns is None else ceil_div(shape[-1], columns)
+        if self.block_rows == 1:
+            return (*shape[:-1], groups)
+        rows = shape[-2] if len(shape) > 1 else 1
+        return (*shape[:-2], ceil_div(rows, self.block_rows), groups)
