@@ -23,7 +23,7 @@ def _typed_data(data: torch.Tensor, format: Format) -> torch.Tensor:
     if data.dtype not in spec.element.dtypes:
         packing = ", two codes to a byte" if is_packed else ""
         raise ArgumentError(
-            f"{spec.family.upper()} data must be {_names(spec.element.dtypes)}{packing}, not {data.dtype}."
+            f"{format.value} data must be {_names(spec.element.dtypes)}{packing}, not {data.dtype}."
         )
     return data
 

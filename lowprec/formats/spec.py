@@ -1,7 +1,7 @@
 """What a format is: its element, its block and its scales. Code asks these properties, never a name."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
@@ -10,8 +10,7 @@ from lowprec.formats.numerics import ceil_div
 Shape = tuple[int, ...]
 
 
-@dataclass(frozen=True)
-class Element:
+class Element(NamedTuple):
     """The number type of one quantized value."""
 
     name: str
@@ -20,8 +19,8 @@ class Element:
     dtypes: tuple[torch.dtype, ...]
 
 
-@dataclass(frozen=True)
-class FormatSpec:
+# A tuple, because torch 2.11's compiler cannot read a dataclass from an enum's member.
+class FormatSpec(NamedTuple):
     """A block of `block_rows` by `block_columns` values shares a scale. None spans all of that axis."""
 
     family: str  # formats of one family share their codecs and kernels

@@ -68,7 +68,6 @@ def test_fn_to_fnuz_changes_only_negative_zero_and_the_nans():
     assert_same_values(fnuz.dequantize(), fn.dequantize())
 
 
-@pytest.mark.amd
 @pytest.mark.fault(kind="reload-under-graph")
 @pytest.mark.nvidia
 def test_prepare_is_lossless_and_no_larger_and_twice_is_once():

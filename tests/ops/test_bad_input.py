@@ -49,7 +49,7 @@ CASES = [
     ("a's dtype.*float8", lambda: scaled_mm(X.to(FN), W8)),
     ("input_scale.*activations", lambda: linear(X, W8, input_scale=1.0)),
     ("nvfp4 takes input_global_scale", lambda: linear(X, W4, activations="nvfp4", input_scale=1.0)),
-    ("FP8 data.*uint8", lambda: parts(W8.data.view(torch.uint8), W8.scale, "fp8_token")),
+    ("fp8_token data.*uint8", lambda: parts(W8.data.view(torch.uint8), W8.scale, "fp8_token")),
     ("nvfp4 data.*float32", lambda: parts(X, W4.scale, "nvfp4", global_scale=1)),
     ("nvfp4 scale.*float32", lambda: parts(W4.data, W4.scale.float(), "nvfp4", global_scale=1)),
     ("scale must be float32", lambda: parts(W8.data, W8.scale.half(), "fp8_token")),
