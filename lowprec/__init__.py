@@ -21,6 +21,8 @@ from lowprec.ops import (
     write_kv,
 )
 from lowprec.ptq.convert import quantize_model
+from lowprec.ptq.dequantize import dequantize_model
+from lowprec.ptq.summary import summary
 from lowprec.tensor import QuantizedTensor
 
 __version__ = "0.1.0"
@@ -35,6 +37,7 @@ __all__ = [
     "ScaledMM",
     "compat",
     "concat",
+    "dequantize_model",
     "explain",
     "fp8_cache",
     "linear",
@@ -51,6 +54,7 @@ __all__ = [
     "scaled_mm",
     "settings",
     "silu_mul_quantize",
+    "summary",
     "testing",
     "warmup",
     "write_kv",

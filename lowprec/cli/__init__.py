@@ -8,7 +8,7 @@ import torch
 import typer
 
 import lowprec
-from lowprec.cli import bench, check, compare, info, inspect, quantize
+from lowprec.cli import bench, check, compare, info, inspect, output, quantize
 from lowprec.errors import LowprecError
 
 app = typer.Typer(help="NVFP4 and FP8 for PyTorch.", add_completion=False, pretty_exceptions_enable=False)
@@ -45,5 +45,5 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if not hasattr(error, "format_message"):
             raise
         message, status = error.format_message(), 2
-    print("lowprec:", *message.split(), file=sys.stderr)
+    output.print_line("lowprec:", *(line.strip() for line in message.splitlines()), stderr=True)
     return status

@@ -48,9 +48,8 @@ def _print(found: dict[str, Any]) -> None:
         if (kind := (failure["backend"], failure["operation"], failure["status"])) not in shown:
             shown.add(kind)
             # Unwrapped, so that the command can be copied.
-            console.print(
-                "{backend}, {case}\n  {status}: {reason}\n  {rerun}\n".format(**failure), soft_wrap=True
-            )
+            for line in ("{backend}, {case}", "  {status}: {reason}", "  {rerun}", ""):
+                console.print(line.format(**failure), soft_wrap=True)
     if shown:
         console.print("These are the smallest failures of each kind. For a bug report, add --json.")
     console.print(f"{found['summary']} ({found['seconds']:.0f} s)", soft_wrap=True)

@@ -1,4 +1,4 @@
-"""`lowprec compare`."""
+"""`lowprec compare`: the memory, quality and speed of a language model in each recipe or checkpoint."""
 
 import importlib.util
 import sys
@@ -20,10 +20,11 @@ from lowprec.cli import models, output
 from lowprec.errors import ArgumentError, UnsupportedError, suggest
 from lowprec.evaluation import language_model, layer_errors, texts
 from lowprec.formats.recipes import parse_recipe
+from lowprec.ptq.convert import KV_CACHES
 
 _DEFAULT_RECIPES = ("fp8_w8a8", "nvfp4_w4a16", "nvfp4_w4a4")
-_ORIGINAL, _WEIGHTS_ALONE = "original", "weight_only"
-_CACHES = ("fp8",)
+_ORIGINAL = "original"
+_WEIGHTS_ALONE = "weight_only"
 
 
 def _print_table(results: list[language_model.Result], title: str) -> None:
@@ -41,10 +42,9 @@ def _print_table(results: list[language_model.Result], title: str) -> None:
             *speeds,
             backends,
         )
-    console = output.console()
-    console.print(table)
+    output.console().print(table)
     for r in results:
-        console.print(f"{r.label}: {r.sample!r}")
+        output.print_line(f"{r.label}: {r.sample!r}")
 
 
 def _contenders(
@@ -101,12 +101,13 @@ def compare(
     """Run a model unquantized and in each recipe or checkpoint, and show what each saves and costs."""
     for name in recipe or ():
         parse_recipe(name)
-    if kv not in (None, *_CACHES):
-        raise ArgumentError(f"Unknown --kv {kv!r}: {suggest(kv, _CACHES)}")
+    if kv not in (None, *KV_CACHES):
+        raise ArgumentError(f"Unknown --kv {kv!r}: {suggest(kv, KV_CACHES)}")
     if plot is not None:
         _check_plot(plot)
     lowprec.settings()  # a bad flag should not wait for a download
-    content, device = texts.read_text(text), models.default_device()
+    content = texts.read_text(text, max_tokens)
+    device = models.default_device()
     results: list[language_model.Result] = []
     errors: dict[str, dict[str, float]] = {}
 

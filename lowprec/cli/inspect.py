@@ -30,10 +30,10 @@ def inspect(
             table.add_row(part.format, str(len(part.layers)), f"{part.values:,}", *sizes)
         output.console().print(table)
         for note in found.notes[:_SHOWN_NOTES]:
-            print("note:", note)
+            output.print_line("note:", note)
         if found.notes[_SHOWN_NOTES:]:
             print(f"note: and {len(found.notes) - _SHOWN_NOTES} more; see --json.")
         for fault in found.faults:
-            print("fault:", fault)
+            output.print_line("fault:", fault)
     if found.faults:
         raise ArgumentError(f"{len(found.faults)} faults; the first is {found.faults[0]}")

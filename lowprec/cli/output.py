@@ -1,18 +1,38 @@
-"""Printing results on stdout and progress on stderr."""
+"""Printing results on stdout and progress on stderr. Whatever holds a user's text goes through here."""
 
 import json
+import sys
+from contextlib import suppress
 from importlib import metadata
 from typing import Any
 
 from rich.console import Console
 from rich.progress import Progress
 
-MIB = 2**20
+import lowprec
+from lowprec.printing import MIB as MIB
+from lowprec.printing import TextConsole, printable
+
 _PIPE_WIDTH = 160
+_PACKAGES = (
+    "torch",
+    "triton",
+    "triton-rocm",
+    "pytorch-triton-rocm",
+    "cuda-bindings",
+    "humming-kernels",
+    "flashinfer-python",
+    "amd-aiter",
+)
+
+
+def print_line(*words: object, stderr: bool = False) -> None:
+    """`print`, with control characters escaped."""
+    print(*map(printable, words), file=sys.stderr if stderr else sys.stdout)
 
 
 def console() -> Console:
-    result = Console(markup=False, highlight=False)
+    result = TextConsole()
     if not result.is_terminal:
         result.width = _PIPE_WIDTH
     return result
@@ -28,20 +48,8 @@ def print_json(value: Any) -> None:
 
 
 def versions() -> dict[str, str]:
-    import lowprec
-
     found = {"lowprec": lowprec.__version__}
-    installed = {
-        package.name.lower(): package.version for package in metadata.distributions() if package.name
-    }
-    wanted = (
-        "torch",
-        "triton",
-        "triton-rocm",
-        "pytorch-triton-rocm",
-        "cuda-bindings",
-        "humming-kernels",
-        "flashinfer-python",
-        "amd-aiter",
-    )
-    return found | {name: installed[name] for name in wanted if name in installed}
+    for package in _PACKAGES:
+        with suppress(metadata.PackageNotFoundError):
+            found[package] = metadata.version(package)
+    return found

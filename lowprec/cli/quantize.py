@@ -40,7 +40,7 @@ def quantize(
         raise ArgumentError(f"Writing {out} would destroy the original {model}; name another folder.")
     lowprec.settings()  # a bad flag should not wait for a download
     place = models.default_device() if device is None else parse_device(device)
-    text = None if calibration is None else texts.read_text(calibration, "--calibration")
+    text = None if calibration is None else texts.read_text(calibration, max_tokens, "--calibration")
 
     with torch.no_grad(), redirect_stdout(sys.stderr):
         if models.is_quantized(model):
@@ -53,4 +53,6 @@ def quantize(
         lowprec.quantize_model(network, recipe, (*DEFAULT_SKIP, *(skip or ())), method, batches)
         models.check_quantized(network, model, recipe)
         lowprec.save(network, out, overwrite=overwrite, tokenizer=tokenizer)
-    print(f"Wrote {out}: {sum(file.stat().st_size for file in target.iterdir()) / output.MIB:.1f} MiB.")
+    output.print_line(
+        f"Wrote {out}: {sum(file.stat().st_size for file in target.iterdir()) / output.MIB:.1f} MiB."
+    )

@@ -105,9 +105,11 @@ def measure(
     original: list[torch.Tensor],
     kv: str | None = None,
 ) -> Result:
-    device, totals = windows[0].device, {"loss": 0.0, "kl": 0.0}
+    device = windows[0].device
+    totals = {"loss": 0.0, "kl": 0.0}
     room = context_length(model.config) // 2
-    prompt, sample_tokens = windows[0][: min(PROMPT_TOKENS, room)], min(SAMPLE_TOKENS, room)
+    prompt = windows[0][: min(PROMPT_TOKENS, room)]
+    sample_tokens = min(SAMPLE_TOKENS, room)
     # The first calls compile kernels, so they are the ones that are watched and not timed.
     with _watching_backends(model) as backends:
         _continue(model, prompt, min(2, sample_tokens), kv)

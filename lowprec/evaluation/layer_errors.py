@@ -11,9 +11,11 @@ import torch
 
 from lowprec.errors import ArgumentError
 from lowprec.nn import Linear
-from lowprec.nn.selection import conv1d_class
+from lowprec.nn.selection import is_linear
+from lowprec.printing import printable
 
 _TOKENS = 64
+_LITERAL: dict[str, Any] = {"parse_math": False, "usetex": False}
 Recording = dict[str, tuple[torch.Tensor, torch.Tensor]]
 
 
@@ -25,7 +27,7 @@ def record(model: Any, window: torch.Tensor) -> Recording:
 
     with ExitStack() as hooks:
         for name, layer in model.named_modules():
-            if isinstance(layer, torch.nn.Linear | Linear) or conv1d_class(layer):
+            if is_linear(layer):
                 hooks.enter_context(layer.register_forward_hook(partial(note, name)))
         model(window[None, :_TOKENS], use_cache=False)
     return seen
@@ -51,7 +53,7 @@ def plot(by_recipe: dict[str, dict[str, float]], title: str, path: Path) -> None
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(9, 2.8 * len(by_recipe) + 0.4), layout="constrained")
-    figure.suptitle(title)
+    figure.suptitle(printable(title), **_LITERAL)
     for axes, (recipe, layers) in zip(
         figure.subplots(len(by_recipe), squeeze=False)[:, 0], by_recipe.items(), strict=True
     ):
@@ -59,8 +61,13 @@ def plot(by_recipe: dict[str, dict[str, float]], title: str, path: Path) -> None
         for name, error in layers.items():
             block = re.search(r"\.(\d+)\.(.+)", name)
             kinds[block[2] if block else name].append((int(block[1]) if block else 0, error))
-        for kind, points in kinds.items():
-            axes.plot(*zip(*points, strict=True), marker=".", label=kind)
-        axes.set(title=recipe, xlabel="block", ylabel="relative error of the output", ylim=(0, None))
-        axes.legend(fontsize="small", loc="center left", bbox_to_anchor=(1, 0.5))
+        for points in kinds.values():
+            axes.plot(*zip(*points, strict=True), marker=".")
+        axes.set_title(printable(recipe), **_LITERAL)
+        axes.set(xlabel="block", ylabel="relative error of the output", ylim=(0, None))
+        legend = axes.legend(
+            list(map(printable, kinds)), fontsize="small", loc="center left", bbox_to_anchor=(1, 0.5)
+        )
+        for label in legend.get_texts():
+            label.set(**_LITERAL)
     figure.savefig(path, dpi=100)

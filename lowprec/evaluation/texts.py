@@ -1,8 +1,9 @@
-"""A text file, as windows of tokens."""
+"""A text file, as windows of tokens. Reading and tokenizing it cost what `max_tokens` needs."""
 
-import codecs
 import sys
+from functools import partial
 from importlib import resources
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -11,44 +12,50 @@ import torch
 from lowprec.errors import ArgumentError
 from lowprec.evaluation import language_model
 
-_MARKED_ENCODINGS = {
-    "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
-    "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
-}
+_CHUNK = 2**16
+# Prose has about 4 characters a token.
+_MAX_CHARACTERS_PER_TOKEN = 64
+# A cut changes the tokens just before it.
+_SPARE_TOKENS = 64
 
 
-def read_text(path: Path | None, option: str = "--text") -> str:
-    """The text, the same however it was saved: with a byte-order mark, CRLF, or blank lines around it."""
+def read_text(path: Path | None, max_tokens: int, option: str = "--text") -> str:
+    """The start of a UTF-8 text, the same with a byte-order mark, CRLF, or blank lines around it."""
+    chunks = max_tokens * _MAX_CHARACTERS_PER_TOKEN // _CHUNK + 2
     try:
-        raw = (path or resources.files(__package__) / "sample.txt").read_bytes()
-        text = raw.decode(
-            next((name for name, marks in _MARKED_ENCODINGS.items() if raw.startswith(marks)), "utf-8-sig")
-        )
+        with (path or resources.files(__package__) / "sample.txt").open(encoding="utf-8-sig") as file:
+            text = "".join(islice(iter(partial(file.read, _CHUNK), ""), chunks)).strip()
     except OSError as error:
         raise ArgumentError(f"Cannot read {option} {path}: {error.strerror}.") from None
-    except UnicodeDecodeError as error:
-        raise ArgumentError(
-            f"{option} {path} is not UTF-8 at byte {error.start}; save it as UTF-8."
-        ) from None
-    if "\0" in text:
-        raise ArgumentError(f"{option} {path} holds NUL bytes; save it as UTF-8 text.")
-    text = text.replace("\r\n", "\n").replace("\r", "\n").strip()
+    except UnicodeDecodeError:
+        text = None
+    if text is None or "\0" in text:
+        raise ArgumentError(f"{option} {path} is not UTF-8 text; save it as UTF-8.")
     if not text:
         raise ArgumentError(f"{option} {path} is empty.")
     return text
 
 
+def _first_tokens(text: str, tokenizer: Any, count: int) -> list[int]:
+    """At least `count` tokens, if the text has them."""
+    length = 2 * count
+    while True:
+        tokens = tokenizer(text[:length])["input_ids"]
+        if len(tokens) >= count or length >= len(text):
+            return tokens
+        length *= 2
+
+
 def windows(
     text: str, tokenizer: Any, config: Any, max_tokens: int, device: torch.device
 ) -> list[torch.Tensor]:
-    tokens = torch.tensor(tokenizer(text)["input_ids"], dtype=torch.int64, device=device)
-    if len(tokens) < 2:
-        raise ArgumentError(
-            f"The text has {len(tokens)} tokens, and 2 are needed; check it and the tokenizer."
-        )
-    if len(tokens) > max_tokens:
-        print(f"Using the first {max_tokens} of {len(tokens)} tokens; see --max-tokens.", file=sys.stderr)
+    ids = _first_tokens(text, tokenizer, max_tokens + _SPARE_TOKENS)
+    if len(ids) < 2:
+        raise ArgumentError(f"The text has {len(ids)} tokens, and 2 are needed; check it and the tokenizer.")
+    if len(ids) > max_tokens:
+        print(f"Using the text's first {max_tokens} tokens; see --max-tokens.", file=sys.stderr)
+    tokens = torch.tensor(ids[:max_tokens], dtype=torch.int64, device=device)
     if tokens.max() >= (vocabulary := config.get_text_config().vocab_size):
         raise ArgumentError(f"The tokenizer gives token {int(tokens.max())}, but the model has {vocabulary}.")
     size = language_model.context_length(config)
-    return [window for window in tokens[:max_tokens].split(size) if len(window) > 1]
+    return [window for window in tokens.split(size) if len(window) > 1]

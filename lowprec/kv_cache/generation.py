@@ -1,4 +1,4 @@
-"""fp8_cache."""
+"""`fp8_cache`, and the models that it refuses."""
 
 from typing import Any
 
@@ -28,13 +28,13 @@ def _obstacles(model: Any) -> list[str]:
 def fp8_cache(model: torch.nn.Module) -> Any:
     """An empty FP8 cache for a transformers model: `model.generate(..., past_key_values=fp8_cache(model))`.
 
-    It switches the model's attention to ours, which is torch's SDPA whenever it meets any other cache.
+    The model uses lowprec's attention in the calls that get such a cache, and its own in all others.
     """
     if not hasattr(model, "set_attn_implementation"):
         raise ArgumentError(f"model must be a transformers model, not {type(model).__name__}.")
     if obstacles := _obstacles(model):
         raise UnsupportedError(f"{type(model).__name__} cannot use an FP8 cache: {'; '.join(obstacles)}.")
-    from lowprec.kv_cache import paged_cache
+    from lowprec.kv_cache import paged_cache, switch
 
-    paged_cache.install(model)
+    switch.install(model)
     return paged_cache.PagedCache()

@@ -31,7 +31,8 @@ def _unsupported(cause: str) -> UnsupportedError:
 def _window(visible: torch.Tensor, is_real: torch.Tensor, ranks: torch.Tensor) -> int | None:
     """The window under which the kernel's mask is `visible`, for each real query."""
     new = visible.shape[1]
-    asks, own = is_real[:, -new:, None], ranks[:, -new:, None]
+    asks = is_real[:, -new:, None]
+    own = ranks[:, -new:, None]
     counts = visible.sum(-1, keepdim=True) * asks
     window = int(counts.max()) if ((counts <= own) & asks).any() else None
     expected = is_real[:, None] & (ranks[:, None] <= own)
@@ -57,7 +58,8 @@ def step_of(mask: torch.Tensor | None, was_real: torch.Tensor, new: int) -> Step
     is_real = torch.cat((was_real, fresh), 1)
     ranks = is_real.cumsum(1, dtype=torch.int32) - 1
     rows, columns = fresh.nonzero(as_tuple=True)
-    kv_lens, is_decode = ranks[:, -1] + 1, new == 1 and len(rows) == batch
+    kv_lens = ranks[:, -1] + 1
+    is_decode = new == 1 and len(rows) == batch
     return Step(
         is_real=is_real,
         rows=rows,

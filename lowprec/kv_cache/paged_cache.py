@@ -7,16 +7,12 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import torch
-from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.cache_utils import Cache, DynamicLayer
-from transformers.integrations.sdpa_attention import sdpa_attention_forward
-from transformers.masking_utils import sdpa_mask
 
 from lowprec.errors import ArgumentError, UnsupportedError
 from lowprec.kv_cache.masks import Step, step_of
 from lowprec.kv_cache.store import KVStore
 
-_ATTENTION = "lowprec"
 _UNSUPPORTED_OPTIONS = ("softcap", "s_aux", "position_bias", "head_mask")
 
 
@@ -60,11 +56,12 @@ class PagedCache(Cache):  # type: ignore[misc]
     ) -> Any:
         self.layers.extend(_Layer() for _ in range(layer_idx + 1 - len(self.layers)))
         layer = self.layers[layer_idx]
-        return (_NewTokens(self, layer, layer.positions, key, value),) * 2
+        return (NewTokens(self, layer, layer.positions, key, value),) * 2
 
     def batch_select_indices(self, indices: torch.Tensor) -> None:
         if self._is_real is not None:
-            self._is_real, self._steps = self._is_real[indices.to(self._is_real.device)], []
+            self._is_real = self._is_real[indices.to(self._is_real.device)]
+            self._steps = []
         for layer in self.layers:
             if layer.store:
                 layer.store.select(indices)
@@ -84,7 +81,8 @@ class PagedCache(Cache):  # type: ignore[misc]
                 f"The cache holds {len(self._is_real)} sequences, not {batch}; make a new one."
             )
         if self._pass != (past, new, key.device):
-            self._pass, self._steps = (past, new, key.device), []
+            self._pass = (past, new, key.device)
+            self._steps = []
         step = next((step for known, step in self._steps if known is mask), None)
         if step is None:
             step = step_of(mask, self._is_real[:, :past].to(key.device), new)
@@ -96,19 +94,19 @@ class PagedCache(Cache):  # type: ignore[misc]
 def _unreadable(use: str) -> UnsupportedError:
     return UnsupportedError(
         f"The model uses its cached keys ({use}), which only lowprec's attention can read. Use the model "
-        "that fp8_cache was given, with the attention that it set; if you did, this model cannot."
+        "that fp8_cache was given; if you did, this model cannot."
     )
 
 
 @dataclass
-class _NewTokens:
+class NewTokens:
     cache: PagedCache
     layer: _Layer
     past: int  # layers that share keys pass the same tokens again
     key: torch.Tensor
     value: torch.Tensor
 
-    def to(self, device: torch.device) -> "_NewTokens":
+    def to(self, device: torch.device) -> "NewTokens":
         if device != self.key.device:
             raise _unreadable("a move")
         return self
@@ -124,12 +122,16 @@ class _NewTokens:
         raise _unreadable(function.__name__)
 
 
-def _attention(
-    module: torch.nn.Module, query: torch.Tensor, key: Any, value: Any, attention_mask: Any, **options: Any
-) -> tuple[torch.Tensor, None]:
-    if not isinstance(key, _NewTokens):
-        return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
-    cache, layer, past, key, value = key.cache, key.layer, key.past, key.key, key.value
+def attend(
+    module: torch.nn.Module,
+    query: torch.Tensor,
+    tokens: NewTokens,
+    attention_mask: Any,
+    options: dict[str, Any],
+) -> torch.Tensor:
+    """Store the new tokens, and attend to the layer's cache. `options` are those of transformers' call."""
+    layer = tokens.layer
+    key, value = tokens.key, tokens.value
     is_causal = (
         getattr(module, "is_causal", True) if options.get("is_causal") is None else options["is_causal"]
     )
@@ -141,23 +143,20 @@ def _attention(
     }
     if names := [name for name, asked in lacking.items() if asked]:
         raise UnsupportedError(f"The FP8 cache does not implement {', '.join(names)}; use another cache.")
-    step, (batch, kv_heads, new, head_size) = cache.step(attention_mask, past, key), key.shape
+    step = tokens.cache.step(attention_mask, tokens.past, key)
+    batch, kv_heads, new, head_size = key.shape
     layer.store = layer.store or KVStore(
         batch, kv_heads, head_size, key.device, getattr(module, "kv_scales", None)
     )
-    pair, query = torch.stack((key, value)).detach().transpose(2, 3), query.transpose(1, 2)
+    pair = torch.stack((key, value)).detach().transpose(2, 3)
+    query = query.transpose(1, 2)
     if len(step.rows) == batch * new:
         out = layer.store.attend(query.flatten(0, 1), pair.flatten(1, 2), step, options.get("scaling"))
     else:
-        real, out = (step.rows, step.columns), query.new_zeros(query.shape)
+        real = (step.rows, step.columns)
+        out = query.new_zeros(query.shape)
         out[real] = layer.store.attend(
             query[real], pair[:, step.rows, step.columns], step, options.get("scaling")
         )
-    layer.positions = past + new
-    return out.view(query.shape), None
-
-
-def install(model: Any) -> None:
-    AttentionInterface.register(_ATTENTION, _attention)
-    AttentionMaskInterface.register(_ATTENTION, sdpa_mask)
-    model.set_attn_implementation(_ATTENTION)
+    layer.positions = tokens.past + new
+    return out.view(query.shape)

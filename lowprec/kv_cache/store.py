@@ -62,6 +62,14 @@ class KVStore:
         k_scale, v_scale = self.scales
         ops.write_kv(pair[0], pair[1], keys, values, step.rows * room + step.ranks, k_scale, v_scale)
         return ops.paged_attention(
-            *(query, keys, values, tables, step.kv_lens, k_scale, v_scale, step.cu_query_lens, softmax_scale),
+            query,
+            keys,
+            values,
+            block_tables=tables,
+            kv_lens=step.kv_lens,
+            k_scale=k_scale,
+            v_scale=v_scale,
+            cu_query_lens=step.cu_query_lens,
+            softmax_scale=softmax_scale,
             window=step.window,
         )

@@ -3,6 +3,7 @@
 vLLM gives such a group one NVFP4 global scale, and computes wrong results if the checkpoint's differ.
 """
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable
 
@@ -11,7 +12,7 @@ from collections.abc import Iterable
 _JOINED = (
     # Attention, with the gates and indexers that some models project in the same GEMM
     ("q_proj", "k_proj", "v_proj", "b_proj", "f_a_proj", "g_a_proj", "g_proj", "output_gate_proj"),
-    ("q_proj", "index_q_proj", "index_k_proj"),
+    ("q_proj", "index_q_proj", "index_k_proj", "indexer.q_proj", "indexer.k_proj", "forget_gate.f_a_proj"),
     ("query", "key", "value"),
     ("q", "k", "v"),
     ("wq", "wk", "wv", "weights_proj"),
@@ -32,19 +33,27 @@ _JOINED = (
     ("gate_proj", "up_proj", "dense_h_to_4h"),
     ("w1", "w3"),
     ("fc1", "fc3"),
+    ("c_fc_0", "c_fc_1"),
     # Hyper-connections
     ("input_mix_weight_down", "block_inject_weight"),
 )
+# transformers puts these in a module of their own, and saves them beside the others.
+_NESTED = {name for row in _JOINED for name in row if "." in name}
+# PEFT, and models that clip a layer's input, hold the layer inside a module that has its name.
+_WRAPPERS = re.compile(r"(\.base_layer|\.linear)+$")
 
 
 def joined_groups(names: Iterable[str]) -> list[list[str]]:
     """The groups of two or more of these layers that an engine joins. No name is in two groups."""
-    children: dict[str, dict[str, str]] = defaultdict(dict)
+    children: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
     for name in names:
-        parent, _, child = name.rpartition(".")
-        children[parent][child] = name
+        layer = _WRAPPERS.sub("", name)
+        parent, _, child = layer.rpartition(".")
+        if (nested := f"{parent.rpartition('.')[2]}.{child}") in _NESTED:
+            parent, child = parent.rpartition(".")[0], nested
+        children[parent][child].append(name)
     return [
-        [name for child, name in siblings.items() if child in group]
+        [name for child, found in siblings.items() if child in group for name in found]
         for siblings in children.values()
         for group in merge_overlapping(siblings.keys() & row for row in _JOINED)
         if len(group) > 1

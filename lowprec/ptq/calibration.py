@@ -1,6 +1,8 @@
 """Running a model on calibration batches, and what one whole pass shows."""
 
 import inspect
+import math
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -19,7 +21,8 @@ class Batch(NamedTuple):
 
     def real_rows(self, x: torch.Tensor) -> torch.Tensor:
         """A layer's input as a matrix, less the padding. Some models flatten their tokens first."""
-        rows, mask = x.reshape(-1, x.shape[-1]), self.mask
+        rows = x.reshape(-1, x.shape[-1])
+        mask = self.mask
         if isinstance(mask, torch.Tensor) and x.shape[:-1] in (mask.shape, (mask.numel(),)):
             return rows[mask.to(x.device, torch.bool).flatten()]
         return rows
@@ -42,7 +45,8 @@ def batches_of(calibration: Iterable[Any], model: torch.nn.Module) -> list[Batch
             f"calibration must be an iterable of batches, not a {type(calibration).__name__}; put it in a "
             "list."
         )
-    device, parameters = next(model.parameters()).device, inspect.signature(model.forward).parameters
+    device = next(model.parameters()).device
+    parameters = inspect.signature(model.forward).parameters
     batches = [
         pytree.tree_map_only(torch.Tensor, lambda part: part.to(device), _batch(given, parameters))
         for given in calibration
@@ -108,41 +112,70 @@ def _watching_cache(attention: Mapping[str, torch.nn.Module], see: Callable[...,
         yield
 
 
-class Ranges:
-    """The largest magnitudes that a model meets: of each layer's input, and of its keys and values."""
+class InputStatistics:
+    """What calibration has seen of one tensor. Rows of zeros, such as padding's, do not count."""
 
-    def __init__(
-        self,
-        model: Any,
-        layers: Mapping[str, torch.nn.Module],
-        attention: Mapping[str, torch.nn.Module],
-        batches: list[Batch],
-    ) -> None:
-        self.inputs: dict[str, torch.Tensor] = {}
-        self.kv: dict[str, torch.Tensor] = {}
-        with (
-            watching(layers, partial(self._note, self.inputs)),
-            _watching_cache(attention, partial(self._note, self.kv)),
+    def __init__(self) -> None:
+        self.amax = torch.zeros(())
+        self.rows = 0
+        self._sum_of_log_norms = 0.0
+
+    def add(self, rows: torch.Tensor) -> None:
+        norms = row_norms(rows)
+        norms = norms[norms != 0]
+        if len(norms):
+            self.amax = self.amax.maximum(rows.abs().amax().float().cpu())
+            self.rows += len(norms)
+            self._sum_of_log_norms += float(norms.log().sum())
+
+    @property
+    def gives_scale(self) -> bool:
+        """A static scale from zeros or from one token would clip nearly every later input."""
+        return self.rows > 1
+
+    @property
+    def typical_norm(self) -> float:
+        """The geometric mean of the rows' norms, which a few huge rows hardly move."""
+        return math.exp(self._sum_of_log_norms / max(self.rows, 1))
+
+
+def row_norms(rows: torch.Tensor) -> torch.Tensor:
+    return torch.linalg.vector_norm(rows, dim=1, dtype=torch.float64)
+
+
+def observe(
+    model: torch.nn.Module,
+    layers: Mapping[str, torch.nn.Module],
+    attention: Mapping[str, torch.nn.Module],
+    batches: list[Batch],
+) -> tuple[dict[str, InputStatistics], dict[str, tuple[InputStatistics, InputStatistics]]]:
+    """The inputs of each layer that the batches reach, and the keys and values of each attention module."""
+    inputs: dict[str, InputStatistics] = defaultdict(InputStatistics)
+    cached: dict[str, tuple[InputStatistics, InputStatistics]] = {}
+
+    def note(name: str, seen: InputStatistics, x: torch.Tensor) -> None:
+        seen.add(batch.real_rows(x))
+        if not seen.amax.isfinite():
+            raise ArgumentError(
+                f"The calibration data gives {name} NaN or Inf; check it, and the model's dtype."
+            )
+
+    def note_input(name: str, x: torch.Tensor) -> None:
+        if x.numel():
+            note(name, inputs[name], x)
+
+    def note_cached(name: str, *pair: torch.Tensor) -> None:
+        for seen, x in zip(
+            cached.setdefault(name, (InputStatistics(), InputStatistics())), pair, strict=True
         ):
-            for index, self._batch in enumerate(batches):
-                try:
-                    model(
-                        *self._batch.args, **self._batch.kwargs | ({"use_cache": True} if attention else {})
-                    )
-                except (LowprecError, torch.OutOfMemoryError):
-                    raise
-                except Exception as error:
-                    raise ArgumentError(
-                        f"The model cannot run calibration batch {index}: {error!r}"
-                    ) from error
-        for name, amax in (self.inputs | self.kv).items():
-            if not amax.isfinite().all():
-                raise ArgumentError(
-                    f"The calibration data gives {name} NaN or Inf; check it, and the model's dtype."
-                )
+            note(name, seen, x)
 
-    def _note(self, seen: dict[str, torch.Tensor], name: str, *parts: torch.Tensor) -> None:
-        rows = [self._batch.real_rows(part) for part in parts]
-        if rows[0].numel():
-            amax = torch.stack([part.abs().amax() for part in rows]).float()
-            seen[name] = amax.maximum(seen.get(name, amax))
+    with watching(layers, note_input), _watching_cache(attention, note_cached):
+        for index, batch in enumerate(batches):
+            try:
+                model(*batch.args, **batch.kwargs | ({"use_cache": True} if attention else {}))
+            except (LowprecError, torch.OutOfMemoryError):
+                raise
+            except Exception as error:
+                raise ArgumentError(f"The model cannot run calibration batch {index}: {error!r}") from error
+    return dict(inputs), cached

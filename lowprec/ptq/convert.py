@@ -1,7 +1,7 @@
-"""Replacing a model's linear layers with ours."""
+"""Replacing a model's linear layers with quantized ones: `quantize_model`."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import reduce
 from typing import Any, TypeVar
 
@@ -11,32 +11,32 @@ from rich.progress import track
 
 from lowprec.backends.reference import fp8
 from lowprec.errors import ArgumentError, suggest
-from lowprec.formats import FN, Format
+from lowprec.formats import FN
 from lowprec.formats.nvfp4 import global_scale_for
-from lowprec.formats.recipes import Recipe, parse_recipe
 from lowprec.log import log
+from lowprec.nn import other_tools
+from lowprec.nn.joined import joined_groups
 from lowprec.nn.kv_scales import KVScales, attention_layers
 from lowprec.nn.linear import Linear
 from lowprec.nn.qat import QATLinear
-from lowprec.nn.selection import DEFAULT_SKIP, Survey, matrix, swap_layers
+from lowprec.nn.selection import DEFAULT_SKIP, LayerSelection, check_model, matrix, swap_layers
 from lowprec.ops.quantization import METHODS
 from lowprec.ptq import gptq
-from lowprec.ptq.calibration import Batch, Ranges, batches_of, evaluating
-from lowprec.ptq.sequential import Walk, block_of
-from lowprec.ptq.shared_scales import shared_global_scales
-from lowprec.ptq.weight_quantizer import quantize_weight
+from lowprec.ptq.calibration import Batch, InputStatistics, batches_of, evaluating, observe
+from lowprec.ptq.sequential import SequentialRunner, block_of
+from lowprec.ptq.weights import (
+    backend_instead_of_search,
+    check_weight,
+    quantize_group,
+    quantize_weight,
+    shared_global_scale,
+    weight_groups,
+)
 from lowprec.tensor import QuantizedTensor
 
 ModelT = TypeVar("ModelT", bound=torch.nn.Module)
-_METHODS = (*METHODS, "gptq")
 KV_CACHES = ("fp8",)
-
-
-def _check_weight(name: str, weight: torch.Tensor) -> None:
-    if weight.is_meta:
-        raise ArgumentError(f"The weight of {name} is on the meta device; load the model's weights first.")
-    if not weight.isfinite().all():
-        raise ArgumentError(f"The weight of {name} holds NaN or Inf; mend it, or name the layer in skip.")
+_METHODS = (*METHODS, "gptq")
 
 
 def check_method(method: str, is_calibrated: bool) -> None:
@@ -53,10 +53,24 @@ def check_kv_cache(kv_cache: str | None, is_calibrated: bool) -> None:
         raise ArgumentError("Static KV scales need calibration data; lowprec.fp8_cache works without them.")
 
 
-def _settled_scales(model: torch.nn.Module) -> dict[str, torch.Tensor]:
-    layers = ((name, layer) for name, layer in model.named_modules() if isinstance(layer, Linear))
-    scales = {name: layer.weight.global_scale for name, layer in layers}
-    return {name: scale for name, scale in scales.items() if scale is not None and scale.ndim == 0}
+def _earlier_global_scales(model: torch.nn.Module, names: Iterable[str]) -> dict[str, torch.Tensor]:
+    """For each of these layers, the global scale of those joined to it that an earlier call has quantized."""
+    weights = {name: layer.weight for name, layer in model.named_modules() if isinstance(layer, Linear)}
+    scales = {name: w.global_scale.min().cpu() for name, w in weights.items() if w.global_scale is not None}
+    found: dict[str, torch.Tensor] = {}
+    for group in joined_groups([*names, *scales]):
+        if earlier := [scales[name] for name in group if name in scales]:
+            found |= dict.fromkeys(group, torch.stack(earlier).min())
+    return found
+
+
+def _kv_scales(keys: InputStatistics, values: InputStatistics, name: str) -> KVScales:
+    if not (keys.gives_scale and values.gives_scale):
+        raise ArgumentError(
+            f"Calibration gave {name} only zeros or a single token, which is too little for static KV "
+            "scales; give it a few thousand tokens."
+        )
+    return KVScales(fp8.scale_for(keys.amax, FN), fp8.scale_for(values.amax, FN))
 
 
 def _progress(items: list[Any], description: str) -> Iterable[Any]:
@@ -64,83 +78,124 @@ def _progress(items: list[Any], description: str) -> Iterable[Any]:
 
 
 class _Conversion:
-    """One call of `quantize_model`. A group is the names of the layers that share one weight."""
+    """One call of `quantize_model`. It holds names, not layers, so that each float weight is freed."""
 
-    def __init__(
-        self,
-        model: torch.nn.Module,
-        recipe: Recipe,
-        method: str,
-        groups: list[list[str]],
-    ) -> None:
-        self.model, self.recipe, self.method, self.groups = model, recipe, method, groups
-        self.input_amax: dict[str, torch.Tensor] = {}
+    def __init__(self, model: torch.nn.Module, selection: LayerSelection, method: str) -> None:
+        self.model = model
+        self.recipes = selection.recipes
+        self.method = method
+        self.tied = {names[0]: names for names in selection.tied}
+        for name in self.tied:
+            check_weight(name, matrix(model.get_submodule(name)))
+        # A QATLinear has learned the nearest rounding, under the global scale that it was trained with.
+        trained = {
+            name: layer for name, layer in self._layers(self.tied).items() if isinstance(layer, QATLinear)
+        }
+        self.trained = frozenset(trained)
+        apart = frozenset(name for name, layer in trained.items() if not layer.joined)
+        self.groups = weight_groups(selection, apart)
+        scaled = [name for name, recipe in self.recipes.items() if recipe.weights.spec.has_global_scale]
+        self.earlier_scales = _earlier_global_scales(model, set(scaled) - apart)
+        self.inputs: dict[str, InputStatistics] = {}
         self.unsearched_on: set[str] = set()
-        weights = {names[0]: matrix(model.get_submodule(names[0])) for names in groups}
-        for name, weight in weights.items():
-            _check_weight(name, weight)
-        shares = recipe.weights is Format.NVFP4
-        # A QATLinear has learned to live with the nearest rounding, under its own global scale.
-        self.trained = {name for name in weights if isinstance(model.get_submodule(name), QATLinear)}
-        others = {name: weight for name, weight in weights.items() if name not in self.trained}
-        self.global_scales = shared_global_scales(others, _settled_scales(model)) if shares else {}
 
-    def _layers(self, groups: list[list[str]]) -> dict[str, torch.nn.Module]:
-        return {name: self.model.get_submodule(name) for names in groups for name in names}
+    def _layers(self, weights: Iterable[str]) -> dict[str, Any]:
+        return {name: self.model.get_submodule(name) for weight in weights for name in self.tied[weight]}
 
-    def calibrate(self, batches: list[Batch], attention: dict[str, Any]) -> None:
-        ranges = Ranges(self.model, self._layers(self.groups), attention, batches)
-        if unreached := [names[0] for names in self.groups if not ranges.inputs.keys() & set(names)]:
+    def calibrate(self, batches: list[Batch], attention: Mapping[str, torch.nn.Module]) -> None:
+        self.inputs, cached = observe(self.model, self._layers(self.tied), attention, batches)
+        if attention and not cached:
+            raise ArgumentError("kv_cache is set, but the model cached no key of the calibration data.")
+        kv_scales = {name: _kv_scales(keys, values, name) for name, (keys, values) in cached.items()}
+        for name, scales in kv_scales.items():
+            attention[name].kv_scales = scales
+        if unreached := [first for first, names in self.tied.items() if not self.inputs.keys() & names]:
             log.warning("No calibration batch reached %s, so it is quantized without.", ", ".join(unreached))
-        self.input_amax = ranges.inputs
-        for name, amax in ranges.kv.items():
-            scales = fp8.scale_for(amax, FN)
-            self.model.get_submodule(name).kv_scales = KVScales(scales[0], scales[1])
+        formats = {name: self.recipes[name].activations for name in self.inputs}
+        static = [name for name, format in formats.items() if format and format.spec.has_tensor_scale]
+        if starved := [name for name in static if not self.inputs[name].gives_scale]:
+            log.warning(
+                "Calibration gave %s only zeros or a single token, so its input scale stays dynamic.",
+                ", ".join(starved),
+            )
 
     def _static_scale(self, name: str, weight: QuantizedTensor) -> dict[str, torch.Tensor]:
-        amax = self.input_amax.get(name)
-        if amax is not None and self.recipe.activations is Format.NVFP4:
-            return {"input_global_scale": global_scale_for(amax)}
-        if amax is not None and self.recipe.activations is Format.FP8_TENSOR:
-            return {"input_scale": fp8.scale_for(amax, weight.data.dtype)}
-        return {}
+        seen = self.inputs.get(name)
+        activations = self.recipes[name].activations
+        if seen is None or not seen.gives_scale or not (activations and activations.spec.has_tensor_scale):
+            return {}
+        if activations.spec.has_global_scale:
+            return {"input_global_scale": global_scale_for(seen.amax)}
+        return {"input_scale": fp8.scale_for(seen.amax, weight.data.dtype)}
 
-    def replace(self, names: list[str], hessian: torch.Tensor | None = None) -> None:
-        old: dict[Any, str] = {self.model.get_submodule(name): name for name in names}
-        values, refines = matrix(next(iter(old))), hessian is not None and bool(hessian.trace() > 0)
-        searches = not (refines or self.method == "nearest" or names[0] in self.trained)
-        weight, backend = quantize_weight(
-            values, self.recipe.weights, self.global_scales.get(names[0]), searches
-        )
-        if backend:
-            self.unsearched_on.add(backend)
-        if refines and hessian is not None:
-            weight = gptq.refine(values, weight, hessian)
+    def _install(self, first_name: str, weight: QuantizedTensor) -> None:
+        old = self._layers([first_name])
         new = {
-            layer: Linear(weight, layer.bias, self.recipe.activations, **self._static_scale(name, weight))
-            for layer, name in old.items()
+            layer: Linear(
+                weight, layer.bias, self.recipes[name].activations, **self._static_scale(name, weight)
+            )
+            for name, layer in old.items()
         }
         for layer in new.values():
-            layer.qweight = new[next(iter(old))].qweight
-        swap_layers(self.model, names, new)
+            layer.qweight = new[old[first_name]].qweight
+        swap_layers(self.model, {name: new[layer] for name, layer in old.items()})
+        for name in self.trained.intersection(old):
+            old[name].joined = ()  # a cycle, which would keep the float weights until a garbage collection
+
+    def _weights(self, group: list[str]) -> dict[str, torch.Tensor]:
+        return {name: matrix(self.model.get_submodule(name)) for name in group}
+
+    def _rounding(self, name: str) -> str:
+        """The method for a weight that has no Hessian."""
+        if self.method == "nearest" or name in self.trained:
+            return "nearest"
+        weight = matrix(self.model.get_submodule(name))
+        if backend := backend_instead_of_search(weight, self.recipes[name].weights):
+            self.unsearched_on.add(backend)
+        return "search"
+
+    def replace(self, group: list[str]) -> None:
+        first = group[0]
+        format = self.recipes[first].weights
+        limit = self.earlier_scales.get(first)
+        for name, weight in quantize_group(self._weights(group), format, self._rounding(first), limit):
+            self._install(name, weight)
+
+    def _replace_by_gptq(self, name: str, scale: torch.Tensor | None, hessians: list[torch.Tensor]) -> None:
+        """`hessians` has one for each of the layers that share the weight, if calibration reached it."""
+        values = matrix(self.model.get_submodule(name))
+        format = self.recipes[name].weights
+        hessian = reduce(torch.add, hessians) if hessians else None
+        if hessian is not None and hessian.trace() > 0:
+            weight = gptq.refine(values, quantize_weight(values, format, "nearest", scale), hessian)
+        else:
+            weight = quantize_weight(values, format, self._rounding(name), scale)
+        self._install(name, weight)
 
     def replace_block_by_block(self, batches: list[Batch], description: str) -> None:
         """Each block sees the inputs that the quantized ones before it give."""
+        scales: dict[str, torch.Tensor | None] = {}
+        for group in self.groups:
+            scale = shared_global_scale(self._weights(group).values(), self.earlier_scales.get(group[0]))
+            scales |= dict.fromkeys(group, scale)
         blocks = defaultdict(list)
-        for names in self.groups:
-            blocks[block_of(self.model, names[0])].append(names)
-        walk = Walk(self.model, list(blocks), batches)
-        for block in _progress(walk.order, description):
-            hessians = walk.hessians(block, self._layers(blocks[block]))
-            for names in blocks[block]:
-                parts = [hessians.pop(name) for name in names if name in hessians]
-                self.replace(names, reduce(torch.add, parts) if parts else None)
-            walk.advance(block)
+        for name, layers in self.tied.items():
+            if self.inputs.keys() & layers:
+                blocks[block_of(self.model, name)].append(name)
+            else:
+                self._replace_by_gptq(name, scales[name], [])
+        runner = SequentialRunner(self.model, list(blocks), batches)
+        for block in _progress(runner.order, description):
+            hessians = runner.hessians(block, self._layers(blocks[block]), self.inputs)
+            for name in blocks[block]:
+                own = [hessians.pop(layer) for layer in self.tied[name] if layer in hessians]
+                self._replace_by_gptq(name, scales[name], own)
+            runner.advance(block)
 
 
 def quantize_model(
     model: ModelT,
-    recipe: str,
+    recipe: str | Mapping[str, str],
     skip: Iterable[str] = DEFAULT_SKIP,
     method: str = "search",
     calibration: Iterable[Any] | None = None,
@@ -148,31 +203,37 @@ def quantize_model(
 ) -> ModelT:
     """Replace the linear layers of `model` with `lowprec.nn.Linear`, in place, and return it.
 
-    `skip` holds names or glob patterns of layers, or of modules that contain them. Each layer that is
+    `skip` holds names, globs or `re:` patterns of layers to leave. `recipe` is one for all the others, or a
+    mapping from such patterns to recipes, of which a layer gets the first that matches. Each layer that is
     left as it was is logged with the reason. Layers are replaced one by one, so that memory is freed on
     the way; after a failure each is whole, quantized or not, and another call finishes the work.
 
     `calibration` holds batches to call the model with. It gives static input scales, and with
     `kv_cache="fp8"` static KV scales. `method="gptq"` needs it.
     """
-    formats, description = parse_recipe(recipe), f"Quantizing to {recipe}"
+    check_model(model)
     check_method(method, calibration is not None)
     check_kv_cache(kv_cache, calibration is not None)
-    survey = Survey(model, formats.weights, skip)
+    other_tools.check_not_offloaded(model)
+    other_tools.check_not_quantized_elsewhere(model)
+    selection = LayerSelection(model, recipe, skip)
     attention = attention_layers(model) if kv_cache else {}
     if kv_cache and not attention:
         raise ArgumentError(f"kv_cache needs a transformers decoder, not a {type(model).__name__}.")
-    conversion = _Conversion(model, formats, method, survey.groups)
+    conversion = _Conversion(model, selection, method)
+    description = (
+        f"Quantizing to {recipe if isinstance(recipe, str) else ', '.join(sorted({*recipe.values()}))}"
+    )
     with torch.no_grad() if calibration is None else evaluating(model):
-        if calibration is not None and (survey.groups or attention):
+        if calibration is not None and (selection.recipes or attention):
             batches = batches_of(calibration, model)
             conversion.calibrate(batches, attention)
-        if method == "gptq" and survey.groups:
+        if method == "gptq" and selection.recipes:
             conversion.replace_block_by_block(batches, description)
         else:
-            for names in _progress(survey.groups, description):
-                conversion.replace(names)
+            for group in _progress(conversion.groups, description):
+                conversion.replace(group)
     for backend in conversion.unsearched_on:
         log.warning("quantize_model used the registered backend %s, which does not search.", backend)
-    survey.report("quantize_model")
+    selection.report(model, "quantize_model")
     return model

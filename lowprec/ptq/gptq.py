@@ -1,18 +1,35 @@
 """Rounding a weight column by column, with each error made up for by the columns to come (GPTQ)."""
 
+from collections.abc import Callable
+
 import torch
 
 from lowprec.backends.reference import fp8, nvfp4
-from lowprec.formats import FN, FP8_MAX, NVFP4_BLOCK, Format
+from lowprec.formats import FN, FP8_MAX, NVFP4_BLOCK
 from lowprec.formats.layouts import LINEAR, pack_nibbles
+from lowprec.ptq.calibration import row_norms
 from lowprec.tensor import QuantizedTensor, nvfp4_tensor
 
 # A few thousand tokens give a noisy Hessian, so its diagonal grows by a share of itself and of its median.
 # The mean would let a few huge inputs drown the rest.
-_OWN_DAMPING, _COMMON_DAMPING = 0.2, 0.6
+_OWN_DAMPING = 0.2
+_COMMON_DAMPING = 0.6
 _LEAST_DAMPING = 1e-6
 # Errors reach the later columns this many columns at a time.
 _PANEL = 128
+# A row counts as if its norm were at most this many times the typical one. Otherwise a few huge rows would be
+# fitted at the cost of all the others.
+_MAX_RELATIVE_NORM = 8
+# Its square, summed over the rows, fits float32.
+_MAX_NORM = 1e14
+
+
+def hessian_of(rows: torch.Tensor, typical_norm: float) -> torch.Tensor:
+    """rows.T @ rows, with the huge rows scaled down."""
+    limit = min(_MAX_RELATIVE_NORM * typical_norm, _MAX_NORM)
+    rows = rows.float() * (limit / row_norms(rows)).clamp(max=1).float()[:, None]
+    with torch.autocast(rows.device.type, enabled=False):
+        return rows.t() @ rows
 
 
 def _column_order(hessian: torch.Tensor) -> torch.Tensor:
@@ -39,62 +56,88 @@ def _feedback(hessian: torch.Tensor) -> torch.Tensor:
 
 
 def _round_columns(
-    columns: torch.Tensor, scales: torch.Tensor, feedback: torch.Tensor, dtype: torch.dtype | None
+    columns: torch.Tensor,
+    scales: torch.Tensor,
+    feedback: torch.Tensor,
+    to_element: Callable[[torch.Tensor], torch.Tensor],
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """The codes' values and the weighted errors of [columns, ...]. A `dtype` of None is E2M1."""
-    columns, codes = columns.expand_as(scales).clone(), torch.empty_like(scales)
+    """The codes' values and the weighted errors of [columns, ...]."""
+    columns = columns.expand_as(scales).clone()
+    codes = torch.empty_like(scales)
     for index, (column, scale) in enumerate(zip(columns, scales, strict=True)):
-        ratio = column / scale
-        codes[index] = (
-            nvfp4.round_to_e2m1(ratio)
-            if dtype is None
-            else ratio.clamp(-FP8_MAX[dtype], FP8_MAX[dtype]).to(dtype)
-        )
+        codes[index] = to_element(column / scale)
         column.sub_(codes[index] * scale).div_(feedback[index, index])
         columns[index + 1 :].flatten(1).addr_(feedback[index, index + 1 :], column.flatten(), alpha=-1)
     return codes, columns
 
 
-def _round_block(
-    columns: torch.Tensor, global_scale: torch.Tensor, feedback: torch.Tensor
-) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """Tries every nearby scale to the end of the block, and keeps for each row the one that costs least."""
-    nearest = nvfp4.block_scale(columns.abs().amax(0), global_scale)
-    candidates = nvfp4.nearby_scales(nearest).view(torch.uint8).clamp(min=1)
-    scales = (fp8.decode_e4m3(candidates.view(FN)) / global_scale).expand(len(columns), -1, -1)
-    codes, errors = _round_columns(columns[:, None], scales, feedback, None)
-    best = errors.square().sum(0).argmin(0)
-    rows = torch.arange(len(best), device=best.device)
-    return codes[:, best, rows], errors[:, best, rows], candidates[best, rows]
+class _Fp8Rounding:
+    """Keeps the scales of the weight that it starts from."""
+
+    def __init__(self, start: QuantizedTensor) -> None:
+        self.start = start
+        self.scales = fp8.spread_scales(start).expand(start.shape).t()
+
+    def round(
+        self, columns: torch.Tensor, indices: torch.Tensor, feedback: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        dtype = self.start.data.dtype
+        top = FP8_MAX[dtype]
+        return _round_columns(columns, self.scales[indices], feedback, lambda x: x.clamp(-top, top).to(dtype))
+
+    def result(self, codes: torch.Tensor) -> QuantizedTensor:
+        start = self.start
+        data = codes.to(start.data.dtype)
+        return QuantizedTensor(data, start.scale, None, start.format, LINEAR, start.group_size, start.dtype)
+
+
+class _Nvfp4Rounding:
+    """Keeps the global scale. Of a block's nearby scales, each row takes the one that costs least."""
+
+    def __init__(self, start: QuantizedTensor) -> None:
+        assert start.global_scale is not None
+        self.start = start
+        self.global_scale = start.global_scale
+        self.block_scales = torch.empty_like(start.scale, dtype=torch.uint8)
+
+    def round(
+        self, columns: torch.Tensor, indices: torch.Tensor, feedback: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        nearest = nvfp4.block_scale(columns.abs().amax(0), self.global_scale)
+        candidates = nvfp4.nearby_scales(nearest).view(torch.uint8).clamp(min=1)
+        scales = (fp8.decode_e4m3(candidates.view(FN)) / self.global_scale).expand(len(columns), -1, -1)
+        codes, errors = _round_columns(columns[:, None], scales, feedback, nvfp4.round_to_e2m1)
+        best = errors.square().sum(0).argmin(0)
+        rows = torch.arange(len(best), device=best.device)
+        self.block_scales[:, indices[:1] // NVFP4_BLOCK] = candidates[best, rows][:, None]
+        return codes[:, best, rows], errors[:, best, rows]
+
+    def result(self, codes: torch.Tensor) -> QuantizedTensor:
+        data = pack_nibbles(nvfp4.encode_e2m1(codes))
+        return nvfp4_tensor(
+            data, self.block_scales, self.global_scale, LINEAR, self.start.shape, self.start.dtype
+        )
+
+
+_ROUNDING_BY_FAMILY: dict[str, type[_Fp8Rounding | _Nvfp4Rounding]] = {
+    "fp8": _Fp8Rounding,
+    "nvfp4": _Nvfp4Rounding,
+}
 
 
 def refine(weight: torch.Tensor, start: QuantizedTensor, hessian: torch.Tensor) -> QuantizedTensor:
-    """`weight` in the format of `start`, whose FP8 scales or global scale it keeps. `hessian` is x.T @ x."""
-    order, is_nvfp4 = _column_order(hessian), start.format is Format.NVFP4
-    feedback, columns = _feedback(hessian[order[:, None], order]), weight.detach().t()[order].float()
-    block_scales = torch.empty_like(start.scale, dtype=torch.uint8)
-    spread = None if is_nvfp4 else fp8.spread_scales(start).expand(weight.shape).t()
+    """`weight` in the format of `start`, which is its nearest rounding. `hessian` is from `hessian_of`."""
+    rounding = _ROUNDING_BY_FAMILY[start.format.spec.family](start)
+    order = _column_order(hessian)
+    feedback = _feedback(hessian[order[:, None], order])
+    columns = weight.detach().t()[order].float()
     for first in range(0, len(columns), _PANEL):
         end = min(first + _PANEL, len(columns))
         errors = torch.empty_like(columns[first:end])
         for at in range(first, end, NVFP4_BLOCK):
             block = slice(at, min(at + NVFP4_BLOCK, end))
-            if spread is None:
-                assert start.global_scale is not None
-                codes, error, scale = _round_block(columns[block], start.global_scale, feedback[block, block])
-                block_scales[:, order[at : at + 1] // NVFP4_BLOCK] = scale[:, None]
-            else:
-                scales = spread[order[block]]
-                codes, error = _round_columns(
-                    columns[block], scales, feedback[block, block], start.data.dtype
-                )
-            columns[block], errors[at - first : block.stop - first] = codes, error
+            columns[block], error = rounding.round(columns[block], order[block], feedback[block, block])
+            errors[at - first : block.stop - first] = error
             columns[block.stop : end].addmm_(feedback[block, block.stop : end].t(), error, alpha=-1)
         columns[end:].addmm_(feedback[first:end, end:].t(), errors, alpha=-1)
-    codes = columns[order.argsort()].t().contiguous()
-    if is_nvfp4:
-        data = pack_nibbles(nvfp4.encode_e2m1(codes))
-        return nvfp4_tensor(data, block_scales, start.global_scale, LINEAR, weight.shape, weight.dtype)
-    return QuantizedTensor(
-        codes.to(start.data.dtype), start.scale, None, start.format, LINEAR, start.group_size, weight.dtype
-    )
+    return rounding.result(columns[order.argsort()].t().contiguous())

@@ -1,20 +1,21 @@
 """Going through a model one block of layers at a time, with only that block's inputs in memory.
 
 The model's own forward makes each block's arguments. The blocks before it answer from memory, and the pass
-ends once it has run.
+ends once it has run. Where that would change what the block gets, they run again.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils import _pytree as pytree
 
-from lowprec.ptq.calibration import Batch, watching
+from lowprec.ptq import gptq
+from lowprec.ptq.calibration import Batch, InputStatistics, watching
 
 
 class _EndOfPass(BaseException):
@@ -54,93 +55,122 @@ def _answering(model: torch.nn.Module, answers: Mapping[str, Any]) -> Iterator[N
             vars(block).update({"forward": forward} if forward else {})
 
 
-class Walk:
+class _Call(NamedTuple):
+    block: str
+    takes_last_output: bool
+    output: Any
+
+
+class SequentialRunner:
     """`order` names the blocks as they run. Call `hessians` and then `advance` for each."""
 
     def __init__(self, model: torch.nn.Module, blocks: list[str], batches: list[Batch]) -> None:
-        self.model, self.batches = model, batches
+        self.model = model
+        self.batches = batches
         self._outputs: dict[str, list[Any]] = {}
-        calls, result = self._trace(blocks)
-        counts = Counter(name for name, _, _ in calls)
+        calls = self._trace(blocks)
+        counts = Counter(call.block for call in calls)
         self.order = [*counts, *(name for name in blocks if name not in counts)]
         self._runs_once = {name for name, count in counts.items() if count == 1}
-        once = [call for call in calls if call[0] in self._runs_once]
+        once = [call for call in calls if call.block in self._runs_once]
         # For each block, the one before it, if that one's output is what it takes.
-        self._follows = {name: before[0] for before, (name, is_link, _) in pairwise(once) if is_link}
-        self._remembers = self._gives_same_result({name: output for name, _, output in once}, result)
+        self._follows = {
+            call.block: before.block for before, call in pairwise(once) if call.takes_last_output
+        }
+        self._runs_from_memory = self._blocks_that_run_from_memory(calls)
 
-    def _trace(self, blocks: list[str]) -> tuple[list[tuple[str, bool, Any]], Any]:
-        """Each call of a block on the first batch: whether it got the last one's output, and its own."""
-        calls: list[tuple[str, bool, Any]] = []
+    def _trace(self, blocks: list[str]) -> list[_Call]:
+        """Each call of a block on the first batch."""
+        calls: list[_Call] = []
         last: list[torch.Tensor] = []
 
         def note(name: str, module: Any, args: Any, kwargs: Any, output: Any) -> None:
-            taken, given = _tensors((args, kwargs))[:1], _tensors(output)[:1]
+            taken = _tensors((args, kwargs))[:1]
+            given = _tensors(output)[:1]
             is_link = (
                 bool(last and taken and given) and taken[0] is last[0] and given[0].shape == last[0].shape
             )
-            calls.append((name, is_link, _copied(output)))
+            calls.append(_Call(name, is_link, _copied(output)))
             last[:] = given
 
         with ExitStack() as hooks:
             for name in blocks:
                 block = self.model.get_submodule(name)
                 hooks.enter_context(block.register_forward_hook(partial(note, name), with_kwargs=True))
-            return calls, self._run(0)
+            self._run(0)
+        return calls
 
     def _chain_to(self, block: str | None) -> Iterator[str]:
         while block is not None:
             yield block
             block = self._follows.get(block)
 
-    def _gives_same_result(self, outputs: dict[str, Any], result: Any) -> bool:
-        """Whether a chain's blocks can answer for one another, which a skip connection forbids."""
+    def _blocks_that_run_from_memory(self, calls: list[_Call]) -> set[str]:
+        """Those that give the same output when the blocks before them answer from memory.
+
+        The others need more of an earlier block than the last output: a skip connection, or shared keys.
+        """
+        outputs = defaultdict(list)
+        for call in calls:
+            outputs[call.block].append(call.output)
         answers: dict[str, Any] = {}
-        for last in self._follows.keys() - self._follows.values():
-            answers |= dict.fromkeys(self._chain_to(self._follows[last]), outputs[self._follows[last]])
-        with suppress(Exception), _answering(self.model, answers):
-            pairs = zip(_tensors(self._run(0)), _tensors(result), strict=True)
-            return all(ours.equal(theirs) for ours, theirs in pairs)
-        return False
+        answers_before = {}
+        for block, (output, *again) in outputs.items():
+            answers_before[block] = answers
+            if not again:
+                answers = answers | dict.fromkeys(self._chain_to(block), output)
+        # Backwards and after another batch, so that state which a block has left on a module is stale.
+        self._run(-1)
+        found = set()
+        for block in reversed(outputs):
+            with suppress(Exception):
+                ours = _tensors(self._pass(block, 0, answers_before[block]))
+                pairs = zip(ours, _tensors(outputs[block]), strict=True)
+                if ours and all(one.equal(other) for one, other in pairs):
+                    found.add(block)
+        return found
 
-    def _run(self, index: int) -> Any:
+    def _run(self, index: int) -> None:
         args, kwargs, _ = _copied(self.batches[index])
-        return self.model(*args, **kwargs)
+        self.model(*args, **kwargs)
 
-    def _passes(self, block: str, begin: Callable[[Batch], None] = lambda batch: None) -> list[Any]:
-        """The block's output for each batch, or None where it did not run."""
-        outputs: list[Any] = [None] * len(self.batches)
+    def _pass(self, block: str, index: int, answers: Mapping[str, Any]) -> list[Any]:
+        """Run a batch for as long as it can reach the block. The result has the block's outputs."""
+        outputs = []
 
         def end(module: Any, args: Any, output: Any) -> None:
+            outputs.append(_copied(output))
             if block in self._runs_once:
-                outputs[index] = output
                 raise _EndOfPass
 
-        with self.model.get_submodule(block).register_forward_hook(end):
-            for index, batch in enumerate(self.batches):
-                begin(batch)
-                answers = {
-                    name: known[index] for name, known in self._outputs.items() if known[index] is not None
-                }
-                with suppress(_EndOfPass), _answering(self.model, answers):
-                    self._run(index)
+        hook = self.model.get_submodule(block).register_forward_hook(end)
+        with hook, suppress(_EndOfPass), _answering(self.model, answers):
+            self._run(index)
         return outputs
 
-    def hessians(self, block: str, layers: Mapping[str, torch.nn.Module]) -> dict[str, torch.Tensor]:
-        """x.T @ x over each layer's inputs. A layer that got none is left out."""
+    def _answers(self, block: str, index: int) -> dict[str, Any]:
+        if block not in self._runs_from_memory:
+            return {}
+        return {name: known[index][0] for name, known in self._outputs.items() if known[index]}
+
+    def hessians(
+        self, block: str, layers: Mapping[str, torch.nn.Module], inputs: Mapping[str, InputStatistics]
+    ) -> dict[str, torch.Tensor]:
+        """The Hessian of each layer, over all the batches. A layer that calibration missed is left out."""
         sums: dict[str, Any] = defaultdict(int)
-        current: list[Batch] = []
 
         def add(name: str, x: torch.Tensor) -> None:
-            x = current[-1].real_rows(x).float()
-            with torch.autocast(x.device.type, enabled=False):
-                sums[name] += x.t() @ x
+            if name in inputs:
+                sums[name] += gptq.hessian_of(batch.real_rows(x), inputs[name].typical_norm)
 
         with watching(layers, add):
-            self._passes(block, current.append)
+            for index, batch in enumerate(self.batches):  # noqa: B007
+                self._pass(block, index, self._answers(block, index))
         return dict(sums)
 
     def advance(self, block: str) -> None:
         """Remember what the block gives now, in place of what led up to it."""
-        if self._remembers and block in self._runs_once and block != self.order[-1]:
-            self._outputs |= dict.fromkeys(self._chain_to(block), self._passes(block))
+        later = self.order[self.order.index(block) + 1 :]
+        if block in self._runs_once and self._runs_from_memory.intersection(later):
+            outputs = [self._pass(block, at, self._answers(block, at)) for at in range(len(self.batches))]
+            self._outputs |= dict.fromkeys(self._chain_to(block), outputs)

@@ -33,7 +33,7 @@ def test_loading_gives_back_the_same_bytes(tmp_path, recipe, calibration):
     assert_round_trip(quantized(recipe, lambda: tied_qwen().to(DEVICE), calibration=calibration), tmp_path)
 
 
-@pytest.mark.parametrize(("build", "skip"), [(tiny_gpt2, ()), (neox, ()), (neox, ("embed_out", "lm_head"))])
+@pytest.mark.parametrize(("build", "skip"), [(tiny_gpt2, ()), (neox, ()), (neox, "re:embed_out|lm_head")])
 def test_other_architectures_round_trip(tmp_path, build, skip):
     assert_round_trip(quantized("fp8_w8a8", build, skip=skip), tmp_path / "new" / "folder")
 

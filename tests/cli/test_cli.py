@@ -82,15 +82,22 @@ def test_compare_cuts_its_own_text_to_a_short_context(run, tmp_path):
     assert all(word in printed for word in ("200 tokens", "perplexity", "fp8_w8a16: 'The town"))
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_text_reads_the_same_however_it_was_saved(tmp_path, encoding, newline):
     (tmp_path / "text").write_bytes((TEXT + "\n").replace("\n", newline).encode(encoding))
-    assert read_text(tmp_path / "text") == TEXT
+    assert read_text(tmp_path / "text", 100) == TEXT
 
 
 @pytest.mark.parametrize(
-    ("content", "cause"), [(b"", "empty"), (b"caf\xe9", "not UTF-8"), (b"a\0b\0", "NUL"), (b"a", "1 tokens")]
+    ("content", "cause"),
+    [
+        (b"", "empty"),
+        (b"caf\xe9", "not UTF-8"),
+        (b"a\0b\0", "not UTF-8"),
+        ("ab".encode("utf-16"), "not UTF-8"),
+        (b"a", "1 tokens"),
+    ],
 )
 def test_bad_text_is_one_line(fail, folder, tmp_path, content, cause):
     (tmp_path / "text").write_bytes(content)

@@ -16,6 +16,18 @@ def tiny_gpt2():
     return transformers.GPT2LMHeadModel(config).eval()
 
 
+def key_sharing_gemma4():
+    """Its last two blocks take the keys and values of the first two, from a dictionary that they pass on."""
+    transformers = pytest.importorskip("transformers")
+    sizes = {"vocab_size": 256, "hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 4}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16, "global_head_dim": 32}
+    layers = {"layer_types": ["sliding_attention", "full_attention"] * 2, "num_kv_shared_layers": 2}
+    inputs = {"vocab_size_per_layer_input": 256, "hidden_size_per_layer_input": 16}
+    return transformers.Gemma4ForCausalLM(
+        transformers.Gemma4TextConfig(**sizes, **heads, **layers, **inputs)
+    ).eval()
+
+
 def save_with_tokenizer(model, folder):
     """With a tokenizer that has one token for each byte."""
     import tokenizers

@@ -1,13 +1,16 @@
 """The FP8 cache in transformers."""
 
 import copy
+import pickle
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
 import lowprec
 from tests.helpers.support import DEVICE, assert_rows_close
-from tests.helpers.tiny_models import tiny_gpt2, tiny_llama
+from tests.helpers.tiny_models import key_sharing_gemma4, tiny_gpt2, tiny_llama
 
 transformers = pytest.importorskip("transformers")
 pytestmark = [
@@ -130,6 +133,16 @@ def test_beam_search_scores_what_it_returns():
     )
 
 
+def test_keys_that_blocks_hand_on_give_the_result_of_rounding_them_to_fp8():
+    class Rounding(transformers.DynamicCache):
+        def update(self, keys, values, layer, *_, **__):
+            return super().update(*(x.to(torch.float8_e4m3fn).float() for x in (keys, values)), layer)
+
+    model, text = key_sharing_gemma4(), tokens(1, 10).cpu()
+    expected = model(text, past_key_values=Rounding()).logits
+    assert_rows_close(model(text, past_key_values=lowprec.fp8_cache(model)).logits, expected, 1e-2)
+
+
 def test_layers_that_share_keys_store_them_once():
     model, text = key_sharing_gemma().to(DEVICE), tokens(1, 10)
     cache = lowprec.fp8_cache(model)
@@ -150,13 +163,63 @@ def test_calibrated_scales_are_the_ones_used(arch):
         ).norm() > expected.norm() / 4
 
 
-def test_other_caches_run_as_before():
+@pytest.mark.parametrize("attention", ["eager", "sdpa"])
+def test_calls_without_the_cache_run_as_before(attention):
     model, prompt = attentive(), tokens(2, 9)
+    model.set_attn_implementation(attention)
     mask = torch.ones_like(prompt)
     mask[0, :4] = 0
     before = model(prompt, attention_mask=mask).logits
-    lowprec.fp8_cache(model)
-    assert model(prompt, attention_mask=mask).logits.equal(before)
+    generate(model, prompt, mask)
+    with pytest.raises(lowprec.LowprecError):
+        model(prompt, is_causal=False, past_key_values=lowprec.fp8_cache(model))
+    assert model.config._attn_implementation == attention
+    for each in (
+        model,
+        pickle.loads(pickle.dumps(model)),
+        torch.compile(model, backend="eager", fullgraph=True),
+    ):
+        assert each(prompt, attention_mask=mask).logits.equal(before)
+    if attention == "eager":
+        assert len(model(prompt, output_attentions=True).attentions) == 1
+
+
+def test_a_call_after_an_interrupted_one_has_the_models_own_attention():
+    model, prompt = attentive(), tokens(1, 4)
+    model.set_attn_implementation("eager")
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    with model.model.norm.register_forward_hook(interrupt), pytest.raises(KeyboardInterrupt):
+        model(prompt, past_key_values=lowprec.fp8_cache(model))
+    assert len(model(prompt, output_attentions=True).attentions) == 1
+
+
+def test_another_threads_call_stays_causal_when_the_call_with_the_cache_ends_in_its_middle():
+    model, prompt = attentive(), tokens(1, 9)
+    model.set_attn_implementation("eager")
+    expected, has_mask, has_ended, calls = model(prompt).logits, threading.Event(), threading.Event(), []
+
+    def meet(*_):
+        if threading.current_thread() is main:
+            calls.append(pool.submit(model, prompt))
+            assert has_mask.wait(60)
+        else:
+            has_mask.set()
+            assert has_ended.wait(60)
+
+    main = threading.current_thread()
+    with ThreadPoolExecutor(1) as pool, model.model.layers[0].register_forward_pre_hook(meet):
+        model(prompt, past_key_values=lowprec.fp8_cache(model))
+        has_ended.set()
+    torch.testing.assert_close(calls[0].result().logits, expected)
+
+
+def test_the_decoder_alone_takes_the_cache():
+    model, text = attentive(), tokens(1, 8)
+    hidden = model.model(text, past_key_values=lowprec.fp8_cache(model)).last_hidden_state
+    assert model.lm_head(hidden).equal(model(text, past_key_values=lowprec.fp8_cache(model)).logits)
 
 
 def test_what_the_cache_cannot_do_raises():

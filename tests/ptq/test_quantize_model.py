@@ -1,11 +1,14 @@
 import copy
+import re
 import weakref
+from functools import partial
 
 import pytest
 import torch
 from torch import nn
 
 import lowprec
+from lowprec.nn import Linear, prepare_qat
 from tests.helpers.support import DEVICE, FP32, NAN, assert_rows_close, every_recipe, gaussian
 from tests.helpers.tiny_models import tiny_gpt2, tiny_llama
 from tests.ptq.support import Watcher, quantized_names, stack
@@ -74,6 +77,8 @@ def test_each_skipped_layer_is_reported_with_its_reason(caplog):
         (["10"], ["1.0"]),
         (["*.0"], ["1.10", "10.10"]),
         (["1.0"], ["1.10", "10.0", "10.10"]),
+        ([r"re:1\."], ["10.0", "10.10"]),
+        ([r"re:(?!.*\.10)"], ["1.10", "10.10"]),
     ],
 )
 def test_skip_matches_whole_parts_of_a_name(skip, left):
@@ -83,9 +88,56 @@ def test_skip_matches_whole_parts_of_a_name(skip, left):
     assert quantized_names(lowprec.quantize_model(model, "fp8_w8a8", skip=skip)) == left
 
 
-def test_a_pattern_that_matches_nothing_is_reported(caplog):
-    lowprec.quantize_model(stack(), "fp8_w8a8", skip=["lm_haed"])
-    assert "'lm_haed' in skip matches no linear layer" in caplog.text
+@pytest.mark.parametrize("convert", [partial(lowprec.quantize_model, recipe="fp8_w8a8"), prepare_qat])
+@pytest.mark.parametrize(
+    "pattern", ["donw_proj", "re:down_proj", "re:.*mlp$", "down_proj.weight", "re:(", ""]
+)
+def test_a_pattern_that_matches_nothing_is_refused_before_anything_changes(convert, pattern):
+    model = tiny_llama()
+    before = list(model.modules())
+    with pytest.raises(ValueError, match=re.escape(f"{pattern!r} in skip")):
+        convert(model, skip=["lm_head", pattern])
+    assert list(model.modules()) == before
+
+
+def test_skip_may_name_a_missing_head_or_what_is_never_quantized():
+    model = lowprec.quantize_model(tiny_llama().model, "fp8_w8a8", skip=["lm_head", "embed_tokens", "*norm"])
+    assert len(quantized_names(model)) == 7
+
+
+def test_a_head_that_skip_leaves_out_is_quantized_and_logged(caplog):
+    model = lowprec.quantize_model(tiny_llama(), "fp8_w8a8", skip="down_proj")
+    assert isinstance(model.lm_head, Linear) and "replaced the output head, lm_head" in caplog.text
+
+
+def test_a_layer_gets_the_first_recipe_that_matches_unless_skip_names_it():
+    recipes = {"re:.*down_proj": "fp8_w8a8", "mlp": "nvfp4_w4a16", "[qk]_proj": "fp8_w8a16"}
+    model = lowprec.quantize_model(tiny_llama(), recipes, skip="k_proj")
+    layers = {name.rpartition(".")[2]: model.get_submodule(name) for name in quantized_names(model)}
+    assert {name: (layer.weight.format, layer.activations) for name, layer in layers.items()} == {
+        "q_proj": ("fp8_token", None),
+        "gate_proj": ("nvfp4", None),
+        "up_proj": ("nvfp4", None),
+        "down_proj": ("fp8_token", "fp8_token"),
+    }
+
+
+@pytest.mark.parametrize(
+    ("recipes", "message"),
+    [
+        ({}, "is empty"),
+        ({"7": "fp8_w8a8"}, "'7' in recipe matches no layer"),
+        ({"0": "fp8"}, "Unknown recipe 'fp8'"),
+        ({0: "fp8_w8a8"}, "names or patterns, not 0"),
+        ({"0": "fp8_w8a8", "*": "nvfp4_w4a16"}, "0 and 1 share a weight"),
+    ],
+)
+def test_a_bad_mapping_is_refused_before_anything_changes(recipes, message):
+    model = stack()
+    model[1].weight = model[0].weight
+    with pytest.raises(ValueError, match=message):
+        lowprec.quantize_model(model, recipes)
+    assert not quantized_names(model)
 
 
 def test_a_head_tied_to_the_embedding_stays_tied(caplog):
@@ -143,6 +195,23 @@ def test_layers_that_a_float16_model_keeps_in_float32_are_left(caplog):
     )
     assert "DenseReluDense.wo: the model keeps it in float32" in caplog.text
     assert len(quantized_names(model)) == 5
+
+
+@pytest.mark.parametrize("dtype", [FP32, torch.bfloat16])
+@pytest.mark.parametrize("pattern", ["mlp.down_proj", "down_proj.weight"])
+def test_a_layer_that_must_be_float32_in_any_model_is_left(dtype, pattern):
+    model = tiny_llama().to(dtype)
+    model._keep_in_fp32_modules_strict = {pattern}
+    lowprec.quantize_model(model, "fp8_w8a16")
+    assert len(quantized_names(model)) == 6 and not isinstance(model.model.layers[0].mlp.down_proj, Linear)
+
+
+def test_a_layer_that_the_loader_has_widened_by_part_of_its_name_is_left():
+    model = tiny_llama().bfloat16()
+    model._keep_in_fp32_modules = {"down"}
+    assert len(quantized_names(lowprec.quantize_model(copy.deepcopy(model), "fp8_w8a16"))) == 7
+    model.model.layers[0].mlp.down_proj.float()
+    assert len(quantized_names(lowprec.quantize_model(model, "fp8_w8a16"))) == 6
 
 
 def test_a_nan_weight_is_named_before_anything_changes():

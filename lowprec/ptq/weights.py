@@ -1,0 +1,92 @@
+"""Quantizing a model's weights, apart from the model.
+
+A loader that sees one weight at a time gets the bytes of `quantize_model` in three steps: a `LayerSelection`
+of the empty model, its `weight_groups`, and `quantize_group` as soon as it holds the weights of one.
+"""
+
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+
+from lowprec import ops
+from lowprec.dispatch import is_built_in
+from lowprec.envconfig.settings import AUTO, forced_backend
+from lowprec.envconfig.state import override, settings
+from lowprec.errors import ArgumentError
+from lowprec.formats import Format
+from lowprec.formats.nvfp4 import global_scale_for
+from lowprec.nn.joined import joined_groups, merge_overlapping
+from lowprec.nn.selection import LayerSelection
+from lowprec.tensor import QuantizedTensor
+
+
+def weight_groups(selection: LayerSelection, apart: frozenset[str] = frozenset()) -> list[list[str]]:
+    """The weights to quantize together, because they share a global scale. Most groups hold one.
+
+    A tied weight goes by the first of its names. The layers in `apart` keep a scale of their own.
+    """
+    first_name = {name: names[0] for names in selection.tied for name in names}
+    order = {name: index for index, name in enumerate(first_name)}
+    scaled = [name for name, recipe in selection.recipes.items() if recipe.weights.spec.has_global_scale]
+    joined = joined_groups(name for name in scaled if name not in apart)
+    groups = [*([names[0]] for names in selection.tied), *([first_name[n] for n in each] for each in joined)]
+    return [sorted(group, key=order.__getitem__) for group in merge_overlapping(groups)]
+
+
+def check_weight(name: str, weight: torch.Tensor) -> None:
+    if weight.is_meta:
+        raise ArgumentError(f"The weight of {name} is on the meta device; load the model's weights first.")
+    if not weight.isfinite().all():
+        raise ArgumentError(f"The weight of {name} holds NaN or Inf; fix it, or name the layer in skip.")
+
+
+def _without_vendors(format: Format, searches: bool) -> AbstractContextManager[Any]:
+    """A weight outlives the flags: AITER's 240 is lost on other chips, and only our quantizers search."""
+    forced = forced_backend(settings(), "quantize", format)
+    exempt = forced == "aiter" or (searches and forced not in (None, "triton", "reference"))
+    if not (exempt or settings().vllm_rocm_use_aiter):
+        return nullcontext()
+    return override(vllm_rocm_use_aiter=False, **({"lowprec_backend": AUTO} if exempt else {}))
+
+
+def backend_instead_of_search(weight: torch.Tensor, format: Format) -> str | None:
+    """The backend that the program has registered for this weight, if any. Those are not asked to search."""
+    if not format.spec.can_search:
+        return None
+    chosen = ops.explain(ops.quantize, weight, format).backend
+    return None if is_built_in(chosen) else chosen
+
+
+def shared_global_scale(weights: Collection[torch.Tensor], limit: torch.Tensor | None) -> torch.Tensor | None:
+    """A group's scale, or None for a weight that is alone. `limit` is that of its layers quantized before."""
+    if len(weights) == 1 and limit is None:
+        return None
+    scale = global_scale_for(torch.stack([weight.detach().abs().amax().float().cpu() for weight in weights]))
+    return scale if limit is None else scale.minimum(limit)
+
+
+def quantize_weight(
+    weight: torch.Tensor, format: Format, method: str, global_scale: torch.Tensor | None
+) -> QuantizedTensor:
+    searches = method != "nearest" and format.spec.can_search
+    searches = searches and backend_instead_of_search(weight, format) is None
+    with _without_vendors(format, searches):
+        return ops.quantize(
+            weight, format, global_scale=global_scale, method="search" if searches else "nearest"
+        )
+
+
+def quantize_group(
+    weights: Mapping[str, torch.Tensor],
+    format: Format,
+    method: str = "search",
+    limit: torch.Tensor | None = None,
+) -> Iterator[tuple[str, QuantizedTensor]]:
+    """Quantize one of `weight_groups`, each weight as [out, in]. `limit` is as for `shared_global_scale`."""
+    for name, weight in weights.items():
+        check_weight(name, weight)
+    global_scale = shared_global_scale(weights.values(), limit)
+    for name, weight in weights.items():
+        yield name, quantize_weight(weight, format, method, global_scale)
