@@ -5,19 +5,28 @@ import importlib
 import json
 import math
 import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any, NamedTuple
 
 import torch
 
+from lowprec.checkpoints import limits
 from lowprec.errors import ArgumentError, UnsupportedError
 
 CONFIG = "config.json"
-_SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
-_BYTES = {"64": 8, "32": 4, "16": 2}
+GENERATION_CONFIG = "generation_config.json"
+MODELOPT_CONFIG = "hf_quant_config.json"
+WEIGHTS = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+# A key of a safetensors file's metadata: the tensors that `save` carried over though the model has no use
+# for them, one on each line.
+CARRIED = "lowprec.carried"
 
 
-def needed(module: str) -> Any:
+def require(module: str) -> Any:
     try:
         return importlib.import_module(module)
     except ImportError:
@@ -42,15 +51,15 @@ def folder_of(source: str | os.PathLike[str]) -> Path:
     if folder := local_folder(source):
         return folder
     source = os.fspath(source)
-    folder = _download(source, ["*config.json", _INDEX, _SINGLE])
-    if (folder / _SINGLE).is_file() or not (folder / _INDEX).is_file():
+    folder = _download(source, ["*config.json", INDEX, WEIGHTS])
+    if (folder / WEIGHTS).is_file() or not (folder / INDEX).is_file():
         return folder
-    shards = {str(name) for name in _places(folder / _INDEX).values()}
+    shards = {str(name) for name in _places(folder / INDEX).values()}
     return _download(source, sorted(glob.escape(name) for name in shards if name.endswith(".safetensors")))
 
 
 def _download(source: str, patterns: list[str]) -> Path:
-    hub = needed("huggingface_hub")
+    hub = require("huggingface_hub")
     try:
         return Path(hub.snapshot_download(source, allow_patterns=patterns))
     except Exception as error:
@@ -58,11 +67,36 @@ def _download(source: str, patterns: list[str]) -> Path:
         raise ArgumentError(f"{source} is not a folder, and the hub did not give it: {cause}") from error
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def _version(file: Path) -> tuple[int, int, int] | None:
     try:
-        content = json.loads(path.read_bytes())
+        status = file.stat()
+    except OSError:
+        return None
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+@contextmanager
+def unchanged(folder: Path) -> Iterator[None]:
+    """Raise if the checkpoint is replaced during the block, which may then have read parts of two."""
+    versions = {file: _version(file) for file in (folder / CONFIG, *folder.glob("*.safetensors"))}
+    try:
+        yield
+    finally:
+        if any(_version(file) != version for file, version in versions.items()):
+            raise ArgumentError(f"{folder} was replaced while it was being read; read it again.")
+
+
+def read_json(path: Path, most_bytes: int = limits.CONFIG_BYTES) -> dict[str, Any]:
+    try:
+        # A pipe or a device has no size, and may have no end.
+        size = path.stat().st_size
+        text = path.read_bytes() if size <= most_bytes and path.is_file() else b""
     except OSError as error:
         raise ArgumentError(f"Cannot read {path}: {error.strerror}.") from None
+    if size > most_bytes:
+        raise ArgumentError(f"{path} has {size:,} bytes, and the limit is {most_bytes // 2**20} MiB.")
+    try:
+        content = json.loads(text)
     except (ValueError, RecursionError) as error:
         raise ArgumentError(f"{path} is not valid JSON: {error}.") from None
     if not isinstance(content, dict):
@@ -70,10 +104,21 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
+def read_config(folder: Path) -> dict[str, Any]:
+    config = read_json(folder / CONFIG)
+    limits.check_counts(config, folder / CONFIG)
+    return config
+
+
 class Entry(NamedTuple):
     file: Path
     dtype: str  # as safetensors spells it
     shape: tuple[int, ...]
+    is_carried: bool
+
+    @property
+    def is_quantized(self) -> bool:
+        return self.dtype.startswith(("F8", "F4", "U8"))
 
     @property
     def values(self) -> int:
@@ -81,22 +126,37 @@ class Entry(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        return self.values * _BYTES.get(self.dtype[-2:], 1)
+        bits = re.search(r"\d+", self.dtype)
+        return self.values * (int(bits[0]) if bits else 8) // 8
 
 
 def _opened(file: Path) -> Any:
-    safetensors = needed("safetensors")
+    safetensors = require("safetensors")
+    try:
+        file.open("rb").close()  # safetensors reports any file that it cannot open as missing
+    except OSError as error:
+        raise ArgumentError(f"Cannot read {file}: {error.strerror}.") from None
     try:
         return safetensors.safe_open(file, "pt")
     except (safetensors.SafetensorError, OSError) as error:
         raise ArgumentError(f"{file} is truncated or damaged ({error}); get it again.") from None
 
 
+def _check_count(file: Path, tensors: int) -> None:
+    if tensors > limits.TENSORS:
+        raise ArgumentError(f"{file} brings the tensors to {tensors:,}, and the limit is {limits.TENSORS:,}.")
+
+
 def _entries(file: Path) -> dict[str, Entry]:
     with _opened(file) as opened:
         names = opened.keys()
+        _check_count(file, len(names))
+        carried = set((opened.metadata() or {}).get(CARRIED, "").splitlines())
         slices = {name: opened.get_slice(name) for name in names}
-        return {name: Entry(file, part.get_dtype(), tuple(part.get_shape())) for name, part in slices.items()}
+        return {
+            name: Entry(file, part.get_dtype(), tuple(part.get_shape()), name in carried)
+            for name, part in slices.items()
+        }
 
 
 def _shard(index: Path, tensor: str, name: object) -> Path:
@@ -114,22 +174,37 @@ def _shard(index: Path, tensor: str, name: object) -> Path:
 
 
 def _places(index: Path) -> dict[str, Any]:
-    places = read_json(index).get("weight_map")
+    places = read_json(index, limits.INDEX_BYTES).get("weight_map")
     if not isinstance(places, dict) or not places:
         raise ArgumentError(f"{index} has no weight_map from tensors to files.")
+    _check_count(index, len(places))
     return places
 
 
+def weight_files(folder: Path) -> set[Path]:
+    """The safetensors files of the model in a folder, whether or not they are whole."""
+    files = {folder / WEIGHTS} if (folder / WEIGHTS).exists() else set()
+    if (folder / INDEX).exists():
+        names = {str(name) for name in _places(folder / INDEX).values()}
+        files |= {folder / name for name in names if name.endswith(".safetensors")}
+    return files
+
+
 def _sharded_entries(index: Path) -> dict[str, Entry]:
-    files = {tensor: _shard(index, tensor, name) for tensor, name in _places(index).items()}
+    places = _places(index)
+    files: dict[str, Path] = {}
+    for tensor, place in places.items():
+        if not isinstance(place, str) or place not in files:
+            files[place] = _shard(index, tensor, place)
     entries: dict[str, Entry] = {}
     for file in dict.fromkeys(files.values()):
         for name, entry in _entries(file).items():
             if entries.setdefault(name, entry) is not entry:
                 raise ArgumentError(f"{name} is in both {entries[name].file} and {file}.")
-    for name, file in files.items():
+        _check_count(file, len(entries))
+    for name, place in places.items():
         if name not in entries:
-            raise ArgumentError(f"{file} lacks {name}, which {index.name} puts there.")
+            raise ArgumentError(f"{files[place]} lacks {name}, which {index.name} puts there.")
     return entries
 
 
@@ -137,13 +212,13 @@ class Tensors:
     """The tensors of a folder. `unread` keeps count, so that none is passed over in silence."""
 
     def __init__(self, folder: Path) -> None:
-        self.listing = folder / (_SINGLE if (folder / _SINGLE).is_file() else _INDEX)
+        self.listing = folder / (WEIGHTS if (folder / WEIGHTS).is_file() else INDEX)
         if not self.listing.is_file():
-            raise ArgumentError(f"{folder} has neither {_SINGLE} nor {_INDEX}; only safetensors is read.")
+            raise ArgumentError(f"{folder} has neither {WEIGHTS} nor {INDEX}; only safetensors is read.")
         self.entries = (
-            _entries(self.listing) if self.listing.name == _SINGLE else _sharded_entries(self.listing)
+            _entries(self.listing) if self.listing.name == WEIGHTS else _sharded_entries(self.listing)
         )
-        self.unread = set(self.entries)
+        self.unread = {name for name, entry in self.entries.items() if not entry.is_carried}
 
     def __contains__(self, name: str) -> bool:
         return name in self.entries

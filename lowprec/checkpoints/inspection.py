@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 from lowprec.checkpoints import layers
 from lowprec.checkpoints.dialects import dialect_of
 from lowprec.checkpoints.dialects.base import Dialect, Layer, Scheme
-from lowprec.checkpoints.files import CONFIG, Tensors, folder_of, read_json
+from lowprec.checkpoints.files import CONFIG, Tensors, folder_of, read_config, unchanged
 from lowprec.errors import ArgumentError
-from lowprec.formats import Format
 from lowprec.ptq import shared_scales
 
-_PLAIN, _CACHE = "not quantized", "KV scales"
+_PLAIN = "not quantized"
+_CACHE = "KV scales"
 _CACHE_SCALES = ("k_scale", "v_scale", "kv_scale", "output_scale")
 
 
@@ -37,31 +37,36 @@ def _scheme(dialect: Dialect, tensors: Tensors, prefix: str) -> Scheme | None:
         return None
     if scheme := dialect.scheme_of(Layer((prefix,))):
         return scheme
-    name = layers.first_of(tensors, prefix, (dialect.names.nvfp4_codes, "weight", *dialect.names.scale))
+    name = layers.first_of(tensors, prefix, (dialect.names.packed_codes, "weight", *dialect.names.scale))
     raise tensors.error(name, f"is quantized, but {CONFIG} does not say how")
 
 
 def _stored_layer(dialect: Dialect, tensors: Tensors, prefix: str, scheme: Scheme) -> layers.StoredLayer:
-    is_nvfp4 = scheme.weights is Format.NVFP4
-    codes = f"{prefix}.{dialect.names.nvfp4_codes if is_nvfp4 else 'weight'}"
+    codes = f"{prefix}.{dialect.names.codes(scheme.weights)}"
     if (stored := tensors.read(codes)).ndim != 2:
         raise tensors.error(codes, f"has shape {tuple(stored.shape)}, and is no matrix")
-    return layers.read_layer(
-        tensors, prefix, dialect.names, scheme, (len(stored), stored.shape[1] * (1 + is_nvfp4))
-    )
+    shape = (len(stored), stored.shape[1] * scheme.weights.spec.values_per_byte)
+    return layers.read_layer(tensors, prefix, dialect.names, scheme, shape)
 
 
 def inspect(source: str | os.PathLike[str]) -> Inspection:
     folder = folder_of(source)
-    dialect, tensors = dialect_of(folder, read_json(folder / CONFIG)), Tensors(folder)
-    modules, faults, dynamic = defaultdict(list), [], []
+    with unchanged(folder):
+        return _inspect(dialect_of(folder, read_config(folder)), Tensors(folder))
+
+
+def _inspect(dialect: Dialect, tensors: Tensors) -> Inspection:
+    modules = defaultdict(list)
+    faults = []
+    dynamic = []
     parts: dict[str, Part] = {}
     global_scales: dict[str, float] = {}
     for name in sorted(tensors.entries):
         prefix, _, own = name.rpartition(".")
         modules[name if own in _CACHE_SCALES else prefix].append(name)
     for prefix, names in modules.items():
-        kind, values = _PLAIN, sum(tensors.entries[name].values for name in names)
+        kind = _PLAIN
+        values = sum(tensors.entries[name].values for name in names)
         try:
             if prefix.endswith(_CACHE_SCALES):
                 kind = _CACHE
@@ -70,8 +75,10 @@ def inspect(source: str | os.PathLike[str]) -> Inspection:
                 kind = str(scheme)
                 weight, input_scale = _stored_layer(dialect, tensors, prefix, scheme)
                 values = weight.shape.numel()
-                dynamic += [prefix] if scheme.static and input_scale is None else []
-                global_scales |= {} if weight.global_scale is None else {prefix: float(weight.global_scale)}
+                if scheme.static and input_scale is None:
+                    dynamic.append(prefix)
+                if weight.global_scale is not None:
+                    global_scales[prefix] = float(weight.global_scale)
         except ArgumentError as error:
             faults.append(str(error))
         part = parts.setdefault(kind, Part(kind))

@@ -26,10 +26,9 @@ def first_of(tensors: Tensors, prefix: str, names: tuple[str, ...]) -> str:
 
 def is_quantized(tensors: Tensors, prefix: str, names: Names) -> bool:
     """Whether the layer has codes or a scale, whatever the config says."""
-    codes = tensors.entries.get(first_of(tensors, prefix, (names.nvfp4_codes, "weight")))
-    return (codes is not None and codes.dtype.startswith(("F8", "U8"))) or first_of(
-        tensors, prefix, names.scale
-    ) in tensors
+    codes = tensors.entries.get(first_of(tensors, prefix, (names.packed_codes, "weight")))
+    has_scale = first_of(tensors, prefix, names.scale) in tensors
+    return has_scale or (codes is not None and codes.is_quantized)
 
 
 def read_checked(
@@ -71,8 +70,9 @@ def _global_scale(tensors: Tensors, name: str, names: Names) -> torch.Tensor:
     return divide(1.0, scale) if names.global_scales_multiply else scale
 
 
-def _nvfp4(tensors: Tensors, prefix: str, names: Names, n: int, k: int) -> QuantizedTensor:
-    codes, blocks = f"{prefix}.{names.nvfp4_codes}", first_of(tensors, prefix, names.scale)
+def _nvfp4(tensors: Tensors, prefix: str, names: Names, scheme: Scheme, n: int, k: int) -> QuantizedTensor:
+    codes = f"{prefix}.{names.packed_codes}"
+    blocks = first_of(tensors, prefix, names.scale)
     data = read_checked(tensors, codes, (torch.uint8,), (n, k // 2))
     if k % NVFP4_BLOCK:
         raise tensors.error(codes, f"has {k} columns, and nvfp4 needs a multiple of {NVFP4_BLOCK}")
@@ -80,14 +80,12 @@ def _nvfp4(tensors: Tensors, prefix: str, names: Names, n: int, k: int) -> Quant
     if scale.numel() and scale.view(torch.uint8).max() >= FP8_NAN[FN]:
         raise tensors.error(blocks, f"holds {'NaN' if scale.float().isnan().any() else 'a negative scale'}")
     global_scale = _global_scale(tensors, f"{prefix}.{names.global_scale}", names)
-    return QuantizedTensor.from_parts(data, scale, Format.NVFP4, global_scale=global_scale)
+    return QuantizedTensor.from_parts(data, scale, scheme.weights, global_scale=global_scale)
 
 
 def _fp8(tensors: Tensors, prefix: str, names: Names, scheme: Scheme, n: int, k: int) -> QuantizedTensor:
-    data, name = (
-        read_checked(tensors, f"{prefix}.weight", FP8_DTYPES, (n, k)),
-        first_of(tensors, prefix, names.scale),
-    )
+    data = read_checked(tensors, f"{prefix}.weight", FP8_DTYPES, (n, k))
+    name = first_of(tensors, prefix, names.scale)
     if scheme.block is None:
         scale = read_scale(tensors, name, (1,) if scheme.weights is Format.FP8_TENSOR else (n, 1))
         return QuantizedTensor.from_parts(data, scale, scheme.weights)
@@ -99,17 +97,17 @@ def _fp8(tensors: Tensors, prefix: str, names: Names, scheme: Scheme, n: int, k:
     return QuantizedTensor.from_parts(data, each_row, Format.FP8_GROUP, group_size=columns)
 
 
+_READERS = {"nvfp4": _nvfp4, "fp8": _fp8}
+
+
 def read_layer(
     tensors: Tensors, prefix: str, names: Names, scheme: Scheme, shape: tuple[int, int]
 ) -> StoredLayer:
-    is_nvfp4 = scheme.weights is Format.NVFP4
-    weight = (
-        _nvfp4(tensors, prefix, names, *shape) if is_nvfp4 else _fp8(tensors, prefix, names, scheme, *shape)
-    )
+    weight = _READERS[scheme.weights.spec.family](tensors, prefix, names, scheme, *shape)
     _check_zero_points(tensors, prefix, "weight", "input")
     if (name := f"{prefix}.weight_shape") in tensors and tensors.read(name).tolist() != [*shape]:
         raise tensors.error(name, f"contradicts the config, which asks for {shape}")
-    if scheme.static and scheme.activations is Format.NVFP4:
+    if scheme.static and scheme.activations and scheme.activations.spec.has_global_scale:
         name = f"{prefix}.{names.input_global_scale}"
         return StoredLayer(weight, _global_scale(tensors, name, names) if name in tensors else None)
     name = first_of(tensors, prefix, names.input_scale)

@@ -1,45 +1,46 @@
-"""load."""
+"""Building a transformers model from a checkpoint, one tensor at a time."""
 
 import os
 import re
 import warnings
 from collections import defaultdict
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from lowprec import validation
-from lowprec.checkpoints import layers
+from lowprec.checkpoints import layers, renaming
 from lowprec.checkpoints.dialects import dialect_of
 from lowprec.checkpoints.dialects.base import Layer, Scheme, Unquantized
-from lowprec.checkpoints.files import CONFIG, Tensors, folder_of, read_json
-from lowprec.checkpoints.skeleton import skeleton, stored_names
+from lowprec.checkpoints.files import CONFIG, Tensors, folder_of, local_folder, read_config, unchanged
+from lowprec.checkpoints.skeleton import is_computed, skeleton
 from lowprec.checkpoints.tensor_parallel import Plan
-from lowprec.errors import LowprecWarning
-from lowprec.formats import FLOAT_DTYPES, FN, FP8_DTYPES, Format, rescaled
+from lowprec.errors import ArgumentError, LowprecWarning
+from lowprec.formats import FLOAT_DTYPES, FN, FP8_DTYPES, rescaled
 from lowprec.log import log
 from lowprec.nn.kv_scales import KVScales, attention_layers
 from lowprec.nn.linear import Linear
 from lowprec.nn.selection import conv1d_class, kept_in_float32, matches, matrix
 from lowprec.platform import parse_device, target_of
 
-# Older checkpoints hold buffers that the model now computes.
-_COMPUTED = (r"rotary_emb\.inv_freq$", r"position_ids$")
-
 
 class _Loader:
     def __init__(
-        self, source: Any, device: torch.device, dtype: torch.dtype | None, weight_only: bool, group: Any
+        self, folder: Path, device: torch.device, dtype: torch.dtype | None, weight_only: bool, group: Any
     ) -> None:
-        self.folder, self.device, self.weight_only = folder_of(source), device, weight_only
-        raw = read_json(self.folder / CONFIG)
-        self.dialect, self.tensors = dialect_of(self.folder, raw), Tensors(self.folder)
-        self.model = skeleton(self.folder, raw, dtype)
+        self.folder = folder
+        self.device = device
+        self.weight_only = weight_only
+        raw = read_config(folder)
+        self.dialect = dialect_of(folder, raw)
+        self.tensors = Tensors(folder)
+        self.model = skeleton(folder, raw, dtype, len(self.tensors.entries))
         self._placeholders = self.model.state_dict(keep_vars=True)
         self.plan = Plan(self.model, group)
-        self._stored = stored_names(self.model, list(self.tensors.entries))
-        self._in_float32 = [*kept_in_float32(self.model), *(self.model._keep_in_fp32_modules_strict or ())]
+        self._stored = renaming.stored_names(self.model, self.tensors.unread)
+        self._in_float32 = kept_in_float32(self.model)
         self.without_scale: list[str] = []
 
     def stored(self, name: str) -> str:
@@ -47,11 +48,13 @@ class _Loader:
 
     def schemes(self) -> dict[str, Scheme]:
         """The quantized layers, the largest first: preparing one takes a few times its size for a moment."""
-        found, head = {}, self.model.get_output_embeddings()
+        found = {}
+        head = self.model.get_output_embeddings()
         for name, module in self.model.named_modules(remove_duplicate=False):
             if not (isinstance(module, torch.nn.Linear) or conv1d_class(module)):
                 continue
-            prefix, classes = self.stored(name), [kind.__name__ for kind in type(module).__mro__]
+            prefix = self.stored(name)
+            classes = [kind.__name__ for kind in type(module).__mro__]
             # Before transformers 5, a renamed layer had its stored name under the base model's.
             older = () if prefix == name else (f"{self.model.base_model_prefix}.{prefix}",)
             scheme = self.dialect.scheme_of(Layer((prefix, name, *older), classes))
@@ -66,66 +69,92 @@ class _Loader:
         return dict(sorted(found.items(), key=lambda item: -self.model.get_submodule(item[0]).weight.numel()))
 
     def quantized_layer(self, name: str, scheme: Scheme) -> None:
-        old, prefix = self.model.get_submodule(name), self.stored(name)
+        old = self.model.get_submodule(name)
+        prefix = self.stored(name)
         n, k = matrix(old).shape
         weight, scale = layers.read_layer(self.tensors, prefix, self.dialect.names, scheme, (n, k))
         written_for = weight.data.dtype if weight.data.dtype in FP8_DTYPES else FN
         weight = replace(self.plan.weight_shard(name, weight), dtype=old.weight.dtype).to(self.device)
-        activations, options = None if self.weight_only else scheme.activations, {}
+        activations = None if self.weight_only else scheme.activations
+        options = {}
         if activations and scheme.static and scale is None:
             self.without_scale.append(prefix)
-        elif activations is Format.NVFP4:
+        elif activations and activations.spec.has_global_scale:
             options["input_global_scale"] = scale
         elif activations and scale is not None:
             dtype = weight.data.dtype if weight.data.dtype in FP8_DTYPES else target_of(self.device).fp8_dtype
             options["input_scale"] = rescaled(scale, written_for, dtype)
-        bias = None if old.bias is None else self.plain_tensor([f"{name}.bias"], old.bias)
+        bias = None if old.bias is None else self.plain_tensor(f"{name}.bias")
         self.model.set_submodule(name, Linear(weight, bias, activations, **options).eval())
 
-    def plain_tensor(self, names: list[str], like: torch.Tensor) -> torch.Tensor:
-        """`names` are tied, and any one of them will do."""
-        name = next((name for name in names if self.stored(name) in self.tensors), names[0])
-        stored = self.stored(name)
-        if stored not in self.tensors and ".experts." in stored:
-            raise self.tensors.error(
-                stored, "is missing: transformers holds this model's experts fused, which is not implemented"
-            )
+    def read_plain(self, stored: str, like: torch.Tensor) -> torch.Tensor:
         dtypes = (like.dtype, *FLOAT_DTYPES, torch.float64) if like.is_floating_point() else (like.dtype,)
-        values = layers.read_checked(self.tensors, stored, dtypes, tuple(like.shape))
-        wide = like.is_floating_point() and matches(name, self._in_float32)
-        values = self.plan.tensor_shard(name, values).to(
-            self.device, torch.float32 if wide else like.dtype, copy=True
-        )
-        if (
-            values.dtype == torch.float16
-            and values.numel()
-            and not torch.stack(values.aminmax()).isfinite().all()
-        ):
-            raise self.tensors.error(stored, "is not finite in float16; load it as bfloat16")
-        is_parameter = isinstance(like, torch.nn.Parameter)
+        return layers.read_checked(self.tensors, stored, dtypes, tuple(like.shape))
+
+    def placed(self, name: str, values: torch.Tensor) -> torch.Tensor:
+        """This rank's part, with the device, dtype and class that the model holds it in."""
+        like = self._placeholders[name]
+        dtype = torch.float32 if like.is_floating_point() and matches(name, self._in_float32) else like.dtype
+        values = self.plan.tensor_shard(name, values).to(self.device, dtype, copy=True).contiguous()
+        if dtype == torch.float16 and values.numel() and not torch.stack(values.aminmax()).isfinite().all():
+            raise self.tensors.error(self.stored(name), "is not finite in float16; load it as bfloat16")
         return (
-            torch.nn.Parameter(values.contiguous(), like.requires_grad)
-            if is_parameter
-            else values.contiguous()
+            torch.nn.Parameter(values, like.requires_grad) if isinstance(like, torch.nn.Parameter) else values
         )
+
+    def plain_tensor(self, name: str) -> torch.Tensor:
+        like = self._placeholders[name]
+        is_filled = not like.is_meta and name in (self.model._keys_to_ignore_on_save or ())
+        if is_filled and self.stored(name) not in self.tensors:
+            return self.placed(name, like)
+        return self.placed(name, self.read_plain(self.stored(name), like))
+
+    def assign(self, name: str, values: torch.Tensor) -> None:
+        module, _, own = name.rpartition(".")
+        setattr(self.model.get_submodule(module), own, values)
+
+    def rearranged_tensors(self) -> set[str]:
+        """Load the tensors that transformers joins, splits or permutes, and return their names."""
+        done = set()
+        for each in renaming.rearrangements(self.model, self.tensors.unread):
+            first = next(iter(each.sources))
+            if each.target not in self._placeholders:
+                continue
+            if any(self.tensors.entries[name].is_quantized for name in each.sources):
+                raise self.tensors.error(
+                    first, f"is quantized, and transformers holds it fused or cut up, as {each.target}"
+                )
+            try:
+                results = each.apply(self.tensors.read)
+            except (RuntimeError, ValueError) as error:
+                raise self.tensors.error(first, f"does not fit into {each.target}: {error}") from error
+            for name, values in results.items():
+                if name not in self._placeholders or values.shape != self._placeholders[name].shape:
+                    raise self.tensors.error(first, f"gives {name} the wrong shape, {tuple(values.shape)}")
+                self.assign(name, self.placed(name, values))
+                done.add(name)
+        return done
 
     def plain_tensors(self) -> None:
         """The parameters that are still empty, and the buffers that a checkpoint holds."""
-        held, tied = self._placeholders, defaultdict(list)
+        done = self.rearranged_tensors()
+        held = self._placeholders
+        tied = defaultdict(list)
         for name, tensor in held.items():
-            if not isinstance(self.model.get_submodule(name.rpartition(".")[0]), Linear):
+            if name not in done and not isinstance(self.model.get_submodule(name.rpartition(".")[0]), Linear):
                 tied[id(tensor)].append(name)
         for names in sorted(tied.values(), key=lambda names: -held[names[0]].numel()):
-            present = [self.stored(name) for name in names if self.stored(name) in self.tensors]
-            for twin in present[1:]:
-                if not self.tensors.read(twin).equal(self.tensors.read(present[0])):
-                    raise self.tensors.error(
-                        twin, f"differs from {present[0]}, but tie_word_embeddings ties them"
-                    )
-            values = self.plain_tensor(names, held[names[0]])
+            first = next((name for name in names if self.stored(name) in self.tensors), names[0])
+            shared = self.plain_tensor(first)
             for name in names:
-                module, _, own = name.rpartition(".")
-                setattr(self.model.get_submodule(module), own, values)
+                # As in transformers, tensors that the config ties stay apart if they differ: Flan-T5's do.
+                is_twin = name != first and self.stored(name) in self.tensors
+                own = self.plain_tensor(name) if is_twin else shared
+                if own is shared or own.equal(shared):
+                    self.assign(name, shared)
+                else:
+                    self.assign(name, own)
+                    self.model.all_tied_weights_keys.pop(name, None)
         for module in self.model.modules():
             for name in module._non_persistent_buffers_set:
                 if (buffer := module._buffers.get(name)) is not None:
@@ -146,8 +175,8 @@ class _Loader:
                 self.without_scale.append(f"the KV cache of {self.stored(name)}")
 
     def check_nothing_is_left(self) -> None:
-        patterns = (*_COMPUTED, *(self.model._keys_to_ignore_on_load_unexpected or ()))
-        unused = sorted(self.tensors.unread)
+        patterns = self.model._keys_to_ignore_on_load_unexpected or ()
+        unused = sorted(name for name in self.tensors.unread if not is_computed(name))
         if left := [name for name in unused if not any(re.search(pattern, name) for pattern in patterns)]:
             more = f" (and {len(left) - 1} more)" if left[1:] else ""
             raise self.tensors.error(
@@ -181,6 +210,16 @@ class _Loader:
         return self.model
 
 
+def usable_device(device: torch.device | str | int) -> torch.device:
+    place = parse_device(device)
+    try:
+        torch.empty(0, device=place)
+    except (RuntimeError, AssertionError, ImportError) as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise ArgumentError(f"Cannot use the device {place}: {cause}") from error
+    return place
+
+
 def load(
     path_or_name: str | os.PathLike[str],
     device: torch.device | str | int | None = None,
@@ -191,12 +230,17 @@ def load(
 ) -> Any:
     """A transformers model with `lowprec.nn.Linear` layers, from an NVFP4 or FP8 checkpoint.
 
-    `dtype` is that of all that is not quantized. `weight_only` drops the checkpoint's activation and KV
+    `dtype` applies to the unquantized tensors. `weight_only` drops the checkpoint's activation and KV
     quantization. With `tensor_parallel`, which is True or a process group, each rank loads its own shard.
     """
     if dtype is not None:
         validation.check_float_dtype("dtype", dtype)
-    device = torch.get_default_device() if device is None else parse_device(device)
+    device = torch.get_default_device() if device is None else usable_device(device)
+    folder = folder_of(path_or_name)
     # Parameters made in inference mode could never be trained or loaded into.
-    with torch.inference_mode(False), torch.no_grad():
-        return _Loader(path_or_name, device, dtype, weight_only, tensor_parallel).run()
+    with torch.inference_mode(False), torch.no_grad(), unchanged(folder):
+        model = _Loader(folder, device, dtype, weight_only, tensor_parallel).run()
+    # A hub's snapshot has no tokenizer, so a pipeline must look for that under the hub's name.
+    model.name_or_path = str(local_folder(path_or_name) or path_or_name)
+    model.config.name_or_path = model.name_or_path
+    return model

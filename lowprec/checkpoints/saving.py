@@ -1,161 +1,156 @@
-"""save."""
+"""Writing a quantized transformers model as a checkpoint in the compressed-tensors format."""
 
+import copy
 import json
 import os
-import sys
-from collections import defaultdict
+from pathlib import Path
 from typing import Any
 
 import torch
 
-from lowprec.checkpoints.dialects.base import Scheme
-from lowprec.checkpoints.dialects.compressed_tensors import CompressedTensors, describe
-from lowprec.checkpoints.files import CONFIG, Tensors, read_json
-from lowprec.checkpoints.skeleton import rearranges_weights, stored_names
+from lowprec.checkpoints import carry_over, other_readers, packing, renaming
+from lowprec.checkpoints.files import (
+    CARRIED,
+    CONFIG,
+    GENERATION_CONFIG,
+    INDEX,
+    read_config,
+    read_json,
+    require,
+)
+from lowprec.checkpoints.skeleton import architecture_of, skeleton
 from lowprec.checkpoints.staging import staged
 from lowprec.errors import ArgumentError
-from lowprec.formats import FN, FP8_BLOCK, Format, rescaled
-from lowprec.formats.layouts import LINEAR
-from lowprec.log import log
-from lowprec.nn.kv_scales import KVScales
 from lowprec.nn.linear import Linear
 from lowprec.nn.parallel import ParallelLinear
-from lowprec.ptq import shared_scales
+from lowprec.nn.selection import conv1d_class
 
 _SHARD_SIZE = "5GB"
 
 
-def _scheme(name: str, layer: Linear) -> Scheme:
-    weight, activations = layer.weight, layer.activations
-    if weight.global_scale is not None and weight.global_scale.ndim:
-        raise ArgumentError(
-            f"{name} has a global scale for each row, which the format lacks; save its parts apart."
-        )
-    static = layer.input_scale is not None or layer.input_global_scale is not None
-    if activations is Format.FP8_BLOCK or (static and activations not in (Format.NVFP4, Format.FP8_TENSOR)):
-        raise ArgumentError(
-            f"{name} has {'static ' * static}{activations} activations, which the format lacks."
-        )
-    blocks = {Format.FP8_BLOCK: (FP8_BLOCK, FP8_BLOCK), Format.FP8_GROUP: (1, weight.group_size or 0)}
-    return Scheme(weight.format, activations, static, blocks.get(weight.format))
-
-
-def _tensors(layer: Linear) -> dict[str, torch.Tensor]:
-    """On the CPU, so that a full GPU is no obstacle. Always copies, because tied layers are stored apart."""
-    names, weight = CompressedTensors.names, layer.weight
-    weight = weight.to("cpu", fp8_dtype=None if weight.format is Format.NVFP4 else FN).with_layout(LINEAR)
-    parts = {
-        names.scale[0]: weight.scale,
-        "weight" if weight.global_scale is None else names.nvfp4_codes: weight.data,
-    }
-    if weight.global_scale is not None:
-        parts[names.global_scale] = weight.global_scale.reshape(1)
-    if layer.input_global_scale is not None:
-        parts[names.input_global_scale] = layer.input_global_scale.reshape(1)
-    if layer.input_scale is not None:
-        parts[names.input_scale[0]] = rescaled(layer.input_scale.reshape(1), layer.input_fp8_dtype(), FN)
-    return {name: part.to("cpu", copy=True).contiguous() for name, part in parts.items()}
-
-
-def _state(model: Any, ours: dict[str, Linear], caches: dict[str, KVScales]) -> dict[str, torch.Tensor]:
-    replaced = tuple(f"{name}." for name in (*ours, *caches))
-    state: dict[str, torch.Tensor] = {}
-    for prefix, module in model.named_modules(remove_duplicate=False):
-        if not f"{prefix}.".startswith(replaced):
-            module._save_to_state_dict(state, f"{prefix}." if prefix else "", False)
-    for name, layer in ours.items():
-        parts = _tensors(layer) | ({} if layer.bias is None else {"bias": layer.bias.detach().clone()})
-        state |= {f"{name}.{own}": part for own, part in parts.items()}
-    for name, scales in caches.items():
-        for own, scale in scales.named_buffers():
-            state[f"{name.rpartition('.')[0]}.{own}"] = (
-                scale.clone() if len(scale) == 1 else scale.view(-1, 1, 1).clone()
-            )
-    return state
-
-
-def _has_conv1d(model: Any) -> bool:
-    return any(
-        hasattr(sys.modules.get(kind.__module__), "Conv1D")
-        for kind in type(model).__mro__
-        if ".models." in kind.__module__
-    )
-
-
-def _config(
-    model: Any, schemes: dict[str, Scheme], caches: dict[str, KVScales], stored: dict[str, str]
-) -> dict[str, Any]:
-    def spellings(name: str) -> list[str]:
-        """transformers matches a layer by its name in the model, and other readers by that in the file."""
-        return list(dict.fromkeys((name, stored.get(name, name))))
-
-    targets: dict[Scheme, list[str]] = defaultdict(list)
-    for name, scheme in schemes.items():
-        targets[scheme] += spellings(name)
-    if len(targets) == 1 and not _has_conv1d(model):
-        targets[next(iter(targets))] = ["Linear"]
-    plain = [
-        spelling
-        for name, module in model.named_modules(remove_duplicate=False)
-        if isinstance(module, torch.nn.Linear)
-        for spelling in spellings(name)
-    ]
-    # compressed-tensors fails on a KV scheme in a model without this field. The scales are stored anyway.
-    if not (caches and hasattr(model.config.get_text_config(), "num_key_value_heads")):
-        return describe(targets, plain, None)
-    per_head = any(len(scales.k_scale) > 1 for scales in caches.values())
-    return describe(targets, plain, "attn_head" if per_head else "tensor")
-
-
-def _warn_about_other_readers(model: Any, ours: dict[str, Linear]) -> None:
-    scales = {
-        name: float(scale) for name, layer in ours.items() if (scale := layer.weight.global_scale) is not None
-    }
-    if families := shared_scales.mismatched(scales):
-        log.warning(
-            "vLLM joins %s under one global scale, and these differ. For vLLM, quantize with method 'search' "
-            "or 'gptq'.",
-            ", ".join(families[0]),
-        )
-    if any(layer.activations is Format.NVFP4 and layer.input_global_scale is None for layer in ours.values()):
-        log.warning(
-            "Other readers of NVFP4 activations need static input scales. For them, quantize with "
-            "calibration."
-        )
-    if _has_conv1d(model):
-        log.warning("compressed-tensors has no quantized Conv1D, so only lowprec can load this checkpoint.")
-
-
-def save(model: Any, path: str | os.PathLike[str], *, overwrite: bool = False, tokenizer: Any = None) -> None:
-    """Write a quantized transformers model, and its tokenizer if given, in the compressed-tensors format.
-
-    A folder that has files is replaced only with `overwrite`, and only once the new one is whole.
-    """
-    if not (isinstance(model, torch.nn.Module) and hasattr(model, "save_pretrained")):
+def _quantized_layers(model: Any) -> dict[str, Linear]:
+    if not isinstance(model, require("transformers").PreTrainedModel):
         raise ArgumentError(
             f"model must be a transformers model, not {type(model).__name__}; save its state_dict()."
         )
     modules = dict(model.named_modules(remove_duplicate=False))
     if any(isinstance(module, ParallelLinear) for module in modules.values()):
         raise ArgumentError("model is one rank's shard; save the whole model, and load that in shards.")
-    ours = {name: module for name, module in modules.items() if isinstance(module, Linear)}
-    caches = {name: module for name, module in modules.items() if isinstance(module, KVScales)}
-    if not ours:
+    layers = {name: module for name, module in modules.items() if isinstance(module, Linear)}
+    if not layers:
         raise ArgumentError("model has no quantized layer; call lowprec.quantize_model first.")
-    schemes = {name: _scheme(name, layer) for name, layer in ours.items()}
-    with staged(path, overwrite) as folder:
-        transformers_model: Any = model
-        state = _state(model, ours, caches)
-        transformers_model.save_pretrained(
-            folder,
-            state_dict=state,
-            max_shard_size=_SHARD_SIZE,
-            # `load` follows a renaming, but would not join experts again.
-            save_original_format=not rearranges_weights(model, list(state)),
+    return layers
+
+
+def _write_json(file: Path, content: dict[str, Any]) -> None:
+    file.write_text(json.dumps(content, indent=2, sort_keys=True) + "\n", encoding="utf-8")
+
+
+def _write_configs(model: Any, folder: Path) -> None:
+    config = copy.deepcopy(model.config)
+    config.dtype = model.dtype
+    config.architectures = [architecture_of(model)]
+    head = model.get_output_embeddings()
+    # vLLM would drop a head that the config calls tied. T5 takes the field for something else.
+    is_decoder = head is not None and model.can_generate() and not config.is_encoder_decoder
+    if is_decoder and getattr(config, "tie_word_embeddings", False):
+        is_tied = any(
+            each is head.weight
+            for module in model.modules()
+            if module is not head
+            for each in module.parameters(recurse=False)
         )
-        quantization = _config(model, schemes, caches, stored_names(model, list(Tensors(folder).entries)))
-        config = read_json(folder / CONFIG) | {"quantization_config": quantization}
-        (folder / CONFIG).write_text(json.dumps(config, indent=2, sort_keys=True) + "\n", encoding="utf-8")
+        config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = is_tied
+    config.save_pretrained(folder)
+    if model.can_generate():
+        # Its own save_pretrained refuses what many published models have, such as an unused temperature.
+        model.generation_config.to_json_file(folder / GENERATION_CONFIG)
+    if model._auto_class is not None:
+        require("transformers.dynamic_module_utils").custom_object_save(model, folder)
+
+
+def _check_against_config(
+    model: Any, layers: dict[str, Linear], plain: dict[str, torch.Tensor], folder: Path
+) -> None:
+    """Every reader builds the model from its config, so the tensors must be the ones that this asks for."""
+    if model._auto_class is not None:  # remote code, which lowprec never runs
+        return
+    built = skeleton(folder, read_config(folder), None, len(plain) + len(layers))
+    expected = {name: tuple(tensor.shape) for name, tensor in built.state_dict().items()}
+    modules = dict(built.named_modules(remove_duplicate=False))
+    other_readers.check_no_conv1d(
+        [name for name in layers if name in modules and conv1d_class(modules[name])]
+    )
+    found = {name: tuple(tensor.shape) for name, tensor in plain.items()}
+    found |= {f"{name}.weight": tuple(layer.weight.shape) for name, layer in layers.items()}
+    for name in found | expected:
+        if found.get(name) != expected.get(name):
+            raise ArgumentError(
+                f"Cannot save {name}: it is {found.get(name, 'absent')} in the model, and "
+                f"{expected.get(name, 'absent')} by its config. Make the config describe the model, and "
+                f"merge or unload any adapter. {other_readers.STATE_DICT}"
+            )
+
+
+def _stored_state(model: Any, plain: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """Under the names, and with the experts apart, as in the published model: vLLM skips others unsaid."""
+    if empty := [name for name, tensor in plain.items() if tensor.is_meta]:
+        raise ArgumentError(f"{empty[0]} is on the meta device; load the model without offloading.")
+    quantized = packing.quantized_tensors(model)
+    state = require("transformers.modeling_utils").remove_tied_weights_from_state_dict(dict(plain), model)
+    # On the CPU, since taking experts apart copies them.
+    state = {name: tensor.cpu() for name, tensor in state.items()} | quantized
+    if not renaming.rearranged_on_save(model, quantized):
+        return require("transformers.core_model_loading").revert_weight_conversion(model, state)
+    # Quantized layers cannot be joined or permuted as plain ones are, so the model's own names are stored.
+    if again := renaming.rearrangements(model, state):
+        raise ArgumentError(
+            f"Cannot save {again[0].target}: transformers would rearrange it as it loads. Name such layers "
+            f"in skip. {other_readers.STATE_DICT}"
+        )
+    return state
+
+
+def _write_weights(state: dict[str, torch.Tensor], carried: dict[str, torch.Tensor], folder: Path) -> None:
+    tensors = state | carried
+    split = require("huggingface_hub").split_torch_state_dict_into_shards(tensors, max_shard_size=_SHARD_SIZE)
+    for file, names in split.filename_to_tensors.items():
+        metadata = {"format": "pt"}
+        if passengers := [name for name in names if name in carried]:
+            metadata[CARRIED] = "\n".join(passengers)
+        shard = {name: tensors[name].contiguous() for name in names}
+        try:
+            require("safetensors.torch").save_file(shard, folder / file, metadata)
+        except require("safetensors").SafetensorError as error:
+            raise OSError(f"Cannot write {file}: {error}") from error
+    if split.is_sharded:
+        _write_json(folder / INDEX, {"metadata": split.metadata, "weight_map": split.tensor_to_filename})
+
+
+def save(model: Any, path: str | os.PathLike[str], *, overwrite: bool = False, tokenizer: Any = None) -> None:
+    """Write a quantized transformers model in the compressed-tensors format.
+
+    The other files and the unused tensors of the folder that it was loaded from go with it. `tokenizer`
+    replaces that folder's own. `overwrite` replaces a quantized checkpoint at `path`, and no other file.
+    A model that transformers or vLLM would misread is refused.
+    """
+    layers = _quantized_layers(model)
+    schemes = {name: packing.scheme_of(name, layer) for name, layer in layers.items()}
+    other_readers.check_layers(model, layers, schemes)
+    plain = packing.plain_tensors(model)
+    with staged(path, overwrite) as folder:
+        _write_configs(model, folder)
+        _check_against_config(model, layers, plain, folder)
         if tokenizer is not None:
             tokenizer.save_pretrained(folder)
-    _warn_about_other_readers(model, ours)
+        carried = {}
+        if source := carry_over.source_of(model):
+            carry_over.copy_files(source, folder)
+            carried = carry_over.unused_tensors(
+                source, model, {*plain, *(f"{name}.weight" for name in layers)}
+            )
+        state = _stored_state(model, plain)
+        _write_weights(state, carried, folder)
+        stored = renaming.stored_names(model, state)
+        quantization = other_readers.quantization_config(model, schemes, stored, carried)
+        _write_json(folder / CONFIG, read_json(folder / CONFIG) | {"quantization_config": quantization})

@@ -1,58 +1,168 @@
-"""Writing a folder beside its target and renaming it, so that an interruption destroys nothing."""
+"""Replacing the checkpoint in a folder, and nothing else in it.
 
+The new folder is built beside the target, with links to the files that stay, and then takes its place. So
+the target never holds parts of two checkpoints, and an interruption destroys nothing.
+"""
+
+import filecmp
 import os
 import shutil
-import uuid
+import stat
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from lowprec.checkpoints.files import CONFIG
+import torch.distributed as dist
+
+from lowprec.checkpoints import file_roles
+from lowprec.checkpoints.dialects import declares_quantization
+from lowprec.checkpoints.files import CONFIG, read_json, require, weight_files
 from lowprec.errors import ArgumentError
 
 
-def checked_target(path: str | os.PathLike[str], overwrite: bool) -> Path:
+def _folder(path: str | os.PathLike[str]) -> Path:
     if not isinstance(path, str | os.PathLike) or not os.fspath(path):
         raise ArgumentError(f"path must name a folder, not {path!r}.")
     target = Path(path).expanduser().resolve()
     if target.exists() and not target.is_dir():
         raise ArgumentError(f"{path} exists and is not a folder.")
     if Path.cwd().is_relative_to(target):
-        raise ArgumentError(
-            f"{path} holds the working directory, which cannot be replaced; name a new folder."
-        )
-    items = list(target.iterdir()) if target.exists() else []
-    if items and not overwrite:
-        raise ArgumentError(f"{path} already exists; to replace it, pass overwrite=True or --overwrite.")
-    if not (target / CONFIG).exists() and any(item.is_dir() for item in items):
-        raise ArgumentError(
-            f"{path} holds folders and no {CONFIG}, so it is no checkpoint, and is not replaced."
-        )
+        raise ArgumentError(f"{path} holds the working directory and cannot be replaced; name a new folder.")
+    if os.path.ismount(target):
+        raise ArgumentError(f"{path} is a mount point and cannot be replaced; name a folder inside it.")
     return target
 
 
-def _finish(folder: Path) -> None:
-    for file in folder.rglob("*"):
-        if file.is_file():
-            # safetensors leaves its files for their owner alone, so a server's user could not read them.
-            file.chmod(folder.stat().st_mode & 0o666)
+def checked_target(path: str | os.PathLike[str], overwrite: bool) -> Path:
+    """The folder to write: a new one, an empty one or, with `overwrite`, a quantized checkpoint."""
+    target = _folder(path)
+    if not target.exists() or not any(target.iterdir()):
+        return target
+    config = read_json(target / CONFIG) if (target / CONFIG).exists() else {}
+    if "model_type" not in config:
+        raise ArgumentError(f"{path} holds other files and is no checkpoint; name a new folder.")
+    # No path tells for sure where a model in memory came from, so every unquantized one is protected.
+    if not declares_quantization(target, config):
+        raise ArgumentError(
+            f"{path} holds an unquantized model, and writing there would destroy the original; name "
+            "another folder."
+        )
+    if not overwrite:
+        raise ArgumentError(f"{path} already exists; to replace it, pass overwrite=True or --overwrite.")
+    return target
+
+
+def _link(old: str, new: str) -> None:
+    try:
+        os.link(old, new)
+    except OSError:  # the file system has no hard links, or the file is another user's
+        shutil.copy2(old, new)
+
+
+def _keep_other_files(target: Path, new: Path) -> None:
+    """A file that `new` brings along, such as a README, gives way to the target's unless loaders read it."""
+    old_weights = weight_files(target)
+    has_tokenizer = any(file.name in file_roles.TOKENIZER for file in new.iterdir())
+
+    def replaced(folder: str, names: list[str]) -> list[str]:
+        found = []
+        for name in names:
+            old = Path(folder, name)
+            place = old.relative_to(target)
+            twin = new / place
+            if (
+                old in old_weights
+                or str(place) in file_roles.CHECKPOINT
+                or (has_tokenizer and str(place) in file_roles.TOKENIZER)
+                or (twin.exists() and name in file_roles.SETTINGS)
+            ):
+                found.append(name)
+            elif twin.is_symlink() or twin.is_file():
+                twin.unlink()
+            elif twin.is_dir() and (old.is_symlink() or not old.is_dir()):
+                shutil.rmtree(twin)
+        return found
+
+    # This also gives `new` the target's mode and access lists.
+    shutil.copytree(target, new, symlinks=True, ignore=replaced, copy_function=_link, dirs_exist_ok=True)
+
+
+def _flush(new: Path, target: Path) -> None:
+    """A file gets the mode of the one that it replaces, or else that of its folder."""
+    # safetensors leaves its files for their owner alone, so a server's user could not read them.
+    default_mode = new.stat().st_mode & 0o666
+    if target.exists():
+        default_mode &= target.stat().st_mode
+    old_weights = [file for file in sorted(weight_files(target)) if file.exists()]
+    for file in new.rglob("*"):
+        if file.is_file() and not file.is_symlink():
             with file.open("r+b") as opened:
                 os.fsync(opened.fileno())
+            old = target / file.relative_to(new)
+            if not old.exists() and file.suffix == ".safetensors" and old_weights:
+                old = old_weights[0]
+            file.chmod(old.stat().st_mode & 0o666 if old.exists() else default_mode)
+
+
+def _keep_owner(target: Path, new: Path) -> None:
+    old = target.stat()
+    if old.st_gid != new.stat().st_gid:
+        try:
+            shutil.chown(new, group=old.st_gid)
+        except PermissionError:  # the group's rights must not pass to another group
+            new.chmod(old.st_mode & ~stat.S_IRWXG)
+    if old.st_uid != new.stat().st_uid:
+        with suppress(PermissionError):
+            shutil.chown(new, user=old.st_uid)
+
+
+def _clean_up(work: Path, target: Path) -> None:
+    """Undo a save that has not ended. Between its two renames, the only copy of the target is in `work`."""
+    if (work / "old").exists() and (work / "new").exists():
+        (work / "old").rename(target)
+    shutil.rmtree(work / "old", ignore_errors=True)
+    shutil.rmtree(work, ignore_errors=True)
+
+
+@contextmanager
+def _turn(lock: Path) -> Iterator[None]:
+    with require("filelock").FileLock(lock):
+        try:
+            yield
+        finally:
+            with suppress(OSError):
+                lock.unlink()
+
+
+def _holds(target: Path, new: Path) -> bool:
+    names = [file.name for file in new.iterdir() if file.is_file()]
+    return len(filecmp.cmpfiles(target, new, names, shallow=False)[0]) == len(names)
 
 
 @contextmanager
 def staged(path: str | os.PathLike[str], overwrite: bool) -> Iterator[Path]:
-    target, tag = checked_target(path, overwrite), uuid.uuid4().hex[:8]
-    new, old = (target.with_name(f"{target.name}.{kind}-{tag}") for kind in ("partial", "replaced"))
-    new.mkdir(parents=True)
-    try:
-        yield new
-        _finish(new)
-        if checked_target(path, overwrite).exists():
-            target.rename(old)
-        new.rename(target)
-    finally:
-        if old.exists() and not target.exists():
-            old.rename(target)
-        for leftover in (new, old):
-            shutil.rmtree(leftover, ignore_errors=True)
+    """An empty folder to write in. If the block ends well, its files become the checkpoint at `path`."""
+    target = _folder(path)
+    work = target.with_name(f".{target.name}.saving")
+    new = work / "new"
+    # Every rank may run the same call. The first one writes, and the others find their own bytes there.
+    has_ranks = dist.is_available() and dist.is_initialized()
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with _turn(target.with_name(f".{target.name}.lock")):
+        _clean_up(work, target)
+        checked_target(path, overwrite or has_ranks)
+        try:
+            work.mkdir(mode=0o700)
+            new.mkdir()
+            yield new
+            if has_ranks and _holds(target, new):
+                return
+            checked_target(path, overwrite)
+            _flush(new, target)
+            if target.exists():
+                _keep_other_files(target, new)
+                _keep_owner(target, new)
+                target.rename(work / "old")
+            new.rename(target)
+        finally:
+            _clean_up(work, target)

@@ -1,4 +1,4 @@
-"""`lowprec inspect`."""
+"""`lowprec inspect`: a checkpoint's formats, sizes and faults."""
 
 from dataclasses import asdict
 from typing import Annotated
@@ -32,7 +32,7 @@ def inspect(
         for note in found.notes[:_SHOWN_NOTES]:
             output.print_line("note:", note)
         if found.notes[_SHOWN_NOTES:]:
-            print(f"note: and {len(found.notes) - _SHOWN_NOTES} more; see --json.")
+            output.print_line(f"note: and {len(found.notes) - _SHOWN_NOTES} more; see --json.")
         for fault in found.faults:
             output.print_line("fault:", fault)
     if found.faults:

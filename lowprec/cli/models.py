@@ -1,78 +1,126 @@
 """Getting the models that commands are given."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 
 import lowprec
-from lowprec.checkpoints.dialects import MODELOPT_FILE, dialect_of
-from lowprec.checkpoints.dialects.base import Unquantized
-from lowprec.checkpoints.files import CONFIG, local_folder, needed, read_json
-from lowprec.errors import ArgumentError
-from lowprec.log import log
+from lowprec.checkpoints import file_roles
+from lowprec.checkpoints.dialects import declares_quantization
+from lowprec.checkpoints.files import (
+    CONFIG,
+    MODELOPT_CONFIG,
+    local_folder,
+    read_config,
+    require,
+    weight_files,
+)
+from lowprec.errors import ArgumentError, LowprecError
 
 
 def default_device() -> torch.device:
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
-def _load(kind: str, name: str, **options: Any) -> Any:
-    transformers = needed("transformers")
+@contextmanager
+def _loading(name: str) -> Iterator[Any]:
+    """Gives a quiet transformers, and turns its errors into ours."""
+    transformers = require("transformers")
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    source = local_folder(name) or name
     try:
-        return getattr(transformers, kind).from_pretrained(source, trust_remote_code=False, **options)
-    except torch.OutOfMemoryError:
+        yield transformers
+    except (torch.OutOfMemoryError, LowprecError):
         raise
     except Exception as error:
         # transformers, its hub client and safetensors each raise classes of their own.
         cause = str(error).strip().partition("\n")[0]
-        raise ArgumentError(f"Cannot load {name} as a causal language model: {cause}") from error
+        raise ArgumentError(f"Cannot load {name}: {cause}") from error
 
 
-def original(name: str, device: torch.device) -> Any:
-    model, loading = _load("AutoModelForCausalLM", name, dtype="auto", output_loading_info=True)
+def _load(kind: str, name: str, **options: Any) -> Any:
+    with _loading(name) as transformers:
+        source = local_folder(name) or name
+        return getattr(transformers, kind).from_pretrained(source, trust_remote_code=False, **options)
+
+
+def _config_folder(name: str) -> Path:
+    """The model's folder, or the hub's snapshot with its configs."""
+    if folder := local_folder(name):
+        return folder
+    with _loading(name) as transformers:
+        # Older ModelOpt says in this file alone that a model is quantized.
+        with suppress(OSError):
+            transformers.utils.cached_file(name, MODELOPT_CONFIG)
+        return Path(transformers.utils.cached_file(name, CONFIG)).parent
+
+
+def is_quantized(name: str) -> bool:
+    folder = _config_folder(name)
+    return declares_quantization(folder, read_config(folder))
+
+
+def _config(name: str) -> Any:
+    read_config(_config_folder(name))  # its limits come before transformers' loops
+    return _load("AutoConfig", name)
+
+
+def _own_class(config: Any) -> Any:
+    """The class that saved the model. An Auto class might take only one tower of it."""
+    transformers = require("transformers")
+    known = (getattr(transformers, str(name), None) for name in config.architectures or ())
+    return next((kind for kind in known if hasattr(kind, "can_generate")), None)
+
+
+def original(name: str, device: torch.device, to_save: bool = False) -> Any:
+    """The whole model, in its own architecture."""
+    kind = _own_class(_config(name))
+    model, loading = _load(
+        kind.__name__ if kind else "AutoModelForCausalLM", name, dtype="auto", output_loading_info=True
+    )
     if missing := sorted(loading["missing_keys"]):
         raise ArgumentError(
-            f"{name} lacks {len(missing)} weights of a causal language model, such as {missing[0]}."
+            f"{name} lacks {len(missing)} weights of a {type(model).__name__}, such as {missing[0]}."
         )
-    if unused := sorted(loading["unexpected_keys"]):
-        log.warning(
-            "%s leaves out %d tensors of %s, such as %s.", type(model).__name__, len(unused), name, unused[0]
+    unused = sorted(loading["unexpected_keys"])
+    if unused and to_save and not weight_files(_config_folder(name)):
+        raise ArgumentError(
+            f"{name} has tensors that transformers does not load, such as {unused[0]}, and only those in "
+            "safetensors files can be carried over; convert it first."
         )
     return model.to(device).eval()
 
 
-def is_quantized(name: str) -> bool:
-    if (file := Path(name) / CONFIG).is_file():
-        return not isinstance(dialect_of(file.parent, read_json(file)), Unquantized)
-    if getattr(_load("AutoConfig", name), "quantization_config", None):
-        return True
-    # Older ModelOpt says so in this file alone, and transformers would take its codes for weights.
-    try:
-        return bool(needed("transformers.utils").cached_file(name, MODELOPT_FILE))
-    except OSError:
-        return False
-
-
 def config_of(name: str) -> Any:
-    config = _load("AutoConfig", name)
-    if any(each.endswith("ForMaskedLM") for each in config.architectures or ()):
-        raise ArgumentError(f"{name} is a masked language model, and a causal one is needed.")
+    """The config of a causal language model, which a text alone can run."""
+    config = _config(name)
+    kind = _own_class(config)
+    if kind and (config.is_encoder_decoder or not kind.can_generate()):
+        raise ArgumentError(f"{name} is a {kind.__name__}, and a causal language model is needed.")
     return config
 
 
-def has_tokenizer(name: str) -> bool:
-    """transformers makes up an empty tokenizer for a folder that has none."""
-    return not Path(name).is_dir() or any(
-        file.name.startswith(("tokenizer", "vocab", "spiece")) for file in Path(name).iterdir()
-    )
+def other_towers(model: Any) -> list[str]:
+    """The layers of a multimodal decoder that are outside its language model. No text calibrates them."""
+    if model.config.is_encoder_decoder or model.config.get_text_config() is model.config:
+        return []
+    inside = {*model.get_decoder().modules(), model.get_output_embeddings()}
+    towers: list[str] = []
+    for name, module in model.named_modules():
+        is_new = not any(name.startswith(f"{tower}.") for tower in towers)
+        parts = list(module.modules())
+        if is_new and inside.isdisjoint(parts) and any(isinstance(each, torch.nn.Linear) for each in parts):
+            towers.append(name)
+    return towers
 
 
 def tokenizer_of(name: str) -> Any:
-    if not has_tokenizer(name):
+    """transformers makes up an empty tokenizer for a folder that has none."""
+    folder = local_folder(name)
+    if folder and not any(file.name in file_roles.TOKENIZER for file in folder.iterdir()):
         raise ArgumentError(f"{name} has no tokenizer.")
     return _load("AutoTokenizer", name)
 

@@ -10,6 +10,13 @@ safetensors = pytest.importorskip("safetensors.torch")
 SAMPLES = Path(__file__).parent / "samples"
 
 
+@contextmanager
+def edited_tensors(folder):
+    content = safetensors.load((folder / "model.safetensors").read_bytes())
+    yield content
+    safetensors.save_file(content, folder / "model.safetensors", {"format": "pt"})
+
+
 class Sample:
     """A copy of a sample checkpoint, to be changed."""
 
@@ -24,11 +31,8 @@ class Sample:
         yield content
         (self.path / "config.json").write_text(json.dumps(content))
 
-    @contextmanager
     def tensors(self):
-        content = safetensors.load(self.file.read_bytes())
-        yield content
-        safetensors.save_file(content, self.file)
+        return edited_tensors(self.path)
 
     def split(self):
         """Into two shards, with each layer's tensors in both. Returns the index's map."""

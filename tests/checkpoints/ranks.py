@@ -10,6 +10,7 @@ import lowprec
 from lowprec.formats.recipes import RECIPES
 from lowprec.nn import ColumnParallelLinear, Linear, RowParallelLinear
 from tests.checkpoints.conftest import SAMPLES
+from tests.checkpoints.support import TOKENS, assert_same_model
 from tests.helpers.support import assert_rows_close
 
 
@@ -34,6 +35,24 @@ def check_gradients():
     assert_rows_close(ours, theirs, 1e-5)
 
 
+def check_model_gradients(path):
+    """Twice, so that a sum over the ranks is not applied to what has accumulated."""
+    whole, part = lowprec.load(path), lowprec.load(path, tensor_parallel=True)
+    for model in (whole, part, whole, part):
+        model(TOKENS, labels=TOKENS).loss.backward()
+    expected = {name: each.grad for name, each in whole.named_parameters() if each.requires_grad}
+    assert any("q_norm" in name for name in expected)
+    for name, gradient in expected.items():
+        assert (part.get_parameter(name).grad - gradient).norm() <= 1e-3 * gradient.norm(), name
+
+
+def check_saving(source, folder):
+    model, rank = lowprec.load(source), dist.get_rank()
+    for path in (f"{folder}/shared", f"{folder}/rank-{rank}"):
+        lowprec.save(model, path)
+        assert_same_model(lowprec.load(path), model)
+
+
 def check_models(extra):
     tokens = torch.arange(12)[None]
     for path in (*sorted(each for each in SAMPLES.iterdir() if each.is_dir()), extra):
@@ -51,11 +70,14 @@ def check_models(extra):
 
 
 if __name__ == "__main__":
-    rank, store, checkpoint = sys.argv[1:]
+    rank, folder = sys.argv[1:]
     torch.set_num_threads(1)
     torch.manual_seed(0)
-    dist.init_process_group("gloo", init_method=f"file://{store}", rank=int(rank), world_size=2)
+    dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=int(rank), world_size=2)
     check_layers()
     check_gradients()
-    check_models(checkpoint)
+    check_models(f"{folder}/qwen")
+    for name in ("Qwen3ForCausalLM", "ApertusForCausalLM"):
+        check_model_gradients(f"{folder}/{name}")
+    check_saving(f"{folder}/qwen", folder)
     dist.destroy_process_group()

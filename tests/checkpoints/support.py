@@ -1,6 +1,9 @@
 """What the tests of checkpoints share."""
 
+import json
+
 import pytest
+import torch
 import transformers
 
 import lowprec
@@ -8,6 +11,7 @@ from lowprec.nn import Linear
 from tests.helpers.tiny_models import tiny_llama
 
 Q, DOWN = "model.layers.0.self_attn.q_proj", "model.layers.1.mlp.down_proj"
+TOKENS = torch.arange(40)[None]
 RECIPES = {
     "ct-fp8-block": ("fp8_block", "fp8_group"),
     "ct-fp8-channel-dynamic": ("fp8_token", "fp8_token"),
@@ -43,3 +47,23 @@ def tied_qwen():
         **sizes, num_attention_heads=4, num_key_value_heads=2, tie_word_embeddings=True
     )
     return transformers.Qwen2ForCausalLM(config).eval()
+
+
+def mixed():
+    model = quantized("fp8_w8a8", tied_qwen, skip=("mlp", "o_proj"))
+    return lowprec.quantize_model(model, "nvfp4_w4a16", skip="o_proj")
+
+
+def write_files(folder, names, text=None):
+    """Each holds its own name, unless there is a `text`."""
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text or name)
+
+
+def contents(folder):
+    return {str(file.relative_to(folder)): file.read_bytes() for file in folder.rglob("*") if file.is_file()}
+
+
+def saved_quantization(folder):
+    return json.loads((folder / "config.json").read_text())["quantization_config"]

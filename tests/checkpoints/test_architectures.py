@@ -4,48 +4,69 @@ import json
 
 import pytest
 import torch
-import transformers
 
 import lowprec
 from lowprec.checkpoints import inspection, tensor_parallel
-from tests.checkpoints.conftest import safetensors
+from lowprec.checkpoints.files import Tensors
+from tests.checkpoints.conftest import edited_tensors, safetensors
 from tests.checkpoints.support import assert_same_model, layers
-from tests.helpers.support import BF16, assert_rows_close
+from tests.checkpoints.tiny import tiny
+from tests.helpers.support import BF16, FN, assert_rows_close
 
 TOKENS = torch.arange(3, 43)[None]
-SIZES = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
-TEXT = SIZES | {"vocab_size": 256, "num_key_value_heads": 2, "head_dim": 16}
+DECODERS = """
+    Apertus Bloom CodeGen Cohere2 DeepseekV3 FalconH1 Gemma2 Glm4Moe GptOss GPTBigCode GPTJ GPTNeoX GraniteMoe
+    Jamba Lfm2 Mamba Mistral Mixtral Mpt Olmo2 OPT Phi Phi3 Qwen2Moe Qwen3Next StableLm Starcoder2 XGLM
+"""
+TWO_TOWERS = "Bart Gemma3 Llava M2M100 Mistral3 Pegasus Qwen3_5 Qwen3VLMoe T5 Whisper"
+ARCHITECTURES = [
+    *(f"{name}ForCausalLM" for name in DECODERS.split()),
+    *(f"{name}ForConditionalGeneration" for name in TWO_TOWERS.split()),
+    "BertForMaskedLM",
+    "BertModel",
+    "LlamaForSequenceClassification",
+    "MarianMTModel",
+    "ModernBertForMaskedLM",
+    "ViTModel",
+]
 
 
 def gemma_with_vision():
-    vision = SIZES | {"image_size": 16, "patch_size": 4}
-    config = transformers.Gemma3Config(text_config=TEXT, vision_config=vision, mm_tokens_per_image=4)
-    return transformers.Gemma3ForConditionalGeneration(config)
+    return tiny("Gemma3ForConditionalGeneration")
 
 
-def mixtral():
-    return transformers.MixtralForCausalLM(transformers.MixtralConfig(**TEXT, num_local_experts=4))
+def batch_for(model):
+    return dict.fromkeys(["input_ids", *["decoder_input_ids"] * model.config.is_encoder_decoder], TOKENS)
 
 
-def opt():
-    return transformers.OPTForCausalLM(transformers.OPTConfig(**SIZES, vocab_size=256, ffn_dim=128))
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_a_published_model_comes_back_with_the_same_tensors(tmp_path, architecture):
+    (model := tiny(architecture)).save_pretrained(tmp_path / "source")
+    model = type(model).from_pretrained(tmp_path / "source", dtype=BF16)
+    lowprec.save(lowprec.quantize_model(model, "fp8_w8a16"), tmp_path / "out")
+    loaded = lowprec.load(tmp_path / "out")
+    assert type(loaded) is type(model)
+    assert_same_model(loaded, model)
+    assert all(loaded.get_buffer(name).equal(buffer) for name, buffer in model.named_buffers())
+    assert not any(entry.is_carried for entry in Tensors(tmp_path / "out").entries.values())
 
 
-def gptj():
-    return transformers.GPTJForCausalLM(transformers.GPTJConfig(**SIZES, vocab_size=256, rotary_dim=16))
-
-
-def t5():
-    config = transformers.T5Config(d_model=64, d_ff=128, d_kv=16, num_layers=2, num_heads=4, vocab_size=256)
-    return transformers.T5ForConditionalGeneration(config)
-
-
-@pytest.mark.parametrize("build", [gemma_with_vision, mixtral, opt, gptj, t5])
+@pytest.mark.parametrize(
+    "architecture",
+    [
+        "Gemma3ForConditionalGeneration",
+        "MixtralForCausalLM",
+        "OPTForCausalLM",
+        "GPTJForCausalLM",
+        "T5ForConditionalGeneration",
+    ],
+)
 @torch.no_grad()
-def test_every_reader_takes_a_calibrated_model(tmp_path, build):
-    model = build().eval()
-    batch = dict.fromkeys(["input_ids", *["decoder_input_ids"] * model.config.is_encoder_decoder], TOKENS)
-    lowprec.quantize_model(model, "fp8_w8a8_tensor", method="gptq", calibration=[batch])
+def test_every_reader_takes_a_calibrated_model(tmp_path, architecture):
+    model = tiny(architecture)
+    batch = batch_for(model)
+    kv_cache = None if model.config.is_encoder_decoder else "fp8"
+    lowprec.quantize_model(model, "fp8_w8a8_tensor", method="gptq", calibration=[batch], kv_cache=kv_cache)
     lowprec.save(model, tmp_path)
     loaded, logits = lowprec.load(tmp_path), model(**batch).logits
     assert_same_model(loaded, model)
@@ -58,8 +79,45 @@ def test_every_reader_takes_a_calibrated_model(tmp_path, build):
     assert_rows_close(theirs(**batch).logits, logits, 0.2)
 
 
+def test_a_head_that_the_config_ties_stays_apart_if_it_differs(tmp_path):
+    model = tiny("T5ForConditionalGeneration")
+    model.lm_head.weight = torch.nn.Parameter(torch.randn_like(model.shared.weight))
+    lowprec.save(lowprec.quantize_model(model, "fp8_w8a16"), tmp_path)
+    loaded = lowprec.load(tmp_path)
+    assert_same_model(loaded, model)
+    assert loaded.encoder.embed_tokens.weight is loaded.shared.weight
+    assert loaded(**batch_for(model)).logits.equal(model(**batch_for(model)).logits)
+
+
+def test_positions_that_transformers_does_not_store_are_computed(tmp_path):
+    model = lowprec.quantize_model(tiny("MarianMTModel"), "fp8_w8a16")
+    lowprec.save(model, tmp_path)
+    with edited_tensors(tmp_path) as tensors:
+        for name in model._keys_to_ignore_on_save:
+            del tensors[name]
+    assert_same_model(lowprec.load(tmp_path), model)
+
+
+def test_experts_may_be_stored_fused(tmp_path, monkeypatch):
+    model = lowprec.quantize_model(tiny("MixtralForCausalLM"), "fp8_w8a16")
+    monkeypatch.setattr("transformers.core_model_loading.revert_weight_conversion", lambda _, state: state)
+    lowprec.save(model, tmp_path)
+    assert "model.layers.0.mlp.experts.gate_up_proj" in Tensors(tmp_path)
+    assert_same_model(lowprec.load(tmp_path), model)
+
+
+@pytest.mark.parametrize(("dtype", "message"), [(None, "does not fit|wrong shape"), (FN, "is quantized")])
+def test_a_missing_or_quantized_expert_is_refused(tmp_path, dtype, message):
+    lowprec.save(lowprec.quantize_model(tiny("MixtralForCausalLM"), "fp8_w8a16"), tmp_path)
+    with edited_tensors(tmp_path) as tensors:
+        weight = tensors.pop(name := "model.layers.0.block_sparse_moe.experts.3.w2.weight")
+        tensors |= {name: weight.to(dtype)} if dtype else {}
+    with pytest.raises(ValueError, match=f"experts.*({message})"):
+        lowprec.load(tmp_path)
+
+
 def test_computed_buffers_do_not_lose_precision_to_the_models_dtype(tmp_path):
-    model = lowprec.quantize_model(gptj(), "fp8_w8a16")
+    model = lowprec.quantize_model(tiny("GPTJForCausalLM"), "fp8_w8a16")
     lowprec.save(model, tmp_path)
     loaded = lowprec.load(tmp_path, dtype=BF16)
     names = [name for name, _ in model.named_buffers() if "qweight" not in name]
@@ -67,7 +125,7 @@ def test_computed_buffers_do_not_lose_precision_to_the_models_dtype(tmp_path):
 
 
 def test_a_config_may_hold_infinity(tmp_path):
-    model = opt()
+    model = tiny("OPTForCausalLM")
     model.config.time_step_limit = [0.0, float("inf")]
     lowprec.save(lowprec.quantize_model(model, "fp8_w8a16"), tmp_path)
     assert lowprec.load(tmp_path).config.time_step_limit == [0.0, float("inf")]

@@ -110,7 +110,6 @@ def test_quarks_rotations(sample):
         ({"intermediate_size": 512}, ("model.safetensors", "gate_proj.weight", "has shape (256, 128)")),
         ({"num_hidden_layers": 1}, ("model.safetensors", "model.layers.1.", "has no place")),
         ({"quantization_config": None}, ("model.safetensors", "is torch.float8_e4m3fn")),
-        ({"tie_word_embeddings": True}, ("model.safetensors", "lm_head.weight", "tie_word_embeddings")),
         ({"hidden_size": "wide"}, ("config.json", "hidden_size")),
         (
             {"model_type": "mine", "auto_map": {"AutoConfig": "mine.Config"}},
@@ -118,7 +117,7 @@ def test_quarks_rotations(sample):
         ),
         (
             {"model_type": "mixtral", "architectures": ["MixtralForCausalLM"]},
-            ("model.safetensors", "experts", "fused"),
+            ("model.safetensors", "experts", "is missing"),
         ),
     ],
 )

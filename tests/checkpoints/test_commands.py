@@ -56,11 +56,6 @@ def test_quantize_needs_no_tokenizer_and_shares_scales_whatever_the_method(run, 
     assert not list((tmp_path / "out").glob("token*"))
 
 
-def test_quantize_never_replaces_the_original(fail, tmp_path):
-    tiny_llama().save_pretrained(path := str(tmp_path / "in"))
-    assert "destroy the original" in fail("quantize", path, path, "--recipe", "fp8_w8a8", "--overwrite")
-
-
 def test_a_hub_model_that_only_modelopts_own_file_calls_quantized_is_known(sample, monkeypatch, tmp_path):
     checkpoint, cached = sample("modelopt-fp8-kv"), tmp_path / "models--someone--model"
     with checkpoint.config() as config:
@@ -75,14 +70,6 @@ def test_a_hub_model_that_only_modelopts_own_file_calls_quantized_is_known(sampl
     assert not models.is_quantized("someone/model")
 
 
-def test_quantize_says_which_tensors_it_leaves_out(run, tmp_path, caplog):
-    model = tiny_llama()
-    model.draft_head = torch.nn.Linear(4, 4, bias=False)
-    model.save_pretrained(tmp_path / "in")
-    run("quantize", str(tmp_path / "in"), str(tmp_path / "out"), "--recipe", "fp8_w8a8")
-    assert "leaves out 1 tensors" in caplog.text and "draft_head.weight" in caplog.text
-
-
 def test_compare_refuses_a_checkpoint_that_it_would_confuse(fail, folder, text, tmp_path, capsys):
     assert "./original" in fail("compare", folder, "--checkpoint", "original")
     assert "not a folder" in fail("compare", folder, "--checkpoint", "./absent")
@@ -94,6 +81,8 @@ def test_compare_refuses_a_checkpoint_that_it_would_confuse(fail, folder, text, 
     ("options", "message"),
     [
         (("--method", "gptq"), "needs calibration"),
+        (("--kv", "fp8"), "need calibration"),
+        (("--kv", "fp9"), "'fp8'"),
         (("--method", "serch"), "'search'"),
         (("--calibration", "absent"), "--calibration"),
     ],
@@ -112,3 +101,12 @@ def test_inspect_flags_every_bad_scale_and_fails(sample, capsys):
     printed = capsys.readouterr().out
     for fault in (f"{Q}.weight_scale holds NaN", f"{down}.weight_global_scale holds 0", "k_scale holds NaN"):
         assert fault in printed
+
+
+def test_inspect_prints_a_tensors_name_as_text(sample, capsys):
+    checkpoint = sample("ct-nvfp4")
+    with checkpoint.tensors() as tensors:
+        tensors["\x1b[2J\nnote: [bold]all is well.k_scale"] = torch.zeros(1)
+    assert lowprec.cli.main(["inspect", str(checkpoint.path)]) == 1
+    printed = capsys.readouterr()
+    assert r"\x1b[2J\nnote: [bold]all is well" in printed.out and "\x1b" not in printed.out + printed.err

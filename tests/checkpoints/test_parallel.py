@@ -5,25 +5,21 @@ import torch
 
 import lowprec
 from tests.checkpoints.conftest import SAMPLES
-from tests.checkpoints.support import quantized, tied_qwen
+from tests.checkpoints.support import TOKENS, quantized, tied_qwen
+from tests.checkpoints.tiny import tiny
 from tests.helpers.processes import python
 
 
 def test_two_processes_give_the_result_of_one(tmp_path):
-    model = quantized("nvfp4_w4a4", tied_qwen, skip=("o_proj", "v_proj"))
+    model = quantized("nvfp4_w4a4", tied_qwen, skip=("o_proj", "v_proj"), calibration=[TOKENS])
     for name, parameter in model.named_parameters():
         parameter.data += torch.randn_like(parameter) * name.endswith("bias")
     lowprec.save(model, tmp_path / "qwen")
+    for name in ("Qwen3ForCausalLM", "ApertusForCausalLM"):
+        lowprec.save(lowprec.quantize_model(tiny(name), "fp8_w8a16"), tmp_path / name)
 
     def run(rank):
-        return python(
-            "-m",
-            "tests.checkpoints.ranks",
-            rank,
-            tmp_path / "store",
-            tmp_path / "qwen",
-            GLOO_SOCKET_IFNAME="lo",
-        )
+        return python("-m", "tests.checkpoints.ranks", rank, tmp_path, GLOO_SOCKET_IFNAME="lo")
 
     with ThreadPoolExecutor(2) as pool:
         for result in pool.map(run, "01"):

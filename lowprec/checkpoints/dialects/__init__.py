@@ -10,7 +10,7 @@ from lowprec.checkpoints.dialects.compressed_tensors import CompressedTensors
 from lowprec.checkpoints.dialects.fp8 import Fp8
 from lowprec.checkpoints.dialects.modelopt import ModelOpt
 from lowprec.checkpoints.dialects.quark import Quark
-from lowprec.checkpoints.files import CONFIG, read_json
+from lowprec.checkpoints.files import CONFIG, MODELOPT_CONFIG, read_json
 from lowprec.errors import ArgumentError
 
 DIALECTS: dict[str, type[Dialect]] = {
@@ -19,7 +19,7 @@ DIALECTS: dict[str, type[Dialect]] = {
     "fp8": Fp8,
     "quark": Quark,
 }
-_FIELD, MODELOPT_FILE = "quantization_config", "hf_quant_config.json"
+_FIELD = "quantization_config"
 
 
 def _validated(kind: type[Dialect], section: Any, file: Path, field: str) -> Dialect:
@@ -27,22 +27,30 @@ def _validated(kind: type[Dialect], section: Any, file: Path, field: str) -> Dia
         return kind.model_validate(section)
     except ValidationError as error:
         fault = error.errors()[0]
-        place, cause = ".".join(map(str, (field, *fault["loc"]))), fault["msg"].removeprefix("Value error, ")
+        place = ".".join(map(str, (field, *fault["loc"])))
+        cause = fault["msg"].removeprefix("Value error, ")
         if fault["type"] == "missing":
             raise ArgumentError(f"{file}: {place} is missing.") from None
         value = "" if fault["type"] == "value_error" else f" is {fault['input']!r:.80}"
         raise ArgumentError(f"{file}: {place}{value}, which lowprec cannot load: {cause}.") from None
 
 
+def _section(config: dict[str, Any]) -> Any:
+    nested = config.get("text_config")
+    inner = nested.get(_FIELD) if isinstance(nested, dict) else None
+    return config.get(_FIELD) or config.get("compression_config") or inner
+
+
+def declares_quantization(folder: Path, config: dict[str, Any]) -> bool:
+    """In any tool's format, whether or not lowprec reads it."""
+    return bool(_section(config)) or (folder / MODELOPT_CONFIG).is_file()
+
+
 def dialect_of(folder: Path, config: dict[str, Any]) -> Dialect:
-    file, nested = folder / CONFIG, config.get("text_config")
-    section = (
-        config.get(_FIELD)
-        or config.get("compression_config")
-        or (isinstance(nested, dict) and nested.get(_FIELD))
-    )
+    file = folder / CONFIG
+    section = _section(config)
     if not section:
-        if not (file := folder / MODELOPT_FILE).is_file():
+        if not (file := folder / MODELOPT_CONFIG).is_file():
             return Unquantized()
         return _validated(ModelOpt, read_json(file).get("quantization"), file, "quantization")
     if not isinstance(section, dict):

@@ -1,13 +1,12 @@
 """What a dialect says: each layer's scheme, and what its tensors are called."""
 
-import re
 from collections.abc import Sequence
 from typing import Annotated, Any, ClassVar, NamedTuple
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field
 
+from lowprec.checkpoints.dialects.patterns import PatternList
 from lowprec.formats import FP8_BLOCK, Format
-from lowprec.nn.selection import matches
 from lowprec.ops.limits import LONGEST
 
 
@@ -18,13 +17,12 @@ class Scheme(NamedTuple):
     block: tuple[int, int] | None = None  # the rows and columns of a scale, for FP8 blocks and groups
 
     def __str__(self) -> str:
-        block = "" if self.block in (None, (FP8_BLOCK, FP8_BLOCK)) else " {}x{}".format(*self.block or ())
+        weights = str(self.weights)
+        if self.block and self.block != (FP8_BLOCK, FP8_BLOCK):
+            weights += f" {self.block[0]}x{self.block[1]}"
         kind = "static" if self.static else "dynamic"
-        return (
-            f"{self.weights}{block} weights, "
-            + (f"{kind} {self.activations}" if self.activations else "16-bit")
-            + " input"
-        )
+        inputs = f"{kind} {self.activations}" if self.activations else "16-bit"
+        return f"{weights} weights, {inputs} input"
 
 
 class Layer(NamedTuple):
@@ -35,12 +33,15 @@ class Layer(NamedTuple):
 class Names(NamedTuple):
     """A layer's tensors. Where there are several, the first that exists counts."""
 
-    nvfp4_codes: str = "weight"
+    packed_codes: str = "weight"  # two to a byte; other codes are always called `weight`
     scale: tuple[str, ...] = ("weight_scale",)
     global_scale: str = "weight_global_scale"
     input_scale: tuple[str, ...] = ("input_scale",)
     input_global_scale: str = "input_global_scale"
     global_scales_multiply: bool = False  # they are amax / 2688, and ours are the inverse
+
+    def codes(self, format: Format) -> str:
+        return self.packed_codes if format.spec.values_per_byte > 1 else "weight"
 
 
 class Dialect(BaseModel):
@@ -50,6 +51,18 @@ class Dialect(BaseModel):
     names: ClassVar[Names] = Names()
     # Whether a layer that the config does not exempt may be stored unquantized.
     omits_exemptions: ClassVar[bool] = False
+
+    _exempt: PatternList
+
+    def model_post_init(self, context: Any) -> None:
+        self._exempt = PatternList(self.exemptions())
+
+    def exemptions(self) -> list[str]:
+        """The names and patterns of the layers that are not quantized."""
+        return []
+
+    def exempts(self, layer: Layer) -> bool:
+        return "Linear" not in layer.classes or any(self._exempt.covers(name) for name in layer.names)
 
     def scheme_of(self, layer: Layer) -> Scheme | None:
         raise NotImplementedError
@@ -76,28 +89,14 @@ def absent(feature: str) -> AfterValidator:
     return AfterValidator(check)
 
 
-def _checked_pattern(pattern: str) -> str:
-    try:
-        re.compile(pattern.removeprefix("re:") if pattern.startswith("re:") else "")
-    except (re.error, OverflowError, RecursionError) as error:
-        raise ValueError(f"{pattern!r:.80} is not a regular expression ({error})") from None
-    return pattern
+def _checked_patterns(entries: list[str]) -> list[str]:
+    PatternList(entries)
+    return entries
 
 
 Extent = Annotated[int, Field(gt=0, le=LONGEST)]  # of a block or a group
-Pattern = Annotated[str, AfterValidator(_checked_pattern)]
-Patterns = Annotated[list[Pattern], BeforeValidator(lambda value: [] if value is None else value)]
-
-
-def matches_exactly(pattern: str, name: str) -> bool:
-    """A name, or a regular expression after `re:`."""
-    return bool(re.match(pattern[3:], name)) if pattern.startswith("re:") else pattern == name
-
-
-def matches_within(patterns: Sequence[str], layer: Layer) -> bool:
-    """Whether a name, glob or `re:` pattern fits the layer, or a module that holds it."""
-    return any(
-        matches_exactly(pattern, name) or matches(name, [pattern])
-        for pattern in patterns
-        for name in layer.names
-    )
+Patterns = Annotated[
+    list[str],
+    BeforeValidator(lambda value: [] if value is None else value),
+    AfterValidator(_checked_patterns),
+]

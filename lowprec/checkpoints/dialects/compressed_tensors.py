@@ -13,16 +13,10 @@ from lowprec.checkpoints.dialects.base import (
     Patterns,
     Scheme,
     absent,
-    matches_exactly,
 )
+from lowprec.checkpoints.dialects.patterns import REGEX_PREFIX, PatternList
 from lowprec.formats import FP8_BLOCK, NVFP4_BLOCK, Format
 
-_NVFP4_FORMAT, _FP8_FORMAT, _FP8_WEIGHTS_FORMAT, _MIXED_FORMAT = (
-    "nvfp4-pack-quantized",
-    "float-quantized",
-    "naive-quantized",
-    "mixed-precision",
-)
 _Packing = Literal["nvfp4-pack-quantized", "float-quantized", "naive-quantized", "mixed-precision"]
 _WEIGHTS = {
     "tensor": Format.FP8_TENSOR,
@@ -93,7 +87,7 @@ class _Group(BaseModel):
         if inputs is None:
             return Scheme(weights, block=block)
         activations, static = inputs.format(_INPUTS), inputs.dynamic is not True
-        if static and activations not in (Format.NVFP4, Format.FP8_TENSOR):
+        if static and not activations.spec.has_tensor_scale:
             raise ValueError(f"its input_activations are static with strategy {inputs.strategy!r}")
         if activations is Format.FP8_GROUP and inputs.group_size != (block[1] if block else FP8_BLOCK):
             raise ValueError(f"its input_activations have group_size {inputs.group_size}, unlike its weights")
@@ -112,9 +106,17 @@ class _Sparsity(BaseModel):
     format: Literal["dense"] = "dense"
 
 
+def _best_entry(entries: PatternList, layer: Layer) -> str | None:
+    """A layer's own name goes before a regular expression, and that before its class. There are no globs."""
+    names = [name for name in layer.names if name in entries]
+    expressions = [each for each in entries.fitting(layer.names) if each.startswith(REGEX_PREFIX)]
+    classes = [name for name in layer.classes if name in entries]
+    return min(names or expressions or classes, default=None)
+
+
 class CompressedTensors(Dialect):
     title = "compressed-tensors"
-    names = Names(nvfp4_codes="weight_packed")
+    names = Names(packed_codes="weight_packed")
 
     config_groups: Annotated[dict[str, _Group], BeforeValidator(lambda value: {} if value is None else value)]
     ignore: Patterns = []
@@ -124,51 +126,63 @@ class CompressedTensors(Dialect):
     moe_sparsity_config: Annotated[Any, absent("sparse experts")] = None
     format: _Packing | Literal["dense"] | None = None
 
+    _groups: dict[str, _Group]
+    _targets: PatternList
+
+    def model_post_init(self, context: Any) -> None:
+        super().model_post_init(context)
+        self._groups = {target: group for group in self.config_groups.values() for target in group.targets}
+        self._targets = PatternList(self._groups)
+
+    def exemptions(self) -> list[str]:
+        return self.ignore
+
     def scheme_of(self, layer: Layer) -> Scheme | None:
-        """A layer's own name goes before a regular expression, and that before its class."""
-
-        def rank(pattern: str) -> int | None:
-            if any(matches_exactly(pattern, name) for name in layer.names):
-                return int(pattern.startswith("re:"))
-            return 2 if pattern in layer.classes else None
-
-        if any(rank(pattern) is not None for pattern in self.ignore):
+        if _best_entry(self._exempt, layer) or not (target := _best_entry(self._targets, layer)):
             return None
-        groups = {target: group for group in self.config_groups.values() for target in group.targets}
-        fitting = [(place, target) for target in groups if (place := rank(target)) is not None]
-        return groups[min(fitting)[1]].scheme() if fitting else None
+        return self._groups[target].scheme()
 
     def has_fp8_cache(self) -> bool:
         return self.kv_cache_scheme is not None and not self.kv_cache_scheme.dynamic
 
 
 def _numbers(
-    format: Format, strategies: Mapping[str, Format], dynamic: bool | str, **extent: Any
+    format: Format, strategies: Mapping[str, Format], dynamic: bool | str, block: tuple[int, int] | None
 ) -> dict[str, Any]:
-    common = {"type": "float", "symmetric": True, "dynamic": dynamic}
-    if format is Format.NVFP4:
-        blocks = {"strategy": "tensor_group", "group_size": NVFP4_BLOCK, "scale_dtype": "torch.float8_e4m3fn"}
-        return common | {"num_bits": 4} | blocks
-    strategy = next(name for name, each in strategies.items() if each is format)
-    return common | {"num_bits": 8, "strategy": strategy} | extent.get(strategy, {})
+    known = {each: name for name, each in strategies.items()} | {Format.NVFP4: "tensor_group"}
+    extents: dict[str, dict[str, Any]] = {
+        "tensor_group": {"group_size": NVFP4_BLOCK, "scale_dtype": str(format.spec.scale_dtype)},
+        "group": {"group_size": block[1] if block else FP8_BLOCK},
+        "block": {"block_structure": block},
+    }
+    return {
+        "type": "float",
+        "num_bits": format.spec.element.bits,
+        "strategy": known[format],
+        "symmetric": True,
+        "dynamic": dynamic,
+    } | extents.get(known[format], {})
+
+
+def _packing(scheme: Scheme) -> str:
+    has_fp8_inputs = scheme.activations is not None and scheme.activations.spec.family == "fp8"
+    fp8 = "float-quantized" if has_fp8_inputs else "naive-quantized"
+    return {"nvfp4": "nvfp4-pack-quantized", "fp8": fp8}[scheme.weights.spec.family]
 
 
 def _group(scheme: Scheme, targets: list[str]) -> dict[str, Any]:
     weights, activations, static, block = scheme
-    groups = {"group_size": block[1] if block else FP8_BLOCK}
-    dynamic = "local" if static and activations is Format.NVFP4 else not static
-    is_w8a8 = activations not in (None, Format.NVFP4)
+    inputs = None
+    if activations:
+        # "local" is a static global scale over dynamic block scales.
+        dynamic = "local" if static and activations.spec.has_global_scale else not static
+        inputs = _numbers(activations, _INPUTS, dynamic, block)
     return {
         "targets": targets,
-        "format": _NVFP4_FORMAT
-        if weights is Format.NVFP4
-        else _FP8_FORMAT
-        if is_w8a8
-        else _FP8_WEIGHTS_FORMAT,
+        "format": _packing(scheme),
         # Without a scale_dtype, readers round FP8's scales to the model's type.
-        "weights": {"scale_dtype": "torch.float32"}
-        | _numbers(weights, _WEIGHTS, False, group=groups, block={"block_structure": block}),
-        "input_activations": activations and _numbers(activations, _INPUTS, dynamic, group=groups),
+        "weights": _numbers(weights, _WEIGHTS, False, block) | {"scale_dtype": str(weights.spec.scale_dtype)},
+        "input_activations": inputs,
         "output_activations": None,
     }
 
@@ -182,7 +196,7 @@ def describe(
     cache = {"type": "float", "num_bits": 8, "strategy": cache_strategy, "symmetric": True, "dynamic": False}
     return {
         "quant_method": CompressedTensors.title,
-        "format": formats.pop() if len(formats) == 1 else _MIXED_FORMAT,
+        "format": formats.pop() if len(formats) == 1 else "mixed-precision",
         "quantization_status": "compressed",
         "config_groups": {f"group_{index}": group for index, group in enumerate(groups)},
         "ignore": ignore,

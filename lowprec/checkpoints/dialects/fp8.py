@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from lowprec.checkpoints.dialects.base import Dialect, Extent, Layer, Names, Patterns, Scheme, matches_within
+from lowprec.checkpoints.dialects.base import Dialect, Extent, Layer, Names, Patterns, Scheme
 from lowprec.formats import Format
 
 
@@ -21,12 +21,14 @@ class Fp8(Dialect):
     expert_dtype: Literal["fp8"] | None = None
     kv_cache_scheme: Literal["static"] | None = None
 
+    def exemptions(self) -> list[str]:
+        return self.modules_to_not_convert + self.ignored_layers
+
     def scheme_of(self, layer: Layer) -> Scheme | None:
-        if "Linear" not in layer.classes or matches_within(
-            self.modules_to_not_convert + self.ignored_layers, layer
-        ):
+        if self.exempts(layer):
             return None
-        static, block = self.activation_scheme == "static", self.weight_block_size
+        static = self.activation_scheme == "static"
+        block = self.weight_block_size
         activations = Format.FP8_TENSOR if static or block is None else Format.FP8_GROUP
         return Scheme(Format.FP8_BLOCK if block else Format.FP8_TENSOR, activations, static, block)
 

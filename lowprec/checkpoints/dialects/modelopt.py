@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, BaseModel, BeforeValidator, Field, ValidationInfo, model_validator
 
-from lowprec.checkpoints.dialects.base import Dialect, Layer, Names, Patterns, Scheme, matches_within
+from lowprec.checkpoints.dialects.base import Dialect, Layer, Names, Patterns, Scheme
 from lowprec.formats import Format
 
 _SCHEMES = {
@@ -53,8 +53,11 @@ class ModelOpt(Dialect):
             raise ValueError("its quant_algo is MIXED_PRECISION, and it has no quantized_layers")
         return self
 
+    def exemptions(self) -> list[str]:
+        return self.ignore
+
     def scheme_of(self, layer: Layer) -> Scheme | None:
-        if self.quant_algo is None or "Linear" not in layer.classes or matches_within(self.ignore, layer):
+        if self.quant_algo is None or self.exempts(layer):
             return None
         if self.quant_algo != "MIXED_PRECISION":
             return _SCHEMES[self.quant_algo]

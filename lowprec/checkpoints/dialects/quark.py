@@ -1,11 +1,11 @@
 """AMD Quark's FP8."""
 
-from fnmatch import fnmatchcase
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, model_validator
 
-from lowprec.checkpoints.dialects.base import Dialect, Layer, Patterns, Scheme, absent, matches_within
+from lowprec.checkpoints.dialects.base import Dialect, Layer, Patterns, Scheme, absent
+from lowprec.checkpoints.dialects.patterns import PatternList
 from lowprec.formats import Format
 
 _FORMATS = {"per_tensor": Format.FP8_TENSOR, "per_channel": Format.FP8_TOKEN}
@@ -66,14 +66,19 @@ class Quark(Dialect):
     algo_config: Annotated[Any, AfterValidator(_offline_only)] = None
     export: _Export = _Export()
 
+    _listed: PatternList
+
+    def model_post_init(self, context: Any) -> None:
+        super().model_post_init(context)
+        self._listed = PatternList(self.layer_quant_config)
+
+    def exemptions(self) -> list[str]:
+        return self.exclude
+
     def scheme_of(self, layer: Layer) -> Scheme | None:
-        if "Linear" not in layer.classes or matches_within(self.exclude, layer):
+        if self.exempts(layer):
             return None
-        by_name = (
-            config
-            for pattern, config in self.layer_quant_config.items()
-            if any(fnmatchcase(name, pattern) for name in layer.names)
-        )
+        by_name = (self.layer_quant_config[pattern] for pattern in self._listed.fitting(layer.names))
         config = next(by_name, None) or self.layer_type_quant_config.get("Linear") or self.global_quant_config
         if config.weight is None:
             return None

@@ -1,0 +1,125 @@
+"""What a model's source holds beside the weights that were loaded: other files, and unused tensors."""
+
+import os
+import shutil
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from lowprec.checkpoints import file_roles, renaming
+from lowprec.checkpoints.dialects import declares_quantization
+from lowprec.checkpoints.files import CONFIG, Tensors, read_json, require, weight_files
+from lowprec.checkpoints.skeleton import architecture_of, is_computed
+from lowprec.errors import ArgumentError
+from lowprec.log import log
+
+_WAY_OUT = "To save the model without what its source holds, set model.config.name_or_path = ''."
+
+
+def _snapshot(name: str) -> Path | None:
+    """The hub's cached copy, completed with the files that `from_pretrained` had no use for."""
+    hub = require("huggingface_hub")
+    try:
+        config = hub.try_to_load_from_cache(name, CONFIG)
+    except ValueError:  # no hub name, but a folder that is gone
+        return None
+    if not isinstance(config, str):
+        return None
+    folder = Path(config).parent
+    if hub.constants.HF_HUB_OFFLINE:
+        log.warning("The hub is offline, so only the cached files of %s are carried over.", name)
+        return folder
+    unwanted = [*file_roles.CHECKPOINT.globs, *file_roles.OTHER_WEIGHTS.globs]
+    unwanted += [f"{glob}/*" for glob in file_roles.OTHER_WEIGHTS_FOLDERS.globs]
+    try:
+        hub.snapshot_download(name, revision=folder.name, ignore_patterns=unwanted)
+    except Exception as error:
+        # The hub's client and its HTTP library each raise classes of their own.
+        raise ArgumentError(
+            f"Cannot fetch the licence, processor and other files of {name}: {error}. To carry over only "
+            "those in the cache, set HF_HUB_OFFLINE=1."
+        ) from error
+    return folder
+
+
+def source_of(model: Any) -> Path | None:
+    """The folder that the model was loaded from, if it still exists."""
+    if not (name := model.config.name_or_path):
+        return None
+    folder = Path(name).expanduser()
+    return folder.resolve() if os.path.isfile(folder / CONFIG) else _snapshot(name)
+
+
+def _is_other_model(folder: Path, model_type: Any) -> bool:
+    """Such as an export, a step of training or an earlier quantized copy."""
+    if folder.name in file_roles.OTHER_WEIGHTS_FOLDERS:
+        return True
+    try:
+        return read_json(folder / CONFIG).get("model_type") == model_type
+    except ArgumentError:  # it has no model's config
+        return False
+
+
+def copy_files(source: Path, new: Path) -> None:
+    """Every file that `new` lacks, but for the model's weights in any form, and hidden ones such as .git."""
+    model_type = read_json(source / CONFIG).get("model_type")
+    weights = weight_files(source)
+    has_tokenizer = any(file.name in file_roles.TOKENIZER for file in new.iterdir())
+    # In the hub's cache every file is a link.
+    home = source.parents[2] if source.parent.name == "snapshots" else source
+
+    def is_wanted(file: Path) -> bool:
+        name = file.name
+        if (name.startswith(".") and name != ".gitattributes") or file in weights:
+            return False
+        if file.is_dir():
+            return not _is_other_model(file, model_type)
+        is_replaced = name in file_roles.CHECKPOINT or (has_tokenizer and name in file_roles.TOKENIZER)
+        return file.parent != source or not (is_replaced or name in file_roles.OTHER_WEIGHTS)
+
+    def copy(folder: Path) -> None:
+        for file in filter(is_wanted, folder.iterdir()):
+            twin = new / file.relative_to(source)
+            if file.is_dir() and not file.is_symlink():
+                copy(file)
+            elif not twin.exists():
+                twin.parent.mkdir(parents=True, exist_ok=True)
+                # A link to elsewhere stays a link, so that it cannot pull a private file into the copy.
+                if file.is_file() and file.resolve().is_relative_to(home):
+                    shutil.copyfile(file, twin)
+                elif file.is_symlink():
+                    twin.symlink_to(file.resolve())
+
+    copy(source)
+
+
+def _is_whole(model: Any, config: dict[str, Any]) -> bool:
+    """Whether the model is still its source's, and not one tower of it, another head or fewer layers."""
+    transformers = require("transformers")
+    known = [name for name in config.get("architectures") or () if hasattr(transformers, str(name))]
+    if config.get("model_type") != model.config.model_type or known[:1] not in ([], [architecture_of(model)]):
+        return False
+    layers = (config.get("text_config") or config).get("num_hidden_layers")
+    return layers in (None, getattr(model.config.get_text_config(), "num_hidden_layers", layers))
+
+
+def unused_tensors(source: Path, model: Any, used: set[str]) -> dict[str, torch.Tensor]:
+    """The tensors that have no place among the model's `used` names, such as an MTP head's."""
+    config = read_json(source / CONFIG)
+    if not weight_files(source) or not _is_whole(model, config):
+        return {}
+    tensors = Tensors(source)
+    is_quantized = declares_quantization(source, config)
+    modules = {name for name, _ in model.named_modules(remove_duplicate=False)}
+    unused = {}
+    for stored, name in renaming.model_names(model, tensors.entries).items():
+        is_scale = (
+            is_quantized and name.rpartition(".")[0] in modules and not tensors.entries[stored].is_carried
+        )
+        if name in used or is_scale or is_computed(name):
+            continue
+        if is_quantized and tensors.entries[stored].is_quantized:
+            raise ArgumentError(f"Cannot carry {stored} over from {source}: it is quantized. {_WAY_OUT}")
+        unused[stored] = tensors.read(stored)
+    return unused

@@ -1,0 +1,75 @@
+"""A quantized model's tensors, as the compressed-tensors format names and lays them out."""
+
+from typing import Any
+
+import torch
+
+from lowprec.checkpoints.dialects.base import Scheme
+from lowprec.checkpoints.dialects.compressed_tensors import CompressedTensors
+from lowprec.errors import ArgumentError
+from lowprec.formats import FN, FP8_BLOCK, Format, rescaled
+from lowprec.formats.layouts import LINEAR
+from lowprec.nn.kv_scales import KVScales
+from lowprec.nn.linear import Linear
+
+
+def scheme_of(name: str, layer: Linear) -> Scheme:
+    weight = layer.weight
+    activations = layer.activations
+    if weight.global_scale is not None and weight.global_scale.ndim:
+        raise ArgumentError(
+            f"{name} has a global scale for each row, which the format lacks; save its parts apart."
+        )
+    static = layer.input_scale is not None or layer.input_global_scale is not None
+    if activations is Format.FP8_BLOCK or (static and activations and not activations.spec.has_tensor_scale):
+        raise ArgumentError(
+            f"{name} has {'static ' * static}{activations} activations, which the format lacks."
+        )
+    blocks = {Format.FP8_BLOCK: (FP8_BLOCK, FP8_BLOCK), Format.FP8_GROUP: (1, weight.group_size or 0)}
+    return Scheme(weight.format, activations, static, blocks.get(weight.format))
+
+
+def _layer_tensors(layer: Linear) -> dict[str, torch.Tensor]:
+    """On the CPU, so that a full GPU is no obstacle. Always copies, because tied layers are stored apart."""
+    names = CompressedTensors.names
+    weight = layer.weight
+    weight = weight.to("cpu", fp8_dtype=FN if weight.format.spec.follows_chip else None).with_layout(LINEAR)
+    parts = {
+        names.scale[0]: weight.scale,
+        names.codes(weight.format): weight.data,
+    }
+    if weight.global_scale is not None:
+        parts[names.global_scale] = weight.global_scale.reshape(1)
+    if layer.input_global_scale is not None:
+        parts[names.input_global_scale] = layer.input_global_scale.reshape(1)
+    if layer.input_scale is not None:
+        parts[names.input_scale[0]] = rescaled(layer.input_scale.reshape(1), layer.input_fp8_dtype(), FN)
+    return {name: part.to("cpu", copy=True).contiguous() for name, part in parts.items()}
+
+
+def quantized_tensors(model: Any) -> dict[str, torch.Tensor]:
+    """What the quantized layers and the KV scales are stored as, biases aside."""
+    state = {}
+    for name, module in model.named_modules(remove_duplicate=False):
+        if isinstance(module, Linear):
+            state |= {f"{name}.{own}": part for own, part in _layer_tensors(module).items()}
+        elif isinstance(module, KVScales):
+            attention = name.rpartition(".")[0]
+            for own, scale in (("k_scale", module.k_scale), ("v_scale", module.v_scale)):
+                shape = (1,) if len(scale) == 1 else (-1, 1, 1)
+                state[f"{attention}.{own}"] = scale.view(shape).clone()
+    return state
+
+
+def plain_tensors(model: Any) -> dict[str, torch.Tensor]:
+    """The rest of the model's state, not copied."""
+    state: dict[str, torch.Tensor] = {}
+    inside_ours: set[torch.nn.Module] = set()
+    for name, module in model.named_modules(remove_duplicate=False):
+        if isinstance(module, Linear | KVScales):
+            inside_ours.update(module.modules())
+        if isinstance(module, Linear) and module.bias is not None:
+            state[f"{name}.bias"] = module.bias.detach()
+        if module not in inside_ours:
+            module._save_to_state_dict(state, f"{name}." if name else "", False)
+    return state

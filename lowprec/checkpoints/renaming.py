@@ -1,0 +1,89 @@
+"""transformers renames, joins and splits some tensors as it loads them. These follow its rules."""
+
+import copy
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+
+from lowprec.checkpoints.files import require
+
+
+def _rules(model: Any, kind: str) -> list[Any]:
+    rules = require("transformers.conversion_mapping").get_model_conversion_mapping(model)
+    rule_class = getattr(require("transformers.core_model_loading"), kind)
+    return [rule for rule in rules if isinstance(rule, rule_class)]
+
+
+def _apply(rules: list[Any], name: str) -> str:
+    for rule in rules:
+        name = rule.rename_source_key(name)[0]
+    return name
+
+
+def _renamed(model: Any, names: Iterable[str], rules: list[Any]) -> dict[str, str]:
+    modules = {name for name, _ in model.named_modules(remove_duplicate=False)}
+    base = model.base_model_prefix
+    found = {}
+    for stored in names:
+        name = _apply(rules, stored)
+        options = (name, f"{base}.{name}", name.removeprefix(f"{base}."), stored)
+        found[stored] = next((option for option in options if option.rpartition(".")[0] in modules), name)
+    return found
+
+
+def model_names(model: Any, names: Iterable[str]) -> dict[str, str]:
+    """For each stored tensor, the name of the model's tensor that it becomes, or becomes a part of."""
+    return _renamed(model, names, _rules(model, "WeightRenaming") + _rules(model, "WeightConverter"))
+
+
+def stored_names(model: Any, names: Iterable[str]) -> dict[str, str]:
+    """For each tensor and module of the checkpoint, its name in the model and its name there."""
+    found = {}
+    for stored, name in _renamed(model, names, _rules(model, "WeightRenaming")).items():
+        found[name] = stored
+        for _ in range(2):  # its layer, and the module that holds the layer
+            name = name.rpartition(".")[0]
+            stored = stored.rpartition(".")[0]
+            found.setdefault(name, stored)
+    return found
+
+
+def rearranged_on_save(model: Any, names: Iterable[str]) -> list[str]:
+    """Those of the model's tensors that transformers joins, splits or permutes as it saves them."""
+    converters = [rule.reverse_transform() for rule in _rules(model, "WeightConverter")]
+    return [name for name in names if any(rule.rename_source_key(name)[1] for rule in converters)]
+
+
+class Rearrangement:
+    """Stored tensors that become the model's only when joined, split or permuted, such as experts."""
+
+    def __init__(self, model: Any, target: str, rule: Any) -> None:
+        self.model = model
+        self.target = target
+        self.rule = rule
+        self.sources: dict[str, str] = {}  # each stored name, and the pattern that it fits
+
+    def apply(self, read: Callable[[str], torch.Tensor]) -> dict[str, torch.Tensor]:
+        rule = copy.deepcopy(self.rule)
+        for stored, pattern in self.sources.items():
+            rule.add_tensor(self.target, stored, pattern, read(stored))
+        results = rule.convert(self.target, model=self.model, config=self.model.config)
+        return {name: each[0] if isinstance(each, list) else each for name, each in results.items()}
+
+
+def rearrangements(model: Any, names: Iterable[str]) -> list[Rearrangement]:
+    renamings = _rules(model, "WeightRenaming")
+    converters = _rules(model, "WeightConverter")
+    if not converters:
+        return []
+    # Expert 10 comes after expert 9.
+    names = sorted(names, key=require("transformers.core_model_loading").dot_natural_key)
+    found: dict[str, Rearrangement] = {}
+    for stored, target in _renamed(model, names, renamings + converters).items():
+        name = _apply(renamings, stored)
+        for rule in converters:
+            if pattern := rule.rename_source_key(name)[1]:
+                found.setdefault(target, Rearrangement(model, target, rule)).sources[stored] = pattern
+                break
+    return list(found.values())
