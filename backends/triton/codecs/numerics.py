@@ -75,7 +75,8 @@ def load_input(x: tl.tensor, inside: tl.tensor, up_offset: tl.tensor, SM: tl.con
     """A quantizer's input: x or, given an offset, silu(x) * up rounded to x's type."""
     values = tl.load(x, mask=inside, other=0.0)
     if up_offset is not None:
-        gate, up = widen(values), widen(tl.load(x + up_offset, mask=inside, other=0.0))
+        gate = widen(values)
+        up = widen(tl.load(x + up_offset, mask=inside, other=0.0))
         values = narrow(silu(gate, SM) * up, x.dtype.element_ty)
     return values
 
@@ -178,7 +179,7 @@ def quantize_along(
 ) -> tuple[tl.tensor, tl.tensor]:
     """The codes of x, and the scale that each line along AXIS shares, as `quantize` gives them.
 
-    It is for use inside a product, where a NaN or Inf spoils its whole line anyway.
+    It is for use inside a GEMM, where a NaN or Inf spoils its whole line anyway.
     """
     x = widen(x)
     amax = tl.max(tl.abs(x), AXIS, keep_dims=True)
@@ -260,5 +261,6 @@ def decode_e4m3_pairs(pairs: tl.tensor, FNUZ: tl.constexpr, SM: tl.constexpr) ->
             pack=2,
         )
     else:
-        low, high = decode_e4m3(pairs & 0xFF, FNUZ, 0), decode_e4m3(pairs >> 8, FNUZ, 0)
+        low = decode_e4m3(pairs & 0xFF, FNUZ, 0)
+        high = decode_e4m3(pairs >> 8, FNUZ, 0)
     return low, high

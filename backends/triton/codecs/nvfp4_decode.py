@@ -39,7 +39,8 @@ def _decode_scales(pair: tl.tensor, DTYPE: tl.constexpr, SM: tl.constexpr) -> tu
             first = (first.to(tl.float32) * 2.0**119).to(DTYPE)
             second = (second.to(tl.float32) * 2.0**119).to(DTYPE)
         else:
-            first, second = first * 2.0**7, second * 2.0**7
+            first *= 2.0**7
+            second *= 2.0**7
     return first, second
 
 
@@ -86,7 +87,8 @@ def _decode_pair(
         else:
             low = both.to(tl.uint16).to(tl.float16, bitcast=True) * scale
             high = (both >> 16).to(tl.uint16).to(tl.float16, bitcast=True) * scale
-            low, high = narrow(low.to(tl.float32), DTYPE), narrow(high.to(tl.float32), DTYPE)
+            low = narrow(low.to(tl.float32), DTYPE)
+            high = narrow(high.to(tl.float32), DTYPE)
     return tl.join(low, high)
 
 
@@ -118,8 +120,8 @@ def scale_offsets(row: tl.tensor, column: tl.tensor, BLOCKS: tl.constexpr, LAYOU
     if LAYOUT == "linear":
         offsets = row * BLOCKS + column
     else:
-        HEIGHT: tl.constexpr = 8 if LAYOUT == "8x4" else 128
-        place = (row & (HEIGHT - 1)).to(tl.int32)
+        TILE_ROWS: tl.constexpr = 8 if LAYOUT == "8x4" else 128
+        place = (row & (TILE_ROWS - 1)).to(tl.int32)
         if LAYOUT == "8x4":
             line = place
         elif LAYOUT == "sm103":
@@ -127,7 +129,7 @@ def scale_offsets(row: tl.tensor, column: tl.tensor, BLOCKS: tl.constexpr, LAYOU
         else:
             line = place % 32 * 4 + place // 32
         offsets = (
-            (row - place) * ((BLOCKS + 3) // 4 * 4) + line * 4 + (column // 4 * (4 * HEIGHT) + column % 4)
+            (row - place) * ((BLOCKS + 3) // 4 * 4) + line * 4 + (column // 4 * (4 * TILE_ROWS) + column % 4)
         )
     return offsets
 
@@ -139,13 +141,13 @@ def load_block_scales(
     start: tl.tensor,
     LENGTH: tl.constexpr,
     BLOCKS: tl.constexpr,
-    RAGGED: tl.constexpr,
+    MASK_K: tl.constexpr,
     LAYOUT: tl.constexpr,
 ) -> tl.tensor:
     """LENGTH scale bytes from `start` in each row. Padding is never read."""
     columns = (start + tl.arange(0, LENGTH))[None, :]
     scales = scale + scale_offsets(rows[:, None], columns, BLOCKS, LAYOUT)
-    if RAGGED:
+    if MASK_K:
         codes = tl.load(scales, mask=columns < BLOCKS, other=0)
     else:
         codes = tl.load(scales)
@@ -160,55 +162,59 @@ def load_nvfp4(
     step: tl.tensor,
     n: tl.tensor,
     K: tl.constexpr,
-    ROWS: tl.constexpr,
-    DEPTH: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
     SLICES: tl.constexpr,
-    RAGGED: tl.constexpr,
+    MASK_K: tl.constexpr,
     LAYOUT: tl.constexpr,
     IN_FOURS: tl.constexpr,
     DTYPE: tl.constexpr,
     SM: tl.constexpr,
 ) -> tl.tensor:
-    """Decode one tile of ROWS by SLICES * DEPTH values, as [SLICES * ROWS, DEPTH].
+    """Decode one tile of BLOCK_N by SLICES * BLOCK_K values, as [SLICES * BLOCK_N, BLOCK_K].
 
-    Rows past `n` repeat the last ones; with RAGGED, columns past K are zero. With IN_FOURS, a prepared
+    Rows past `n` repeat the last ones; with MASK_K, columns past K are zero. With IN_FOURS, a prepared
     tile has the column order of `in_fours`. All the reshapes and permutes here only rename registers:
     the prepared layout, drawn in layouts.py, already gives each lane the values that it feeds.
     """
-    SPAN: tl.constexpr = SLICES * DEPTH
+    SPAN: tl.constexpr = SLICES * BLOCK_K
     words_base = data.to(tl.pointer_type(tl.uint32))
     if LAYOUT == "prepared":
-        bands = tl.minimum(row_tile * (ROWS // 16) + tl.arange(0, ROWS // 16), n // 16 - 1).to(tl.int64)
+        bands = tl.minimum(row_tile * (BLOCK_N // 16) + tl.arange(0, BLOCK_N // 16), n // 16 - 1).to(tl.int64)
         pairs_base = scale.to(tl.pointer_type(tl.uint16))
         words = _load_runs(
-            words_base + bands * (2 * K), step * (2 * SPAN), 2 * SPAN, 2 * K if RAGGED else None
+            words_base + bands * (2 * K), step * (2 * SPAN), 2 * SPAN, 2 * K if MASK_K else None
         )
         pairs = _load_runs(
-            pairs_base + bands * (K // 2), step * (SPAN // 2), SPAN // 2, K // 2 if RAGGED else None
+            pairs_base + bands * (K // 2), step * (SPAN // 2), SPAN // 2, K // 2 if MASK_K else None
         )
-        words = words.reshape(ROWS // 16, SLICES, DEPTH // 64, 8, 4, 2, 2).permute(1, 0, 5, 3, 2, 6, 4)
-        pairs = pairs.reshape(ROWS // 16, SLICES, DEPTH // 64, 8, 2, 2).permute(1, 0, 4, 3, 2, 5)
-        first, second = _decode_scales(pairs.reshape(SLICES * ROWS, DEPTH // 32, 1), DTYPE, SM)
-        values = _decode_words(words.reshape(SLICES * ROWS, DEPTH // 32, 4), first, second, DTYPE, SM)
+        words = words.reshape(BLOCK_N // 16, SLICES, BLOCK_K // 64, 8, 4, 2, 2).permute(1, 0, 5, 3, 2, 6, 4)
+        pairs = pairs.reshape(BLOCK_N // 16, SLICES, BLOCK_K // 64, 8, 2, 2).permute(1, 0, 4, 3, 2, 5)
+        first, second = _decode_scales(pairs.reshape(SLICES * BLOCK_N, BLOCK_K // 32, 1), DTYPE, SM)
+        values = _decode_words(words.reshape(SLICES * BLOCK_N, BLOCK_K // 32, 4), first, second, DTYPE, SM)
         if IN_FOURS:
             values = values.permute(0, 1, 5, 2, 4, 3)
         else:
             values = values.permute(0, 1, 5, 4, 2, 3)
     else:
-        rows = tl.minimum(row_tile * ROWS + tl.arange(0, ROWS), n - 1).to(tl.int64)
+        rows = tl.minimum(row_tile * BLOCK_N + tl.arange(0, BLOCK_N), n - 1).to(tl.int64)
         words = _load_runs(
-            words_base + rows * (K // 8), step * (SPAN // 8), SPAN // 8, K // 8 if RAGGED else None
+            words_base + rows * (K // 8), step * (SPAN // 8), SPAN // 8, K // 8 if MASK_K else None
         )
-        codes = load_block_scales(scale, rows, step * (SPAN // 16), SPAN // 16, K // 16, RAGGED, LAYOUT)
+        codes = load_block_scales(scale, rows, step * (SPAN // 16), SPAN // 16, K // 16, MASK_K, LAYOUT)
         words = (
-            words.reshape(ROWS, SLICES, DEPTH // 8).permute(1, 0, 2).reshape(SLICES * ROWS, DEPTH // 16, 2)
+            words.reshape(BLOCK_N, SLICES, BLOCK_K // 8)
+            .permute(1, 0, 2)
+            .reshape(SLICES * BLOCK_N, BLOCK_K // 16, 2)
         )
         codes = (
-            codes.reshape(ROWS, SLICES, DEPTH // 16).permute(1, 0, 2).reshape(SLICES * ROWS, DEPTH // 16, 1)
+            codes.reshape(BLOCK_N, SLICES, BLOCK_K // 16)
+            .permute(1, 0, 2)
+            .reshape(SLICES * BLOCK_N, BLOCK_K // 16, 1)
         )
         first, _ = _decode_scales(codes.to(tl.uint16), DTYPE, SM)
         values = _decode_words(words, first, first, DTYPE, SM).permute(0, 1, 2, 3, 5, 4)
-    return values.reshape(SLICES * ROWS, DEPTH)
+    return values.reshape(SLICES * BLOCK_N, BLOCK_K)
 
 
 @triton.jit
@@ -216,6 +222,6 @@ def in_fours(x: tl.tensor) -> tl.tensor:
     """Reorder each 16 columns as 0 1 8 9, 2 3 10 11, and so on.
 
     For mma.sync, Triton gives a lane four adjacent columns where the hardware has two pairs. Renaming
-    the columns of both operands alike leaves the product as it is, and moves no data between lanes.
+    the columns of both operands alike leaves the GEMM as it is, and moves no data between lanes.
     """
     return x.reshape(x.shape[0], x.shape[1] // 16, 2, 4, 2).permute(0, 1, 3, 2, 4).reshape(x.shape)

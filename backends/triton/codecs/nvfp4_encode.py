@@ -10,7 +10,8 @@ import triton.language as tl
 from lowprec.backends.triton.codecs.numerics import decode_e4m3, encode_e4m3, widen
 from lowprec.formats import E2M1_MAX
 
-_E2M1_MAX, _ONE_SIXTH = tl.constexpr(E2M1_MAX), tl.constexpr(1 / E2M1_MAX)
+_E2M1_MAX = tl.constexpr(E2M1_MAX)
+_ONE_SIXTH = tl.constexpr(1 / E2M1_MAX)
 # The bits of 2^23, 0x4B000000, ride along with each code; the first two leave theirs in the word.
 _CANCEL_ROUND = tl.constexpr(0x05000000)
 
@@ -55,7 +56,8 @@ def _pack_assembly(widen_pair: str) -> str:
     }}"""
 
 
-_AMAX_BF16, _AMAX_FP16 = tl.constexpr(_amax_assembly("bf16")), tl.constexpr(_amax_assembly("f16"))
+_AMAX_BF16 = tl.constexpr(_amax_assembly("bf16"))
+_AMAX_FP16 = tl.constexpr(_amax_assembly("f16"))
 _PACK_BF16 = tl.constexpr(_pack_assembly("shl.b32 even, PAIR, 16; and.b32 odd, PAIR, 0xFFFF0000;"))
 _PACK_FP16 = tl.constexpr(_pack_assembly("mov.b32 {a, b}, PAIR; cvt.f32.f16 even, a; cvt.f32.f16 odd, b;"))
 
@@ -86,10 +88,9 @@ def block_amax(low: tl.tensor, high: tl.tensor, SM: tl.constexpr) -> tl.tensor:
         amax = tl.abs(widen(signed))
     else:
         # As integers, magnitudes keep their order, and NaN lies above Inf.
-        low_bits, high_bits = widen(low).to(tl.int32, bitcast=True), widen(high).to(tl.int32, bitcast=True)
-        amax = tl.max(tl.maximum(low_bits & 0x7FFFFFFF, high_bits & 0x7FFFFFFF), 1).to(
-            tl.float32, bitcast=True
-        )
+        low_bits = widen(low).to(tl.int32, bitcast=True) & 0x7FFFFFFF
+        high_bits = widen(high).to(tl.int32, bitcast=True) & 0x7FFFFFFF
+        amax = tl.max(tl.maximum(low_bits, high_bits), 1).to(tl.float32, bitcast=True)
     return amax
 
 
@@ -110,9 +111,11 @@ def _round_and_pack(x: tl.tensor, multiplier: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def encode_words(x: tl.tensor, multiplier: tl.tensor, CONVERTS: tl.constexpr, SM: tl.constexpr) -> tl.tensor:
-    """Round each row times its multiplier and pack it into 32 bits. CONVERTS: the chip can do that."""
-    if CONVERTS:
+def encode_words(
+    x: tl.tensor, multiplier: tl.tensor, HAS_FP4_CVT: tl.constexpr, SM: tl.constexpr
+) -> tl.tensor:
+    """Round each row times its multiplier and pack it into 32 bits."""
+    if HAS_FP4_CVT:
         even, odd = (widen(x) * multiplier[:, None]).reshape(x.shape[0], 4, 2).split()
         pairs = tl.inline_asm_elementwise(
             "{ .reg .b8 pair; cvt.rn.satfinite.e2m1x2.f32 pair, $2, $1; cvt.u32.u8 $0, pair; }",

@@ -7,7 +7,8 @@ from lowprec.backends.triton.codecs.numerics import FN_NAN, decode_e4m3, widen
 from lowprec.backends.triton.codecs.nvfp4_encode import multiplier_of, round_to_e2m1
 from lowprec.formats import NVFP4_SEARCH_STEPS
 
-_STEPS, _COUNT = tl.constexpr(NVFP4_SEARCH_STEPS), tl.constexpr(len(NVFP4_SEARCH_STEPS))
+_STEPS = tl.constexpr(NVFP4_SEARCH_STEPS)
+_COUNT = tl.constexpr(len(NVFP4_SEARCH_STEPS))
 
 
 @triton.jit
@@ -27,7 +28,9 @@ def best_scale(
     low: tl.tensor, high: tl.tensor, nearest: tl.tensor, g: tl.tensor, SM: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """Its byte and its multiplier. Errors are added in the reference's order, so that ties fall alike."""
-    low, high, best = widen(low), widen(high), nearest
+    low = widen(low)
+    high = widen(high)
+    best = nearest
     for index in tl.static_range(_COUNT):
         codes = tl.minimum(tl.maximum(nearest.to(tl.int32) + _STEPS[index], 0), FN_NAN - 1).to(tl.uint8)
         scale = decode_e4m3(codes, False, SM).to(tl.float32)
@@ -37,5 +40,6 @@ def best_scale(
         if index == 0:
             least = error
         else:
-            best, least = tl.where(error < least, codes, best), tl.where(error < least, error, least)
+            best = tl.where(error < least, codes, best)
+            least = tl.where(error < least, error, least)
     return best, multiplier_of(decode_e4m3(best, False, SM).to(tl.float32), g)
