@@ -5,8 +5,8 @@ import torch
 
 import lowprec
 from lowprec import compat, validation
-from tests.paged import assert_attention_close, batch, indices
-from tests.support import BF16, DEVICE, FN, gaussian
+from tests.helpers.paged import assert_attention_close, batch, indices
+from tests.helpers.support import BF16, DEVICE, FN, gaussian
 
 UNUSABLE = [0.0, -0.5, torch.inf, torch.nan, 2.0**-127, 2.0**127]
 KEYWORDS = {"nvfp4": "global_scale", "fp8_tensor": "scale", "fp8_token": "scale", "fp8_group": "scale"}

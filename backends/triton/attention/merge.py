@@ -5,7 +5,8 @@ import triton.language as tl
 
 from lowprec.backends.triton.attention.kernel import COUNTS
 from lowprec.backends.triton.attention.scheduler import Batch, slots_of_tile, work_of_tile
-from lowprec.backends.triton.attention.steps import NO_SCORE, Outputs, store_result
+from lowprec.backends.triton.attention.softmax import NO_SCORE
+from lowprec.backends.triton.attention.steps import Outputs, store_result
 from lowprec.backends.triton.launch import wait_for_previous_kernel
 
 
@@ -19,37 +20,43 @@ def merge_kernel(
     splits: tl.tensor,
     outputs: Outputs,
     S: tl.constexpr,
-    CHUNKS: tl.constexpr,
-    HEIGHT: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    BLOCK_CHUNKS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_D: tl.constexpr,
     SM: tl.constexpr,
 ) -> None:
-    """One program merges HEIGHT by COLUMNS values of a tile, CHUNKS parts at a time, each by its sum.
+    """One program merges BLOCK_M by BLOCK_D values of a tile, BLOCK_CHUNKS parts at a time, each by its sum.
 
     Its rows run on from one KV head to the next.
     """
     wait_for_previous_kernel(SM)
-    ACROSS: tl.constexpr = (S.head_size + COLUMNS - 1) // COLUMNS
-    LINES: tl.constexpr = S.kv_heads * S.kept
-    batch, tile = Batch(kv_lens, cu_query_lens, sequences, tokens, capacity, splits), tl.program_id(0)
+    COLUMN_TILES: tl.constexpr = (S.head_size + BLOCK_D - 1) // BLOCK_D
+    LINES: tl.constexpr = S.kv_heads * S.valid_rows
+    batch = Batch(kv_lens, cu_query_lens, sequences, tokens, capacity, splits)
+    tile = tl.program_id(0)
     work = work_of_tile(batch, tile, S)
     first, chunks = slots_of_tile(batch, tile, work, S)
     if chunks <= 1:
         return
-    lines = tl.program_id(1) // ACROSS * HEIGHT + tl.arange(0, HEIGHT)
-    columns = tl.program_id(1) % ACROSS * COLUMNS + tl.arange(0, COLUMNS)
-    rows = tl.where(lines < LINES, lines % S.kept, work.rows)
+    lines = tl.program_id(1) // COLUMN_TILES * BLOCK_M + tl.arange(0, BLOCK_M)
+    columns = tl.program_id(1) % COLUMN_TILES * BLOCK_D + tl.arange(0, BLOCK_D)
+    rows = tl.where(lines < LINES, lines % S.valid_rows, work.rows)
     real = (work.first_row + rows < work.rows)[None, :, None]
 
-    top, total = tl.full((HEIGHT, 1), NO_SCORE, tl.float32), tl.zeros((HEIGHT, 1), tl.float32)
-    sums = tl.zeros((HEIGHT, COLUMNS), tl.float32)
-    for done in range(0, chunks, CHUNKS):
-        chunk = (done + tl.arange(0, CHUNKS))[:, None, None]
-        places, written = (first + chunk).to(tl.int64) * LINES + lines[None, :, None], real & (chunk < chunks)
-        logs = tl.load(outputs.log_sums + places, mask=written, other=NO_SCORE)
+    row_max = tl.full((BLOCK_M, 1), NO_SCORE, tl.float32)
+    row_sum = tl.zeros((BLOCK_M, 1), tl.float32)
+    acc = tl.zeros((BLOCK_M, BLOCK_D), tl.float32)
+    for done in range(0, chunks, BLOCK_CHUNKS):
+        chunk = (done + tl.arange(0, BLOCK_CHUNKS))[:, None, None]
+        places = (first + chunk).to(tl.int64) * LINES + lines[None, :, None]
+        written = real & (chunk < chunks)
+        log_sums = tl.load(outputs.log_sums + places, mask=written, other=NO_SCORE)
         parts = outputs.parts + places * S.head_size + columns[None, None, :]
         values = tl.load(parts, mask=written & (columns < S.head_size)[None, None, :], other=0.0)
-        new_top = tl.maximum(top, tl.max(logs, 0))
-        weights, fade, top = tl.exp2(logs - new_top[None, :, :]), tl.exp2(top - new_top), new_top
-        total, sums = total * fade + tl.sum(weights, 0), sums * fade + tl.sum(values * weights, 0)
-    store_result(outputs, sums / total, work, lines // S.kept, rows, columns, S)
+        new_max = tl.maximum(row_max, tl.max(log_sums, 0))
+        weights = tl.exp2(log_sums - new_max[None, :, :])
+        rescale = tl.exp2(row_max - new_max)
+        row_max = new_max
+        row_sum = row_sum * rescale + tl.sum(weights, 0)
+        acc = acc * rescale + tl.sum(values * weights, 0)
+    store_result(outputs, acc / row_sum, work, lines // S.valid_rows, rows, columns, S)

@@ -18,10 +18,10 @@ class Pages(NamedTuple):
 
     codes: tl.tensor
     page_count: tl.tensor
-    page: tl.tensor
-    slot: tl.tensor
-    head: tl.tensor
-    column: tl.tensor
+    page_stride: tl.tensor
+    slot_stride: tl.tensor
+    head_stride: tl.tensor
+    column_stride: tl.tensor
     scale: tl.tensor
     scale_stride: tl.tensor
 
@@ -44,8 +44,8 @@ def scale_of(cache: Pages, head: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def row_of(cache: Pages, page: tl.tensor, slot: tl.tensor, head: tl.tensor) -> tl.tensor:
-    start = cache.codes + head.to(tl.int64) * cache.head
-    return start + page.to(tl.int64) * cache.page + slot.to(tl.int64) * cache.slot
+    start = cache.codes + head.to(tl.int64) * cache.head_stride
+    return start + page.to(tl.int64) * cache.page_stride + slot.to(tl.int64) * cache.slot_stride
 
 
 @triton.jit
@@ -59,12 +59,13 @@ def codes_of(
     S: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """A row of pointers for each key, and their mask. Half as many `columns` point to pairs, as uint16."""
-    STEP: tl.constexpr = S.width // columns.shape[0]
-    rows, inside = row_of(cache, pages, keys.to(tl.uint32) % S.page, head)[:, None], present[:, None]
-    if S.head_size < S.width:
+    STEP: tl.constexpr = S.block_d // columns.shape[0]
+    rows = row_of(cache, pages, keys.to(tl.uint32) % S.page_size, head)[:, None]
+    inside = present[:, None]
+    if S.head_size < S.block_d:
         inside &= (columns < S.head_size // STEP)[None, :]
     if STEP == 2:
         pointers = rows.to(tl.pointer_type(tl.uint16)) + columns[None, :]
     else:
-        pointers = rows + columns.to(tl.int64)[None, :] * cache.column
+        pointers = rows + columns.to(tl.int64)[None, :] * cache.column_stride
     return pointers, inside

@@ -5,131 +5,182 @@ from typing import Any, NamedTuple
 import torch
 
 from lowprec.backends.common.contiguity import adjacent
-from lowprec.backends.triton.attention import tiles as attention_tiles
 from lowprec.backends.triton.attention.kernel import attention_kernel
 from lowprec.backends.triton.attention.merge import merge_kernel
 from lowprec.backends.triton.attention.pages import Pages, pages_of
-from lowprec.backends.triton.attention.scheduler import Shape
+from lowprec.backends.triton.attention.scheduler import Batch, Shape
 from lowprec.backends.triton.attention.steps import Outputs, Query
-from lowprec.backends.triton.attention.tiles import Tile
+from lowprec.backends.triton.attention.tiles import (
+    Tile,
+    decode_tile,
+    gluon_tile,
+    padded_head_size,
+    prefill_tile,
+)
 from lowprec.backends.triton.launch import launch
 from lowprec.backends.triton.support import prefills_in_gluon
 from lowprec.formats import FNUZ, ceil_div, next_power_of_2
 from lowprec.interfaces import AttentionProblem, Cache, Sequences
 
 _MERGED_VALUES = 4096
-_MOST_MERGED_CHUNKS = 256
+_MAX_MERGED_CHUNKS = 256
 # A program reads all the lengths at once. More sequences than this fill the chip unsplit.
-_SCANNED = (32, 256, 1024)
+_BALANCED_SEQUENCES = (32, 256, 1024)
 
 
-class Stage(NamedTuple):
+class Phase(NamedTuple):
     """The launch that takes one kind of sequence."""
 
     tile: Tile
     kernel: Any
-    leaves: int
+    is_prefill: bool
 
 
-def _is_aligned(pages: Pages, size: int) -> bool:
-    """Whether each row is made of aligned items of `size` bytes."""
-    offsets = pages.codes.data_ptr() | pages.page | pages.slot | pages.head | pages.codes.shape[3]
-    return pages.column == 1 and offsets % size == 0
+class Inputs(NamedTuple):
+    query: Query
+    k_cache: Pages
+    v_cache: Pages
+    sequences: Sequences
+
+    def is_aligned(self, size: int) -> bool:
+        """Whether each row of the caches is made of aligned items of `size` bytes."""
+        for pages in (self.k_cache, self.v_cache):
+            strides = pages.page_stride | pages.slot_stride | pages.head_stride
+            if pages.column_stride != 1 or (pages.codes.data_ptr() | strides | pages.codes.shape[3]) % size:
+                return False
+        return True
+
+
+class Split(NamedTuple):
+    """How a launch's contexts are cut into chunks."""
+
+    splits: int
+    slots: int
+    usual_chunks: int  # of a tile, if all are equally long
+    max_balanced_sequences: int | None
 
 
 class Attention:
-    """Thin tiles take the sequences that fit in one, and wide tiles the rest. Both split long contexts."""
+    """Decode tiles take the sequences that fit in one, and prefill tiles the rest."""
 
     def __init__(self, problem: AttentionProblem) -> None:
-        self.problem, self.group = problem, problem.heads // problem.kv_heads
-        self.thin = Stage(attention_tiles.thin_tile(problem), attention_kernel, 0)
-        self.wide = Stage(attention_tiles.wide_tile(problem), attention_kernel, self.thin.tile.rows)
-        self.aligned_wide = self.wide
+        self.problem = problem
+        self.group = problem.heads // problem.kv_heads
+        self.decode = Phase(decode_tile(problem), attention_kernel, is_prefill=False)
+        self.prefill = Phase(prefill_tile(problem), attention_kernel, is_prefill=True)
+        self.aligned_prefill = self.prefill
         if prefills_in_gluon(problem):
             from lowprec.backends.triton.attention.prefill_sm90 import prefill_kernel
 
-            self.aligned_wide = Stage(attention_tiles.gluon_tile(problem), prefill_kernel, self.wide.leaves)
-        self.uses_fp8_unit = problem.fp8_products and problem.cache_dtype == problem.target.fp8_unit
+            self.aligned_prefill = Phase(gluon_tile(problem), prefill_kernel, is_prefill=True)
+        self.has_native_fp8 = problem.fp8_products and problem.cache_dtype == problem.target.fp8_unit
 
     def __call__(
         self, query: torch.Tensor, cache: Cache, sequences: Sequences, softmax_scale: float
     ) -> torch.Tensor:
-        query, (tables, kv_lens, starts) = adjacent(query), sequences
-        if starts is None and self.group > self.thin.tile.rows:
+        query = adjacent(query)
+        tables, kv_lens, starts = sequences
+        decode_rows = self.decode.tile.block_m
+        if starts is not None:
+            starts = starts.contiguous()
+        elif self.group > decode_rows:
             starts = torch.arange(len(query) + 1, device=query.device)
-        sequences = Sequences(
-            adjacent(tables), kv_lens.contiguous(), starts if starts is None else starts.contiguous()
-        )
-        inputs = (
-            Query._make((query, *query.stride()[:2], softmax_scale)),
-            *pages_of(cache, self.uses_fp8_unit),
+        k_cache, v_cache = pages_of(cache, typed=self.has_native_fp8)
+        inputs = Inputs(
+            Query._make((query, query.stride(0), query.stride(1), softmax_scale)),
+            k_cache,
+            v_cache,
+            Sequences(adjacent(tables), kv_lens.contiguous(), starts),
         )
         # Tokens past the last sequence belong to no tile.
         out = query.new_empty(query.shape) if starts is None else query.new_zeros(query.shape)
-        self._launch(self.thin, len(kv_lens), inputs, sequences, out)
-        if starts is not None and len(query) * self.group > self.wide.leaves:
-            wide = self.aligned_wide if all(_is_aligned(pages, 16) for pages in inputs[1:]) else self.wide
-            tiles = len(query) * self.group // wide.tile.rows + len(kv_lens)
-            self._launch(wide, tiles, inputs, sequences, out)
+        self._launch(self.decode, len(kv_lens), inputs, out)
+        rows = len(query) * self.group
+        if starts is not None and rows > decode_rows:
+            prefill = self.aligned_prefill if inputs.is_aligned(16) else self.prefill
+            self._launch(prefill, rows // prefill.tile.block_m + len(kv_lens), inputs, out)
         return out
 
-    def _shape(self, stage: Stage, is_decode: bool, scanned: int) -> Shape:
-        problem, tile = self.problem, stage.tile
+    def _split(self, phase: Phase, tiles: int, capacity: int) -> Split:
+        problem = self.problem
+        tile = phase.tile
+        room = max(tile.programs_per_sm * problem.target.processors // problem.kv_heads, 1)
+        longest = min(capacity, (problem.window or capacity) + tile.block_m + 16)
+        max_chunks = max(longest // tile.min_chunk, 1)
+        usual_chunks = max(min(room // tiles, max_chunks), 1)
+        if phase.is_prefill or max_chunks == 1 or tiles > _BALANCED_SEQUENCES[-1]:
+            return Split(usual_chunks, usual_chunks * tiles, usual_chunks, None)
+        slots = min(room + tiles, (max_chunks + 1) * tiles)
+        return Split(room, slots, usual_chunks, next(size for size in _BALANCED_SEQUENCES if tiles <= size))
+
+    def _shape(self, phase: Phase, split: Split, has_one_token_each: bool) -> Shape:
+        problem = self.problem
+        tile = phase.tile
         return Shape(
             kv_heads=problem.kv_heads,
             group=self.group,
             head_size=problem.head_size,
-            width=attention_tiles.width(problem),
-            page=problem.page_size,
-            causal=problem.causal and not is_decode,
+            page_size=problem.page_size,
+            causal=problem.causal and not has_one_token_each,
             window=problem.window,
             fnuz=problem.cache_dtype == FNUZ,
-            fp8_products=problem.fp8_products,
-            rows=tile.rows,
-            kept=self.group if is_decode else tile.rows,
-            keys=tile.keys,
-            least_chunk=tile.least_chunk,
-            leaves=stage.leaves,
-            scanned=scanned,
+            fp8_mma=problem.fp8_products,
+            block_m=tile.block_m,
+            block_n=tile.block_n,
+            block_d=padded_head_size(problem),
+            valid_rows=self.group if has_one_token_each else tile.block_m,
+            min_chunk=tile.min_chunk,
+            is_prefill=phase.is_prefill,
+            min_query_rows=self.decode.tile.block_m + 1 if phase.is_prefill else 1,
+            max_balanced_sequences=split.max_balanced_sequences,
         )
 
-    def _launch(self, stage: Stage, tiles: int, inputs: Any, sequences: Sequences, out: torch.Tensor) -> None:
-        problem, tile, (tables, kv_lens, starts) = self.problem, stage.tile, sequences
+    def _launch(self, phase: Phase, tiles: int, inputs: Inputs, out: torch.Tensor) -> None:
+        problem = self.problem
+        tables, kv_lens, starts = inputs.sequences
         capacity = tables.shape[1] * problem.page_size
-        room = max(tile.programs * problem.target.processors // problem.kv_heads, 1)
-        most = max(min(capacity, (problem.window or capacity) + tile.rows + 16) // tile.least_chunk, 1)
-        scanned = 0 if stage.leaves or most == 1 else next((size for size in _SCANNED if tiles <= size), 0)
-        usual = max(min(room // tiles, most), 1)
-        splits, slots = (room, min(room + tiles, (most + 1) * tiles)) if scanned else (usual, usual * tiles)
-        shape, parts, log_sums = self._shape(stage, starts is None, scanned), None, None
-        if slots > tiles:
-            log_sums = out.new_empty(slots * problem.kv_heads * shape.kept, dtype=torch.float32)
+        split = self._split(phase, tiles, capacity)
+        shape = self._shape(phase, split, has_one_token_each=starts is None)
+        needs_merge = split.slots > tiles
+        parts = log_sums = None
+        if needs_merge:
+            log_sums = out.new_empty(split.slots * problem.kv_heads * shape.valid_rows, dtype=torch.float32)
             parts = log_sums.new_empty(len(log_sums), problem.head_size)
         outputs = Outputs._make((out, parts, log_sums))
-        batch = (kv_lens, starts, len(kv_lens), len(out), capacity, splits)
-        paired = tile.paired and all(_is_aligned(pages, 2) for pages in inputs[1:])
+        batch = Batch._make((kv_lens, starts, len(kv_lens), len(out), capacity, split.splits))
         launch(
-            stage.kernel,
-            (slots * problem.kv_heads,),
+            phase.kernel,
+            (split.slots * problem.kv_heads,),
             problem.target,
-            *(tables, tables.stride(0), *inputs, outputs, *batch, shape, paired),
-            num_warps=tile.warps,
-            num_stages=tile.stages,
+            tables,
+            table_stride=tables.stride(0),
+            query=inputs.query,
+            k_cache=inputs.k_cache,
+            v_cache=inputs.v_cache,
+            outputs=outputs,
+            **batch._asdict(),
+            S=shape,
+            PAIRED=phase.tile.paired and inputs.is_aligned(2),
+            num_warps=phase.tile.warps,
+            num_stages=phase.tile.stages,
         )
-        if slots > tiles:
-            chunks = min(max(next_power_of_2(usual), 4), _MOST_MERGED_CHUNKS)
-            columns, lines = min(shape.width, _MERGED_VALUES // chunks), problem.kv_heads * shape.kept
-            height = min(_MERGED_VALUES // (chunks * columns), next_power_of_2(lines))
-            grid = (tiles, ceil_div(lines, height) * ceil_div(problem.head_size, columns))
-            launch(
-                merge_kernel,
-                grid,
-                problem.target,
-                *batch,
-                outputs,
-                shape,
-                chunks,
-                height,
-                columns,
-                num_stages=1,
-            )
+        if needs_merge:
+            self._merge(tiles, split.usual_chunks, batch, outputs, shape)
+
+    def _merge(self, tiles: int, usual_chunks: int, batch: Batch, outputs: Outputs, shape: Shape) -> None:
+        rows = shape.kv_heads * shape.valid_rows
+        block_chunks = min(max(next_power_of_2(usual_chunks), 4), _MAX_MERGED_CHUNKS)
+        block_d = min(shape.block_d, _MERGED_VALUES // block_chunks)
+        block_m = min(_MERGED_VALUES // (block_chunks * block_d), next_power_of_2(rows))
+        launch(
+            merge_kernel,
+            (tiles, ceil_div(rows, block_m) * ceil_div(shape.head_size, block_d)),
+            self.problem.target,
+            *batch,
+            outputs=outputs,
+            S=shape,
+            BLOCK_CHUNKS=block_chunks,
+            BLOCK_M=block_m,
+            BLOCK_D=block_d,
+            num_stages=1,
+        )

@@ -18,18 +18,21 @@ class Shape:
     kv_heads: int
     group: int  # query heads for each KV head
     head_size: int
-    width: int  # the head size, padded
-    page: int
+    page_size: int
     causal: bool
     window: int | None
     fnuz: bool
-    fp8_products: bool
-    rows: int  # of a tile
-    kept: int  # the rows of a tile that can be real
-    keys: int  # of one step
-    least_chunk: int
-    leaves: int  # sequences of up to this many rows are another launch's; 0: this is that launch
-    scanned: int  # room for all the sequences, which share `splits` slots by length; 0: `splits` a tile
+    fp8_mma: bool  # both GEMMs run on FP8 tensor cores
+    block_m: int  # the rows of a tile
+    block_n: int  # the keys of one step
+    block_d: int  # the head size, padded
+    valid_rows: int  # the rows of a tile that can be real
+    min_chunk: int
+    # A decode launch has one tile for each sequence that fits in one. The prefill launch takes the rest.
+    is_prefill: bool
+    min_query_rows: int
+    # Up to this many sequences share `splits` slots by their lengths. With None, each tile has `splits`.
+    max_balanced_sequences: int | None
 
 
 class Batch(NamedTuple):
@@ -61,22 +64,27 @@ def _first_token(batch: Batch, sequence: tl.tensor) -> tl.tensor:
 @triton.jit
 def _first_tile(batch: Batch, sequence: tl.tensor, S: tl.constexpr) -> tl.tensor:
     """One spare tile for each sequence lets it start without a sum over those before it."""
-    return _first_token(batch, sequence) * S.group // S.rows + sequence
+    return _first_token(batch, sequence) * S.group // S.block_m + sequence
 
 
 @triton.jit
 def work_of_tile(batch: Batch, tile: tl.tensor, S: tl.constexpr) -> Work:
     zero = 0 * tile
-    sequence, first_row = tile, zero
-    if S.leaves:
-        sequence, above = zero, zero + batch.sequences
+    sequence = tile
+    first_row = zero
+    if S.is_prefill:
+        sequence = zero
+        above = zero + batch.sequences
         while above - sequence > 1:
             middle = (sequence + above) // 2
             reached = _first_tile(batch, middle, S) <= tile
-            sequence, above = tl.where(reached, middle, sequence), tl.where(reached, above, middle)
-        first_row = tl.maximum(tile - _first_tile(batch, sequence, S), 0) * S.rows
+            sequence = tl.where(reached, middle, sequence)
+            above = tl.where(reached, above, middle)
+        first_row = tl.maximum(tile - _first_tile(batch, sequence, S), 0) * S.block_m
     if batch.cu_query_lens is None:
-        first_token, tokens, is_bad = sequence, zero + 1, zero != 0
+        first_token = sequence
+        tokens = zero + 1
+        is_bad = zero != 0
     else:
         first_token = _first_token(batch, sequence)
         tokens = _first_token(batch, sequence + 1) - first_token
@@ -84,14 +92,15 @@ def work_of_tile(batch: Batch, tile: tl.tensor, S: tl.constexpr) -> Work:
         floor = tl.maximum(tl.load(starts - tl.minimum(sequence, 1)), 0)
         is_bad = (tl.load(starts) < floor) | (tl.load(starts + 1) > batch.tokens)
     rows = tokens * S.group
-    is_ours = (first_row < rows) & (rows > S.leaves if S.leaves else rows <= S.rows)
+    is_ours = (first_row < rows) & (rows >= S.min_query_rows if S.is_prefill else rows <= S.block_m)
 
     length = tl.load(batch.kv_lens + sequence)
     is_bad |= (length < 0) | (length > batch.capacity)
     end_key = tl.where(is_bad, 0, length).to(tl.int32)
-    history, first_key = end_key - tokens, zero
+    history = end_key - tokens
+    first_key = zero
     if S.causal:
-        end_key = tl.minimum(end_key, history + (first_row + S.rows - 1) // S.group + 1)
+        end_key = tl.minimum(end_key, history + (first_row + S.block_m - 1) // S.group + 1)
     if S.window is not None:
         first_key = tl.maximum(history + first_row // S.group + 1 - S.window, 0)
     span = tl.where(is_ours, tl.maximum(end_key - (first_key & -16), 1), 0)
@@ -99,35 +108,37 @@ def work_of_tile(batch: Batch, tile: tl.tensor, S: tl.constexpr) -> Work:
 
 
 @triton.jit
-def _shares(batch: Batch, S: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def _balanced_chunks(batch: Batch, S: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """Each sequence and its count of chunks. They add up to no more than `splits` + `sequences`."""
-    index = tl.arange(0, S.scanned)
+    index = tl.arange(0, S.max_balanced_sequences)
     spans = work_of_tile(batch, tl.minimum(index, batch.sequences - 1), S).span
     spans = tl.where(index < batch.sequences, spans, 0)
     # An integer sum, so that the merging kernel gets the same counts.
-    rate = tl.minimum(
-        batch.splits / tl.maximum(tl.sum(spans.to(tl.int64)), 1).to(tl.float32), 1 / S.least_chunk
-    )
-    return index, tl.where(spans > 0, tl.maximum(tl.fma(spans.to(tl.float32), rate, 0.01).to(tl.int32), 1), 0)
+    all_keys = tl.maximum(tl.sum(spans.to(tl.int64)), 1)
+    chunks_per_key = tl.minimum(batch.splits / all_keys.to(tl.float32), 1 / S.min_chunk)
+    chunks = tl.fma(spans.to(tl.float32), chunks_per_key, 0.01).to(tl.int32)
+    return index, tl.where(spans > 0, tl.maximum(chunks, 1), 0)
 
 
 @triton.jit
 def slots_of_tile(batch: Batch, tile: tl.tensor, work: Work, S: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """The first slot of a tile, and how many it has."""
-    if S.scanned:
-        index, counts = _shares(batch, S)
-        first, count = tl.sum(tl.where(index < tile, counts, 0)), tl.sum(tl.where(index == tile, counts, 0))
+    if S.max_balanced_sequences is not None:
+        index, counts = _balanced_chunks(batch, S)
+        first = tl.sum(tl.where(index < tile, counts, 0))
+        count = tl.sum(tl.where(index == tile, counts, 0))
     else:
-        count = tl.minimum(tl.maximum(work.span // S.least_chunk, 1), batch.splits)
-        first, count = tile * batch.splits, tl.where(work.span > 0, count, 0)
+        count = tl.minimum(tl.maximum(work.span // S.min_chunk, 1), batch.splits)
+        first = tile * batch.splits
+        count = tl.where(work.span > 0, count, 0)
     return first, count
 
 
 @triton.jit
 def work_of_slot(batch: Batch, slot: tl.tensor, S: tl.constexpr) -> tuple[Work, tl.tensor, tl.tensor]:
     """The slot's tile, which of its chunks it has, and how many there are. Spare slots are past the last."""
-    if S.scanned:
-        _, counts = _shares(batch, S)
+    if S.max_balanced_sequences is not None:
+        _, counts = _balanced_chunks(batch, S)
         tile = tl.minimum(tl.sum((tl.cumsum(counts) <= slot).to(tl.int32)), batch.sequences - 1)
     else:
         tile = slot // batch.splits
@@ -141,7 +152,7 @@ def keys_of_chunk(
     work: Work, chunk: tl.tensor, chunks: tl.tensor, S: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """Its start, a multiple of 16, and its end."""
-    size = (work.span + chunks * S.keys - 1) // (chunks * S.keys) * S.keys
+    size = (work.span + chunks * S.block_n - 1) // (chunks * S.block_n) * S.block_n
     start = (work.first_key & -16) + chunk * size
     return start, tl.minimum(start + size, work.end_key)
 
@@ -152,4 +163,6 @@ def token_and_head(
 ) -> tuple[tl.tensor, tl.tensor]:
     """Of a row of the tile."""
     row += work.first_row
-    return (work.first_token + row // S.group).to(tl.int64), (kv_head * S.group + row % S.group).to(tl.int64)
+    token = work.first_token + row // S.group
+    head = kv_head * S.group + row % S.group
+    return token.to(tl.int64), head.to(tl.int64)

@@ -7,11 +7,10 @@ import triton.language as tl
 
 from lowprec.backends.triton.attention.pages import Pages, scale_of
 from lowprec.backends.triton.attention.scheduler import Work, token_and_head
+from lowprec.backends.triton.attention.softmax import NO_SCORE
 from lowprec.backends.triton.codecs.numerics import finite_magnitude, narrow, widen
 
 _LOG2_E = tl.constexpr(1.4426950408889634)
-# Below every score, but finite, so that a row with no key yet subtracts no infinities.
-NO_SCORE = tl.constexpr(-3e38)
 
 
 class Query(NamedTuple):
@@ -25,7 +24,7 @@ class Outputs(NamedTuple):
     """A tile with one chunk goes to `out`, and any other to the parts, to be merged."""
 
     out: tl.tensor
-    parts: tl.tensor  # [slots, KV heads, kept rows, head size], or None
+    parts: tl.tensor  # [slots, KV heads, valid rows, head size], or None
     log_sums: tl.tensor  # the same, less the last
 
 
@@ -51,7 +50,7 @@ def as_float16(q: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 @triton.jit
 def score_factor(query: Query, k_cache: Pages, kv_head: tl.tensor) -> tl.tensor:
-    """What takes a product with the codes of a key to an exponent of two."""
+    """What takes a dot product with the codes of a key to an exponent of two."""
     return scale_of(k_cache, kv_head) * query.softmax_scale * _LOG2_E
 
 
@@ -60,8 +59,8 @@ def pages_of_keys(
     cache: Pages, table: tl.tensor, keys: tl.tensor, end: tl.tensor, S: tl.constexpr
 ) -> tl.tensor:
     """Always inside the cache; `result_factor` reports those that were not."""
-    last = tl.maximum(end - 1, 0).to(tl.uint32) // S.page
-    pages = tl.load(table + tl.minimum(keys.to(tl.uint32) // S.page, last))
+    last = tl.maximum(end - 1, 0).to(tl.uint32) // S.page_size
+    pages = tl.load(table + tl.minimum(keys.to(tl.uint32) // S.page_size, last))
     return tl.minimum(pages.to(tl.uint32), tl.cast(cache.page_count - 1, tl.uint32))
 
 
@@ -86,26 +85,17 @@ def masked(
 ) -> tl.tensor:
     """The scores of keys `first + lanes`, with -inf where a row may not look. Most steps have none."""
     top_position = work.history + work.first_row // S.group
-    has_edge = first + S.keys > (tl.minimum(end, top_position + 1) if S.causal else end)
+    has_edge = first + lanes.shape[0] > (tl.minimum(end, top_position + 1) if S.causal else end)
     if S.window is not None:
-        has_edge |= first <= work.history + (work.first_row + S.rows - 1) // S.group - S.window
+        has_edge |= first <= work.history + (work.first_row + S.block_m - 1) // S.group - S.window
     if has_edge:
         positions = (work.history + (work.first_row + rows) // S.group - first)[:, None]
-        visible = lanes[None, :] < (tl.minimum(positions + 1, end - first) if S.causal else end - first)
+        visible_keys = tl.minimum(positions + 1, end - first) if S.causal else end - first
+        visible = lanes[None, :] < visible_keys
         if S.window is not None:
             visible &= lanes[None, :] > positions - S.window
         scores = tl.where(visible, scores, float("-inf"))
     return scores
-
-
-@triton.jit
-def softmax_step(
-    scores: tl.tensor, factor: tl.tensor, top: tl.tensor, total: tl.tensor
-) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """These keys' weights, what the earlier sums fade by, and the rows' new top score and total."""
-    new_top = tl.maximum(top, tl.max(scores, 1) * factor)
-    weights, fade = tl.exp2(scores * factor[:, None] - new_top[:, None]), tl.exp2(top - new_top)
-    return weights, fade, new_top, total * fade + tl.sum(weights, 1)
 
 
 @triton.jit
@@ -120,8 +110,10 @@ def result_factor(
     S: tl.constexpr,
 ) -> tl.tensor:
     """The values' scale, or NaN if the length or a page of these keys is out of range."""
-    start, bad = tl.maximum(start, work.first_key), 0 * lanes
-    entry, last = start // S.page, tl.where(start < end, (end - 1) // S.page, -1)
+    start = tl.maximum(start, work.first_key)
+    bad = 0 * lanes
+    entry = start // S.page_size
+    last = tl.where(start < end, (end - 1) // S.page_size, -1)
     while entry <= last:
         pages = tl.load(table + tl.minimum(entry + lanes, last))
         bad |= ((pages < 0) | (pages >= v_cache.page_count)).to(tl.int32)
@@ -149,15 +141,16 @@ def store_result(
 def store_part(
     outputs: Outputs,
     result: tl.tensor,
-    top: tl.tensor,
-    total: tl.tensor,
+    base: tl.tensor,
+    row_sum: tl.tensor,
     work: Work,
     program: tl.tensor,
     rows: tl.tensor,
     columns: tl.tensor,
     S: tl.constexpr,
 ) -> None:
-    places, real = program.to(tl.int64) * S.kept + rows, work.first_row + rows < work.rows
+    places = program.to(tl.int64) * S.valid_rows + rows
+    real = work.first_row + rows < work.rows
     inside = real[:, None] & (columns < S.head_size)[None, :]
     tl.store(outputs.parts + places[:, None] * S.head_size + columns[None, :], result, mask=inside)
-    tl.store(outputs.log_sums + places, tl.where(total == 0, NO_SCORE, top + tl.log2(total)), mask=real)
+    tl.store(outputs.log_sums + places, tl.where(row_sum == 0, NO_SCORE, base + tl.log2(row_sum)), mask=real)

@@ -9,40 +9,46 @@ LARGEST_HEAD_SIZE = 256
 
 
 class Tile(NamedTuple):
-    rows: int
-    keys: int
+    block_m: int  # query rows
+    block_n: int  # keys of one step
     warps: int
     stages: int
-    programs: int  # that each processor should get; contexts are split until it does
-    least_chunk: int
+    programs_per_sm: int  # contexts are split until each SM has this many
+    min_chunk: int
     paired: bool = False
 
 
-def width(problem: AttentionProblem) -> int:
+def padded_head_size(problem: AttentionProblem) -> int:
     return max(next_power_of_2(problem.head_size), 32)
 
 
 def _key_bytes(problem: AttentionProblem) -> int:
-    return width(problem) * problem.cache_dtype.itemsize
+    return padded_head_size(problem) * problem.cache_dtype.itemsize
 
 
-def thin_tile(problem: AttentionProblem) -> Tile:
+def decode_tile(problem: AttentionProblem) -> Tile:
     """For sequences with a token or a few, where reading the cache is all that counts."""
-    rows = min(max(next_power_of_2(problem.heads // problem.kv_heads), 16), 64)
+    block_m = min(max(next_power_of_2(problem.heads // problem.kv_heads), 16), 64)
+    tile = Tile(block_m, block_n=32, warps=block_m // 16, stages=2, programs_per_sm=8, min_chunk=128)
     if problem.target.vendor == "amd":
-        return Tile(rows, 32, rows // 16, 2, 8, 128)
-    paired = problem.cache_dtype.itemsize == 1 and not problem.fp8_products
-    return Tile(rows, 32, rows // 16, 5 if _key_bytes(problem) <= 256 else 3, 8, 128, paired)
+        return tile
+    return tile._replace(
+        stages=5 if _key_bytes(problem) <= 256 else 3,
+        paired=problem.cache_dtype.itemsize == 1 and not problem.fp8_products,
+    )
 
 
-def wide_tile(problem: AttentionProblem) -> Tile:
-    """A step's keys and values, fetched ahead and decoded, must fit in shared memory beside the queries."""
-    target = problem.target
-    keys = 128 if target.sm == 90 else 64
-    keys //= 2 if _key_bytes(problem) > 128 else 1
-    return Tile(64, keys, 4, 3 if target.sm == 90 else 2, 2, 1024)
+def prefill_tile(problem: AttentionProblem) -> Tile:
+    """A step's keys and values, prefetched and dequantized, must fit in shared memory beside the queries."""
+    is_hopper = problem.target.sm == 90
+    block_n = 128 if is_hopper else 64
+    if _key_bytes(problem) > 128:
+        block_n //= 2
+    stages = 3 if is_hopper else 2
+    return Tile(block_m=64, block_n=block_n, warps=4, stages=stages, programs_per_sm=2, min_chunk=1024)
 
 
 def gluon_tile(problem: AttentionProblem) -> Tile:
-    """Two programs share a processor, and one's softmax hides behind the other's products."""
-    return Tile(64, 128 if width(problem) <= 128 else 64, 4, 1, 2, 1024)
+    """Two programs share an SM, and one's softmax hides behind the other's WGMMAs."""
+    block_n = 128 if padded_head_size(problem) <= 128 else 64
+    return Tile(block_m=64, block_n=block_n, warps=4, stages=1, programs_per_sm=2, min_chunk=1024)

@@ -11,7 +11,7 @@ from lowprec.backends.triton.launch import launch, wait_for_previous_kernel
 from lowprec.formats import FNUZ, ceil_div, next_power_of_2
 from lowprec.interfaces import Cache, WriteKVProblem
 
-_VALUES_OF_A_PROGRAM = 1024
+_VALUES_PER_PROGRAM = 1024
 
 
 @triton.jit
@@ -27,37 +27,43 @@ def _store(
     SM: tl.constexpr,
 ) -> None:
     codes = encode_with_scale(x, scale_of(cache, heads), FNUZ, SM)
-    tl.store(row_of(cache, page, slot, heads) + columns.to(tl.int64) * cache.column, codes, mask=inside)
+    tl.store(
+        row_of(cache, page, slot, heads) + columns.to(tl.int64) * cache.column_stride, codes, mask=inside
+    )
 
 
 @triton.jit
 def _write_kv_kernel(
     key: tl.tensor,
-    key_token: tl.tensor,
-    key_head: tl.tensor,
+    key_token_stride: tl.tensor,
+    key_head_stride: tl.tensor,
     value: tl.tensor,
-    value_token: tl.tensor,
-    value_head: tl.tensor,
+    value_token_stride: tl.tensor,
+    value_head_stride: tl.tensor,
     k_cache: Pages,
     v_cache: Pages,
     slots: tl.tensor,
-    PAGE: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
-    HEIGHT: tl.constexpr,
-    WIDTH: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr,
+    BLOCK_D: tl.constexpr,
     FNUZ: tl.constexpr,
     SM: tl.constexpr,
 ) -> None:
-    """One program writes HEIGHT heads of one token's key and value, if its slot is inside the cache."""
+    """One program writes BLOCK_HEADS heads of one token's key and value, if its slot is inside the cache."""
     wait_for_previous_kernel(SM)
     token = tl.program_id(0).to(tl.int64)
-    heads, columns = (tl.program_id(1) * HEIGHT + tl.arange(0, HEIGHT))[:, None], tl.arange(0, WIDTH)[None, :]
-    inside, heads = (heads < KV_HEADS) & (columns < HEAD_SIZE), tl.minimum(heads, KV_HEADS - 1).to(tl.int64)
+    heads = (tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS))[:, None]
+    columns = tl.arange(0, BLOCK_D)[None, :]
+    inside = (heads < KV_HEADS) & (columns < HEAD_SIZE)
+    heads = tl.minimum(heads, KV_HEADS - 1).to(tl.int64)
     place = tl.load(slots + token)
-    k = tl.load(key + token * key_token + heads * key_head + columns, mask=inside, other=0.0)
-    v = tl.load(value + token * value_token + heads * value_head + columns, mask=inside, other=0.0)
-    page, slot = place // PAGE, place % PAGE
+    k = tl.load(key + token * key_token_stride + heads * key_head_stride + columns, mask=inside, other=0.0)
+    v = tl.load(
+        value + token * value_token_stride + heads * value_head_stride + columns, mask=inside, other=0.0
+    )
+    page, slot = place // PAGE_SIZE, place % PAGE_SIZE
     inside &= (place >= 0) & (page < k_cache.page_count)
     _store(k, k_cache, page, slot, heads, columns, inside, FNUZ, SM)
     _store(v, v_cache, page, slot, heads, columns, inside, FNUZ, SM)
@@ -66,19 +72,28 @@ def _write_kv_kernel(
 def write_kv(
     problem: WriteKVProblem, key: torch.Tensor, value: torch.Tensor, cache: Cache, slots: torch.Tensor
 ) -> None:
-    key, value, width = adjacent(key), adjacent(value), next_power_of_2(problem.head_size)
-    height = min(max(_VALUES_OF_A_PROGRAM // width, 1), next_power_of_2(problem.kv_heads))
+    key = adjacent(key)
+    value = adjacent(value)
+    k_cache, v_cache = pages_of(cache)
+    block_d = next_power_of_2(problem.head_size)
+    block_heads = min(max(_VALUES_PER_PROGRAM // block_d, 1), next_power_of_2(problem.kv_heads))
     launch(
         _write_kv_kernel,
-        (len(key), ceil_div(problem.kv_heads, height)),
+        (len(key), ceil_div(problem.kv_heads, block_heads)),
         problem.target,
-        *(key, *key.stride()[:2], value, *value.stride()[:2], *pages_of(cache), slots.contiguous()),
-        *(
-            cache.keys.shape[1],
-            problem.kv_heads,
-            problem.head_size,
-            height,
-            width,
-            problem.cache_dtype == FNUZ,
-        ),
+        key,
+        key_token_stride=key.stride(0),
+        key_head_stride=key.stride(1),
+        value=value,
+        value_token_stride=value.stride(0),
+        value_head_stride=value.stride(1),
+        k_cache=k_cache,
+        v_cache=v_cache,
+        slots=slots.contiguous(),
+        PAGE_SIZE=cache.keys.shape[1],
+        KV_HEADS=problem.kv_heads,
+        HEAD_SIZE=problem.head_size,
+        BLOCK_HEADS=block_heads,
+        BLOCK_D=block_d,
+        FNUZ=problem.cache_dtype == FNUZ,
     )
