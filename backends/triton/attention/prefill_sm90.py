@@ -92,7 +92,7 @@ def _attend(
     BLOCK_D: gl.constexpr = S.block_d
     WARPS: gl.constexpr = gl.num_warps()
     # Shorter steps keep the rare second pass from taking registers and compile time.
-    BLOCK_N: gl.constexpr = S.block_n if PROBS == gl.float16 else 8 * WARPS
+    BLOCK_N: gl.constexpr = S.block_n if PROBS.is_fp16() else 8 * WARPS
     # Eight lanes cover two rows of 64 codes, which the swizzle spreads over all the banks.
     CODES: gl.constexpr = gl.BlockedLayout([1, 16], [8, 4], [WARPS, 1], [1, 0])
     FLOATS: gl.constexpr = gl.BlockedLayout([1, 8], [8, 4], [WARPS, 1], [1, 0])
