@@ -71,9 +71,9 @@ def _declared_method(module: torch.nn.Module) -> str | None:
 
 def _holds_fp8_codes(weight: torch.Tensor) -> bool:
     """Scaling puts a weight's largest code at the top of the FP8 range, far above any trained weight."""
-    if weight.is_meta or weight.numel() == 0:
+    if type(weight) is not torch.nn.Parameter or weight.is_meta or weight.numel() == 0:
         return False
-    amax = float(weight.detach().abs().amax())
+    amax = float(torch.linalg.vector_norm(weight.detach(), torch.inf))
     return any(
         amax == top and weight.to(dtype).to(weight.dtype).equal(weight) for dtype, top in FP8_MAX.items()
     )

@@ -124,7 +124,7 @@ class InputStatistics:
         norms = row_norms(rows)
         norms = norms[norms != 0]
         if len(norms):
-            self.amax = self.amax.maximum(rows.abs().amax().float().cpu())
+            self.amax = rows.abs().amax().float().maximum(self.amax.to(rows.device))
             self.rows += len(norms)
             self._sum_of_log_norms += float(norms.log().sum())
 

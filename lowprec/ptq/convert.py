@@ -9,9 +9,8 @@ import torch
 from rich.console import Console
 from rich.progress import track
 
-from lowprec.backends.reference import fp8
 from lowprec.errors import ArgumentError, suggest
-from lowprec.formats import FN
+from lowprec.formats import FN, fp8
 from lowprec.formats.nvfp4 import global_scale_for
 from lowprec.log import log
 from lowprec.nn import other_tools
@@ -124,9 +123,10 @@ class _Conversion:
         activations = self.recipes[name].activations
         if seen is None or not seen.gives_scale or not (activations and activations.spec.has_tensor_scale):
             return {}
+        amax = seen.amax.to(weight.device)  # under a device_map, the input came from elsewhere
         if activations.spec.has_global_scale:
-            return {"input_global_scale": global_scale_for(seen.amax)}
-        return {"input_scale": fp8.scale_for(seen.amax, weight.data.dtype)}
+            return {"input_global_scale": global_scale_for(amax)}
+        return {"input_scale": fp8.scale_for(amax, weight.data.dtype)}
 
     def _install(self, first_name: str, weight: QuantizedTensor) -> None:
         old = self._layers([first_name])
