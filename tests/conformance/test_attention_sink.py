@@ -9,15 +9,16 @@ from tests.helpers.paged import assert_attention_close, exact_attention, indices
 from tests.helpers.support import BF16, DEVICE, FN, FP16
 
 pytestmark = pytest.mark.usefixtures("attention")
-HEAD_SIZE, PAGE = 128, 16
-SHORT, LONG = 144, pytest.param(131072, marks=pytest.mark.gpu)
+PAGE = 16
+SHORT = 144
+LONG = pytest.param(131072, marks=pytest.mark.gpu)
 
 
-def with_sink(length, tokens, dtype, lead, at=0, sink_value=0.0):
+def with_sink(length, tokens, dtype, lead, at=0, sink_value=0.0, head_size=128):
     """Queries, keys and values, where the key `at` leads the others by `lead` nats."""
-    query = torch.randn(tokens, 4, HEAD_SIZE, device=DEVICE)
-    keys, values = torch.randn(2, length, 1, HEAD_SIZE, device=DEVICE)
-    query[..., 0] = HEAD_SIZE**0.5
+    query = torch.randn(tokens, 4, head_size, device=DEVICE)
+    keys, values = torch.randn(2, length, 1, head_size, device=DEVICE)
+    query[..., 0] = head_size**0.5
     keys[..., 0] = 0
     keys[at] = 0
     keys[at, :, 0] = lead
@@ -29,8 +30,8 @@ def check(query, keys, values, v_scale=1.0):
     """The first and the last query."""
     out = lowprec.paged_attention(
         query,
-        keys.view(-1, PAGE, 1, HEAD_SIZE),
-        values.view(-1, PAGE, 1, HEAD_SIZE),
+        keys.unflatten(0, (-1, PAGE)),
+        values.unflatten(0, (-1, PAGE)),
         indices([range(len(keys) // PAGE)]),
         indices([len(keys)]),
         v_scale=v_scale,
@@ -65,8 +66,9 @@ def test_the_bound_holds_behind_a_sink_in_a_split_context(tokens):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("lead", [16, 20, 32, 80])
-def test_the_bound_holds_behind_a_sink_in_a_long_unsplit_context(lead):
-    check(*with_sink(131072, 8192, BF16, lead))
+@pytest.mark.parametrize("head_size", [128, 256])
+def test_the_bound_holds_behind_a_sink_in_a_long_unsplit_context(lead, head_size):
+    check(*with_sink(131072, 8192, BF16, lead, head_size=head_size))
 
 
 @pytest.mark.parametrize("tokens", [1, 8], ids=["decode", "prefill"])

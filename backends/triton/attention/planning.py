@@ -67,12 +67,7 @@ class Attention:
         self.problem = problem
         self.group = problem.heads // problem.kv_heads
         self.decode = Phase(decode_tile(problem), attention_kernel, is_prefill=False)
-        self.prefill = Phase(prefill_tile(problem), attention_kernel, is_prefill=True)
-        self.aligned_prefill = self.prefill
-        if prefills_in_gluon(problem):
-            from lowprec.backends.triton.attention.prefill_sm90 import prefill_kernel
-
-            self.aligned_prefill = Phase(gluon_tile(problem), prefill_kernel, is_prefill=True)
+        self.has_gluon = prefills_in_gluon(problem)
         self.has_native_fp8 = problem.fp8_products and problem.cache_dtype == problem.target.fp8_unit
 
     def __call__(
@@ -97,9 +92,16 @@ class Attention:
         self._launch(self.decode, len(kv_lens), inputs, out)
         rows = len(query) * self.group
         if starts is not None and rows > decode_rows:
-            prefill = self.aligned_prefill if inputs.is_aligned(16) else self.prefill
+            prefill = self._prefill(rows, inputs)
             self._launch(prefill, rows // prefill.tile.block_m + len(kv_lens), inputs, out)
         return out
+
+    def _prefill(self, rows: int, inputs: Inputs) -> Phase:
+        if not (self.has_gluon and inputs.is_aligned(16)):
+            return Phase(prefill_tile(self.problem), attention_kernel, is_prefill=True)
+        from lowprec.backends.triton.attention.prefill_sm90 import prefill_kernel
+
+        return Phase(gluon_tile(self.problem, rows), prefill_kernel, is_prefill=True)
 
     def _split(self, phase: Phase, tiles: int, capacity: int) -> Split:
         problem = self.problem

@@ -48,7 +48,13 @@ def prefill_tile(problem: AttentionProblem) -> Tile:
     return Tile(block_m=64, block_n=block_n, warps=4, stages=stages, programs_per_sm=2, min_chunk=1024)
 
 
-def gluon_tile(problem: AttentionProblem) -> Tile:
-    """Two programs share an SM, and one's softmax hides behind the other's WGMMAs."""
-    block_n = 128 if padded_head_size(problem) <= 128 else 64
-    return Tile(block_m=64, block_n=block_n, warps=4, stages=1, programs_per_sm=2, min_chunk=1024)
+def gluon_tile(problem: AttentionProblem, rows: int) -> Tile:
+    """For a batch with this many rows for each KV head."""
+    # Two programs share an SM, and one's softmax hides behind the other's WGMMAs.
+    tile = Tile(block_m=64, block_n=128, warps=4, stages=1, programs_per_sm=2, min_chunk=1024)
+    if padded_head_size(problem) <= 128:
+        return tile
+    # With wider heads only one fits. If the SMs stay busy, it gets two warpgroups, which share its keys.
+    if rows // 128 * problem.kv_heads >= problem.target.processors:
+        return tile._replace(block_m=128, block_n=64, warps=8, programs_per_sm=1)
+    return tile._replace(block_n=64)
