@@ -152,7 +152,7 @@ def test_layers_with_one_weight_keep_one_weight_through_copies_and_moves():
     model.append(model[2])
     lowprec.quantize_model(model, "nvfp4_w4a16")
     for each in (model, copy.deepcopy(model).half(), copy.deepcopy(model).to("meta")):
-        assert each[0].weight.data is each[1].weight.data
+        assert each[0].qweight is each[1].qweight
         assert each[0].bias is not each[1].bias
         assert each[2] is each[3]
 
