@@ -69,7 +69,7 @@ Switch = Annotated[bool, BeforeValidator(_boolean)]
 class Settings(BaseSettings):
     """One validated, unchanging value for every flag."""
 
-    model_config = SettingsConfigDict(frozen=True)
+    model_config = SettingsConfigDict(frozen=True, case_sensitive=True, alias_generator=str.upper)
 
     lowprec_backend: Annotated[str, BeforeValidator(_backend_flag)] = AUTO
     lowprec_disabled_backends: Annotated[tuple[str, ...], NoDecode, BeforeValidator(_backend_names)] = ()
@@ -102,11 +102,10 @@ def forced_backend(settings: Settings, operation: str, format: object) -> str | 
 
 def _validated(values: dict[str, Any]) -> Settings:
     try:
-        return Settings(**values)
+        return Settings(**{name.upper(): value for name, value in values.items()})
     except ValidationError as error:
         faults = [
-            f"{str(fault['loc'][0]).upper()} cannot be {fault['input']!r}: "
-            + fault["msg"].removeprefix("Value error, ")
+            f"{fault['loc'][0]} cannot be {fault['input']!r}: " + fault["msg"].removeprefix("Value error, ")
             for fault in error.errors()
         ]
         raise FlagError("; ".join(faults) + ".") from None
@@ -115,7 +114,7 @@ def _validated(values: dict[str, Any]) -> Settings:
 def from_environment() -> Settings:
     ours = [name.upper() for name in Settings.model_fields]
     for name in list(os.environ):
-        if name.upper().startswith("LOWPREC_") and name.upper() not in ours:
+        if name not in ours and (name.upper().startswith("LOWPREC_") or name.upper() in ours):
             message = f"{name} is not a lowprec flag and is ignored: {suggest(name.upper(), ours)}"
             warnings.warn(message, LowprecWarning, stacklevel=2)
     return _validated({})

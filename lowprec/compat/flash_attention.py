@@ -21,7 +21,9 @@ def _refuse_unless_neutral(**options: tuple[object, object]) -> None:
             raise ArgumentError(f"{name} is not implemented, so it must be {neutral!r}, not {shown}.")
 
 
-def _mask(causal: bool, window_size: Sequence[int]) -> tuple[bool, int | None]:
+def _mask(causal: bool, window_size: Sequence[int] | None) -> tuple[bool, int | None]:
+    if window_size is None:
+        return causal, None
     is_window = isinstance(window_size, tuple | list) and len(window_size) in (2, 3)
     if not is_window or any(window_size[2:]) or (window_size[1] > 0 and not causal):
         raise ArgumentError(
@@ -57,7 +59,7 @@ def flash_attn_varlen_func(
     softmax_scale: float | None = None,
     logits_soft_cap: float = 0.0,
     causal: bool = False,
-    window_size: Sequence[int] = (-1, -1, 0),
+    window_size: Sequence[int] | None = (-1, -1, 0),
     bias: torch.Tensor | None = None,
     alibi_slopes: torch.Tensor | None = None,
     deterministic: bool = False,
@@ -74,6 +76,11 @@ def flash_attn_varlen_func(
 
     The three `seqlen` bounds are hints, and are not used.
     """
+    if isinstance(min_seqlen_q, torch.Tensor) or (isinstance(min_seqlen_q, float) and min_seqlen_q):
+        raise ArgumentError(
+            "min_seqlen_q must be an integer. The arguments are in AITER's order, where other libraries have "
+            "seqused_q or dropout_p in that place; pass the rest by keyword."
+        )
     _refuse_unless_neutral(
         dropout_p=(dropout_p, 0.0),
         logits_soft_cap=(logits_soft_cap or 0.0, 0.0),

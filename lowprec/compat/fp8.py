@@ -1,13 +1,13 @@
-"""The FP8 functions."""
+"""The FP8 quantizers and the batched GEMM, with vLLM's signatures. SGLang's spellings are read too."""
 
 import math
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 
 from lowprec import ops, validation
 from lowprec.compat.buffers import Pair, check_buffer, delivered
+from lowprec.compat.open_shapes import column_major, padded_rows
 from lowprec.errors import ArgumentError
 from lowprec.formats import FN, FP8_AMAX_FLOOR, FP8_MAX, Format, resolve_group_size
 from lowprec.formats.fp8 import to_fnuz
@@ -19,6 +19,11 @@ from lowprec.tensor import QuantizedTensor
 _TMA_FLOATS = 4
 
 
+def _groups(size: int, span: int) -> tuple[int, int]:
+    """How many groups a dimension has, and their size. A span of -1 covers it all."""
+    return (1, size) if span == -1 else (size // span, span)
+
+
 def _with_static_scale(x: torch.Tensor, scale: Any, group_shape: tuple[int, int] | None) -> torch.Tensor:
     if not isinstance(scale, torch.Tensor) or scale.numel() == 1:
         return ops.quantize(x, "fp8_tensor", scale=scale).data
@@ -26,25 +31,30 @@ def _with_static_scale(x: torch.Tensor, scale: Any, group_shape: tuple[int, int]
         raise ArgumentError(f"scale has shape {tuple(scale.shape)}; say what it spans with group_shape.")
     if group_shape is not None and (len(group_shape) != 2 or any(n < 1 and n != -1 for n in group_shape)):
         raise ArgumentError(f"group_shape must be two sizes, each positive or -1, not {group_shape!r}.")
-    spans = group_shape or [size // max(count, 1) for size, count in zip(x.shape, scale.shape, strict=True)]
-    height, width = (size if span == -1 else span for size, span in zip(x.shape, spans, strict=True))
-    counts = (len(x) // max(height, 1), x.shape[1] // max(width, 1))
-    fits = scale.shape == counts or (scale.ndim == 1 and 1 in counts and len(scale) == math.prod(counts))
-    if not fits or (counts[0] * height, counts[1] * width) != x.shape:
+    rows, columns = x.shape
+    if group_shape is None:
+        row_groups, column_groups = scale.shape
+        height = rows // max(row_groups, 1)
+        width = columns // max(column_groups, 1)
+    else:
+        row_groups, height = _groups(rows, group_shape[0])
+        column_groups, width = _groups(columns, group_shape[1])
+    counts = (row_groups, column_groups)
+    fits = scale.shape == counts or (scale.ndim == 1 and 1 in counts and scale.numel() == math.prod(counts))
+    if not fits or row_groups * height != rows or column_groups * width != columns:
         raise ArgumentError(
             f"scale has shape {tuple(scale.shape)}, which does not cover {tuple(x.shape)} in groups of "
             f"{(height, width)}."
         )
-    return ops.quantize(
-        x, "fp8_group", group_size=width, scale=scale.reshape(counts).repeat_interleave(height, 0)
-    ).data
+    row_scales = scale.reshape(row_groups, 1, column_groups).expand(-1, height, -1).flatten(0, 1)
+    return ops.quantize(x, "fp8_group", group_size=width, scale=row_scales).data
 
 
 def scaled_fp8_quant(
     input: torch.Tensor,
     scale: torch.Tensor | None = None,
     num_token_padding: int | None = None,
-    scale_ub: torch.Tensor | None = None,
+    scale_ub: torch.Tensor | bool | None = None,
     use_per_token_if_dynamic: bool = False,
     output: torch.Tensor | None = None,
     group_shape: tuple[int, int] | None = None,
@@ -52,12 +62,14 @@ def scaled_fp8_quant(
     """Codes and their scale. `scale_ub` caps a token's amax, and `num_token_padding` is a least row count."""
     validation.check_rank("input", input, "M, K")
     validation.check_float_tensor("input", input)
-    missing = max((num_token_padding or 0) - len(input), 0)
+    if isinstance(scale_ub, bool):
+        # SGLang has no scale_ub, and its fourth argument is the next one.
+        use_per_token_if_dynamic = use_per_token_if_dynamic or scale_ub
+        scale_ub = None
     if scale is not None:
-        data = _with_static_scale(input, scale, group_shape)
-        data = F.pad(data.view(torch.uint8), (0, 0, 0, missing)).view(data.dtype) if missing else data
+        data = padded_rows(_with_static_scale(input, scale, group_shape), num_token_padding)
         return delivered("output", output, data), scale
-    x = F.pad(input, (0, 0, 0, missing)) if missing else input
+    x = padded_rows(input, num_token_padding)
     if use_per_token_if_dynamic and scale_ub is not None:
         bound = validation.usable_or_nan(validation.as_scale("scale_ub", scale_ub, (), x.device))
         x = x.float()
@@ -82,13 +94,30 @@ def per_token_group_quant_fp8(
     x: torch.Tensor,
     group_size: int,
     eps: float = FP8_AMAX_FLOOR,
-    dtype: torch.dtype | None = None,
+    dtype: torch.dtype | bool | None = None,
     column_major_scales: bool = False,
     tma_aligned_scales: bool = False,
-    out_q: torch.Tensor | None = None,
+    out_q: torch.Tensor | bool | None = None,
     use_ue8m0: bool | None = None,
+    *,
+    scale_tma_aligned: bool = False,
+    scale_ue8m0: bool = False,
 ) -> Pair:
     """Codes, and float32 scales of [..., K / group_size]. `use_ue8m0` rounds those up to powers of two."""
+    if isinstance(dtype, bool):
+        # One of SGLang's signatures has no dtype, so its switches come one place earlier.
+        scale_ue8m0 = scale_ue8m0 or tma_aligned_scales
+        tma_aligned_scales = column_major_scales
+        column_major_scales = dtype
+        dtype = None
+    if scale_ue8m0 or out_q is True:
+        raise ArgumentError(
+            "SGLang's scale_ue8m0, which packs scales into int32, and its fuse_silu_and_mul are not "
+            "implemented. use_ue8m0=True gives powers of two in float32."
+        )
+    if isinstance(tma_aligned_scales, torch.Tensor):
+        raise ArgumentError("tma_aligned_scales is a tensor; pass a buffer for the codes as out_q=.")
+    out_q = None if isinstance(out_q, bool) else out_q
     group_size = _checked_group_size("x", x, group_size)
     given = None
     if use_ue8m0 or eps != FP8_AMAX_FLOOR:
@@ -100,9 +129,7 @@ def per_token_group_quant_fp8(
     q = ops.quantize(x, "fp8_group", group_size=group_size, fp8_dtype=dtype, scale=given)
     scale = q.scale
     if column_major_scales and x.ndim > 1:
-        rows = x.shape[-2]
-        spare = -rows % _TMA_FLOATS if tma_aligned_scales else 0
-        scale = scale.new_ones(*scale.mT.shape[:-1], rows + spare)[..., :rows].mT.copy_(scale)
+        scale = column_major(scale, _TMA_FLOATS if tma_aligned_scales or scale_tma_aligned else 1)
     return delivered("out_q", out_q, q.data), scale
 
 
@@ -161,6 +188,16 @@ def triton_fp8_bmm(
     return out
 
 
+def _doubled(name: str, scale: torch.Tensor) -> torch.Tensor:
+    validation.check_tensor(name, scale)
+    if not scale.is_floating_point():
+        raise ArgumentError(
+            f"{name} is {scale.dtype}; if it holds exponents, pass it as .view(torch.float8_e8m0fnu)."
+        )
+    # torch cannot multiply one-byte floats.
+    return (scale.float() * 2).to(scale.dtype) if scale.itemsize == 1 else scale * 2
+
+
 def normalize_e4m3fn_to_e4m3fnuz(
     weight: torch.Tensor, weight_scale: torch.Tensor, input_scale: torch.Tensor | None = None
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
@@ -168,7 +205,6 @@ def normalize_e4m3fn_to_e4m3fnuz(
     validation.check_tensor("weight", weight)
     if weight.dtype != FN:
         raise ArgumentError(f"weight must be {FN}, not {weight.dtype}.")
-    validation.check_tensor("weight_scale", weight_scale)
-    if input_scale is not None:
-        validation.check_tensor("input_scale", input_scale)
-    return *to_fnuz(weight, weight_scale), None if input_scale is None else input_scale * 2
+    doubled = _doubled("weight_scale", weight_scale)
+    codes, _ = to_fnuz(weight, weight_scale.float())
+    return codes, doubled, None if input_scale is None else _doubled("input_scale", input_scale)

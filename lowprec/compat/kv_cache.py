@@ -1,5 +1,7 @@
 """Writing to a paged cache, and copying tokens out of one."""
 
+from typing import Any
+
 import torch
 
 from lowprec import ops, validation
@@ -7,9 +9,12 @@ from lowprec.backends.common import paged_gather
 from lowprec.errors import ArgumentError, suggest
 from lowprec.formats import FP8_DTYPES, FP8_NAN, as_bits
 from lowprec.ops import attention
+from lowprec.ops.library import define, define_composite
+from lowprec.ops.mutation import write_safely
 from lowprec.platform import target_of
 
-_CACHE_DTYPES = ("auto", "fp8", "fp8_e4m3")
+_COPIED_DTYPES = ("auto", "bfloat16", "float16")
+_CACHE_DTYPES = (*_COPIED_DTYPES, "fp8", "fp8_e4m3")
 _LAYOUTS = ("NHD", "SHUFFLE")
 _SHUFFLED_BYTES = 16
 
@@ -24,6 +29,48 @@ def _copy_to_slots(x: torch.Tensor, cache: torch.Tensor, slots: torch.Tensor) ->
     cache[at] = torch.where(kept.any(), x[token].to(cache.dtype), cache[at])
 
 
+def _write_bytes(
+    key: torch.Tensor,
+    value: torch.Tensor,
+    key_cache: torch.Tensor,
+    value_cache: torch.Tensor,
+    slots: torch.Tensor,
+    k_scale: validation.Scale,
+    v_scale: validation.Scale,
+) -> None:
+    dtype = target_of(key.device).fp8_dtype
+    if not torch.compiler.is_compiling():
+        ops.write_kv(key, value, key_cache.view(dtype), value_cache.view(dtype), slots, k_scale, v_scale)
+        return
+    # After a write to a view of another type, the compiler would copy the whole cache back.
+    k_scale = validation.as_scale("k_scale", k_scale, key_cache.shape[2:3], key.device)
+    v_scale = validation.as_scale("v_scale", v_scale, key_cache.shape[2:3], key.device)
+    torch.ops.lowprec.write_kv_bytes(key_cache, value_cache, dtype, key, value, slots, k_scale, v_scale)
+
+
+def _traced_write_bytes(key_cache: torch.Tensor, value_cache: torch.Tensor, *rest: Any) -> None:
+    write_safely(lambda *caches: torch.ops.lowprec.write_byte_pages(*caches, *rest), key_cache, value_cache)
+
+
+def _write_byte_pages(
+    key_cache: torch.Tensor,
+    value_cache: torch.Tensor,
+    dtype: torch.dtype,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    *rest: torch.Tensor,
+) -> None:
+    ops.write_kv(key, value, key_cache.view(dtype), value_cache.view(dtype), *rest)
+
+
+_WRITE_BYTES = (
+    "(Tensor(a!) key_cache, Tensor(b!) value_cache, ScalarType dtype, Tensor key, Tensor value, "
+    "Tensor slots, Tensor k_scale, Tensor v_scale) -> ()"
+)
+define("write_byte_pages", _WRITE_BYTES, _write_byte_pages, lambda *arguments: None)
+define_composite("write_kv_bytes", _WRITE_BYTES, _traced_write_bytes)
+
+
 def reshape_and_cache_flash(
     key: torch.Tensor,
     value: torch.Tensor,
@@ -34,7 +81,7 @@ def reshape_and_cache_flash(
     k_scale: validation.Scale,
     v_scale: validation.Scale,
 ) -> None:
-    """With "auto" it copies, and uses no scale. Otherwise a uint8 cache holds the chip's own FP8 type."""
+    """A 16-bit cache gets a copy, with no scale. A uint8 cache holds the chip's own FP8 type."""
     if kv_cache_dtype not in _CACHE_DTYPES:
         raise ArgumentError(
             f"Unsupported kv_cache_dtype {kv_cache_dtype!r}: {suggest(kv_cache_dtype, _CACHE_DTYPES)}"
@@ -45,18 +92,18 @@ def reshape_and_cache_flash(
     attention.check_caches(key_cache, value_cache, "key", key.device)
     # vLLM pads the keys of a captured batch, and not its slots.
     key, value = (x[: slot_mapping.shape[0]].detach() for x in (key, value))
-    if kv_cache_dtype != "auto":
-        dtype = target_of(key.device).fp8_dtype if key_cache.dtype == torch.uint8 else key_cache.dtype
-        if dtype != key_cache.dtype:
-            key_cache, value_cache = key_cache.view(dtype), value_cache.view(dtype)
-        ops.write_kv(key, value, key_cache, value_cache, slot_mapping, k_scale, v_scale)
+    if kv_cache_dtype not in _COPIED_DTYPES:
+        write = _write_bytes if key_cache.dtype == torch.uint8 else ops.write_kv
+        write(key, value, key_cache, value_cache, slot_mapping, k_scale, v_scale)
         return
     attention.check_new_tokens(key, value, key_cache, value_cache, slot_mapping)
     if key_cache.dtype != key.dtype:
         raise ArgumentError(
-            f"kv_cache_dtype='auto' copies, but key is {key.dtype} and the cache {key_cache.dtype}; for an "
-            "FP8 cache pass 'fp8'."
+            f"kv_cache_dtype={kv_cache_dtype!r} copies, but key is {key.dtype} and the cache "
+            f"{key_cache.dtype}; for an FP8 cache pass 'fp8'."
         )
+    if kv_cache_dtype != "auto" and key_cache.dtype != getattr(torch, kv_cache_dtype):
+        raise ArgumentError(f"kv_cache_dtype is {kv_cache_dtype!r}, but the cache is {key_cache.dtype}.")
     if slot_mapping.shape[0]:
         _copy_to_slots(key, key_cache, slot_mapping)
         _copy_to_slots(value, value_cache, slot_mapping)
@@ -66,20 +113,21 @@ def _unshuffled(
     keys: torch.Tensor, values: torch.Tensor, at: paged_gather.Places
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """A page of keys is [H, D/x, page, x] in memory, and of values [H, page/x, D, x]; x fill 16 bytes."""
-    (pages, page_size, heads, head_size), x = keys.shape, _SHUFFLED_BYTES // keys.itemsize
+    pages, page_size, heads, head_size = keys.shape
+    x = _SHUFFLED_BYTES // keys.itemsize
     if page_size % x or head_size % x or not (keys[0].is_contiguous() and values[0].is_contiguous()):
         raise ArgumentError(
             "A SHUFFLE cache needs contiguous pages, and a page size and head size that are multiples of "
             f"{x}; this one has shape {tuple(keys.shape)} and strides {keys.stride()}."
         )
-    keys, values = keys.view(pages, heads, -1, page_size, x), values.view(pages, heads, -1, head_size, x)
+    keys = keys.view(pages, heads, -1, page_size, x)
+    values = values.view(pages, heads, -1, head_size, x)
     return keys[at.page, :, :, at.slot].flatten(2), values[at.page, :, at.slot // x, :, at.slot % x]
 
 
 def _fill(out: torch.Tensor, rows: torch.Tensor, scale: torch.Tensor | None, is_bad: torch.Tensor) -> None:
     if out.dtype in FP8_DTYPES:
-        rows, out, nan = as_bits(rows), as_bits(out), FP8_NAN[out.dtype]
-        out.copy_(rows.masked_fill_(is_bad, nan))
+        as_bits(out).copy_(as_bits(rows).masked_fill_(is_bad, FP8_NAN[out.dtype]))
     else:
         rows = (
             rows.to(out.dtype)

@@ -1,4 +1,4 @@
-"""The NVFP4 functions."""
+"""The NVFP4 quantizers, layout conversions and GEMM, with vLLM's and FastVideo's signatures."""
 
 import math
 from contextlib import nullcontext
@@ -22,7 +22,7 @@ from lowprec.platform import target_of
 from lowprec.tensor import QuantizedTensor
 
 _SCALE_DTYPES = (torch.int32, torch.uint8, FN)
-_MOST_ROWS_FOR_8X4 = 32
+_MAX_ROWS_FOR_8X4 = 32
 
 
 class SfLayout(IntEnum):
@@ -39,16 +39,17 @@ def _rows(name: str, x: torch.Tensor) -> torch.Tensor:
     return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
 
 
-def _store(q: QuantizedTensor, names: tuple[str, str], data: Any, scale: Any) -> None:
+def _store(parts: Pair, layout: str, names: tuple[str, str], data: Any, scale: Any) -> None:
     """Both buffers are checked before either is written."""
-    check_byte_buffer(names[0], data, q.data, (torch.uint8,), q.layout)
-    if data.ndim > 1 and data.shape[-1] != q.data.shape[-1]:
+    codes, scales = parts
+    check_byte_buffer(names[0], data, codes, (torch.uint8,), layout)
+    if data.ndim > 1 and data.shape[-1] != codes.shape[-1]:
         raise ArgumentError(
-            f"{names[0]} has shape {tuple(data.shape)}, but the codes have {tuple(q.data.shape)}."
+            f"{names[0]} has shape {tuple(data.shape)}, but the codes have {tuple(codes.shape)}."
         )
-    check_byte_buffer(names[1], scale, q.scale, _SCALE_DTYPES, q.layout)
-    fill_bytes(data, q.data)
-    fill_bytes(scale, q.scale)
+    check_byte_buffer(names[1], scale, scales, _SCALE_DTYPES, layout)
+    fill_bytes(data, codes)
+    fill_bytes(scale, scales)
 
 
 def create_fp4_output_tensors(
@@ -89,18 +90,22 @@ def scaled_fp4_quant(
     if padded_n is not None:
         rows = F.pad(rows, (0, width - rows.shape[1]))
     layout = SWIZZLED if is_sf_swizzled_layout else LINEAR
-    if "trtllm" in backend and len(rows) <= _MOST_ROWS_FOR_8X4:
-        layout = "8x4"
-    q = ops.quantize(rows, "nvfp4", global_scale=input_global_scale, layout=layout)
+    if "trtllm" in backend:
+        request = quantization.checked_request(rows, "nvfp4", global_scale=input_global_scale, layout=layout)
+        parts = torch.ops.lowprec.quantize_for_trtllm(rows.detach(), *request)
+        layout = f"8x4 up to {_MAX_ROWS_FOR_8X4} rows, then {layout}"
+    else:
+        q = ops.quantize(rows, "nvfp4", global_scale=input_global_scale, layout=layout)
+        parts = q.data, q.scale
     if output is None and output_scale is None:
-        return q.data, q.scale
-    _store(q, ("output", "output_scale"), output, output_scale)
+        return parts[0], parts[1]
+    _store(parts, layout, ("output", "output_scale"), output, output_scale)
     assert output is not None and output_scale is not None
     return output, output_scale.view(FN)
 
 
 def scaled_fp4_quant_sm103(input: torch.Tensor, input_global_scale: torch.Tensor) -> Pair:
-    """Codes, and int32 scales in the sm103 layout, which no vendor product reads."""
+    """Codes, and int32 scales in the sm103 layout, which no vendor GEMM reads."""
     q = ops.quantize(_rows("input", input), "nvfp4", global_scale=input_global_scale, layout="sm103")
     return q.data, q.scale.view(torch.int32)
 
@@ -115,12 +120,13 @@ def silu_and_mul_nvfp4_quant(
     q = ops.silu_mul_quantize(
         _rows("input", input), "nvfp4", global_scale=input_global_scale, layout=SWIZZLED
     )
-    _store(q, ("result", "result_block_scale"), result, result_block_scale)
+    _store((q.data, q.scale), SWIZZLED, ("result", "result_block_scale"), result, result_block_scale)
 
 
 def _convert(dst: torch.Tensor, src: torch.Tensor, old: str, new: str) -> None:
     validation.check_tensor("src", src)
-    source, target = LAYOUTS[old], LAYOUTS[new]
+    source = LAYOUTS[old]
+    target = LAYOUTS[new]
     assert isinstance(source, TiledScales) and isinstance(target, TiledScales)
     tile_bytes = source.tile_rows * SCALE_TILE_COLUMNS
     if src.dtype not in _SCALE_DTYPES or src.numel() * src.element_size() % tile_bytes:
@@ -187,6 +193,29 @@ def _fenced_body(x: torch.Tensor, *request: Any) -> list[torch.Tensor]:
         return quantization.quantize_body(x, *request)
 
 
+def _trtllm_body(x: torch.Tensor, *arguments: Any) -> Pair:
+    request = quantization.Request(*arguments)
+    if len(x) <= _MAX_ROWS_FOR_8X4:
+        request = request._replace(layout="8x4")
+    data, scale, _ = quantization.quantize_body(x, *request)
+    return data, scale
+
+
+def _trtllm_fake(x: torch.Tensor, *arguments: Any) -> Pair:
+    data_shape, usual = part_shapes(Format.NVFP4, x.shape, quantization.Request(*arguments).layout)
+    _, small = part_shapes(Format.NVFP4, x.shape, "8x4")
+    # Arithmetic, where a branch would hold for the traced row count alone.
+    is_large = torch.sym_min(x.shape[0] // (_MAX_ROWS_FOR_8X4 + 1), 1)
+    scale_shape = [few * (1 - is_large) + many * is_large for few, many in zip(small, usual, strict=True)]
+    return x.new_empty(data_shape, dtype=torch.uint8), x.new_empty(scale_shape, dtype=FN)
+
+
+define(
+    "quantize_for_trtllm",
+    f"(Tensor x, {quantization.REQUEST_SCHEMA}) -> (Tensor, Tensor)",
+    _trtllm_body,
+    _trtllm_fake,
+)
 define(
     "quantize_fenced",
     f"(Tensor x, {quantization.REQUEST_SCHEMA}) -> Tensor[]",

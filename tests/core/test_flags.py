@@ -92,6 +92,15 @@ def test_an_unknown_name_of_ours_warns_and_one_of_vllm_does_not(environment):
             lowprec.reload()
 
 
+def test_a_lower_case_variable_warns_and_overrides_no_flag(environment):
+    environment("LOWPREC_SPARK_FENCE", "on")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("lowprec_spark_fence", "off")
+        with pytest.warns(lowprec.LowprecWarning, match="did you mean 'LOWPREC_SPARK_FENCE'"):
+            lowprec.reload()
+    assert lowprec.settings().lowprec_spark_fence == "on"
+
+
 def test_overrides_nest_and_end_on_an_error():
     with lowprec.override(vllm_rocm_use_aiter=True):
         with pytest.raises(KeyError), lowprec.override(lowprec_spark_fence="on") as inner:
