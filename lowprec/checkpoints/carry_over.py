@@ -88,6 +88,7 @@ def copy_files(source: Path, new: Path) -> None:
                 # A link to elsewhere stays a link, so that it cannot pull a private file into the copy.
                 if file.is_file() and file.resolve().is_relative_to(home):
                     shutil.copyfile(file, twin)
+                    twin.chmod(file.stat().st_mode & 0o666 | 0o600)  # a private file stays private
                 elif file.is_symlink():
                     twin.symlink_to(file.resolve())
 

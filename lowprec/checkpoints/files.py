@@ -51,19 +51,21 @@ def folder_of(source: str | os.PathLike[str]) -> Path:
     if folder := local_folder(source):
         return folder
     source = os.fspath(source)
-    folder = _download(source, ["*config.json", INDEX, WEIGHTS])
+    folder = _download(source, [CONFIG, GENERATION_CONFIG, MODELOPT_CONFIG, INDEX, WEIGHTS])
     if (folder / WEIGHTS).is_file() or not (folder / INDEX).is_file():
         return folder
     shards = {str(name) for name in _places(folder / INDEX).values()}
-    return _download(source, sorted(glob.escape(name) for name in shards if name.endswith(".safetensors")))
+    patterns = sorted(glob.escape(name) for name in shards if name.endswith(".safetensors"))
+    # A snapshot is named for its commit, so a push in between changes nothing.
+    return _download(source, patterns, revision=folder.name)
 
 
-def _download(source: str, patterns: list[str]) -> Path:
+def _download(source: str, patterns: list[str], revision: str | None = None) -> Path:
     hub = require("huggingface_hub")
     try:
-        return Path(hub.snapshot_download(source, allow_patterns=patterns))
+        return Path(hub.snapshot_download(source, revision=revision, allow_patterns=patterns))
     except Exception as error:
-        cause = str(error).strip().partition("\n")[0]
+        cause = " ".join(str(error).split())
         raise ArgumentError(f"{source} is not a folder, and the hub did not give it: {cause}") from error
 
 

@@ -15,7 +15,7 @@ from lowprec.checkpoints import layers, renaming
 from lowprec.checkpoints.dialects import dialect_of
 from lowprec.checkpoints.dialects.base import Layer, Scheme, Unquantized
 from lowprec.checkpoints.files import CONFIG, Tensors, folder_of, local_folder, read_config, unchanged
-from lowprec.checkpoints.skeleton import is_computed, skeleton
+from lowprec.checkpoints.skeleton import is_computed, optional_tensors, skeleton
 from lowprec.checkpoints.tensor_parallel import Plan
 from lowprec.errors import ArgumentError, LowprecWarning
 from lowprec.formats import FLOAT_DTYPES, FN, FP8_DTYPES, rescaled
@@ -38,6 +38,7 @@ class _Loader:
         self.tensors = Tensors(folder)
         self.model = skeleton(folder, raw, dtype, len(self.tensors.entries))
         self._placeholders = self.model.state_dict(keep_vars=True)
+        self._optional = optional_tensors(self.model)
         self.plan = Plan(self.model, group)
         self._stored = renaming.stored_names(self.model, self.tensors.unread)
         self._in_float32 = kept_in_float32(self.model)
@@ -104,8 +105,7 @@ class _Loader:
 
     def plain_tensor(self, name: str) -> torch.Tensor:
         like = self._placeholders[name]
-        is_filled = not like.is_meta and name in (self.model._keys_to_ignore_on_save or ())
-        if is_filled and self.stored(name) not in self.tensors:
+        if name in self._optional and self.stored(name) not in self.tensors:
             return self.placed(name, like)
         return self.placed(name, self.read_plain(self.stored(name), like))
 

@@ -49,7 +49,7 @@ def _layer_tensors(layer: Linear) -> dict[str, torch.Tensor]:
 
 def quantized_tensors(model: Any) -> dict[str, torch.Tensor]:
     """What the quantized layers and the KV scales are stored as, biases aside."""
-    state = {}
+    state: dict[str, torch.Tensor] = {}
     for name, module in model.named_modules(remove_duplicate=False):
         if isinstance(module, Linear):
             state |= {f"{name}.{own}": part for own, part in _layer_tensors(module).items()}

@@ -23,7 +23,7 @@ from lowprec.checkpoints.staging import staged
 from lowprec.errors import ArgumentError
 from lowprec.nn.linear import Linear
 from lowprec.nn.parallel import ParallelLinear
-from lowprec.nn.selection import conv1d_class
+from lowprec.nn.selection import conv1d_class, matches
 
 _SHARD_SIZE = "5GB"
 
@@ -46,21 +46,28 @@ def _write_json(file: Path, content: dict[str, Any]) -> None:
     file.write_text(json.dumps(content, indent=2, sort_keys=True) + "\n", encoding="utf-8")
 
 
+def _dtype(model: Any) -> torch.dtype:
+    """`model.dtype` is the first parameter's, which may be one that always stays in float32."""
+    in_float32 = model._keep_in_fp32_modules_strict or ()
+    others = (each for name, each in model.named_parameters() if not matches(name, in_float32))
+    return next((each.dtype for each in others if each.is_floating_point()), model.dtype)
+
+
+def _is_tied(model: Any, head: Any) -> bool:
+    holders = (module for module in model.modules() if module is not head)
+    return any(each is head.weight for module in holders for each in module.parameters(recurse=False))
+
+
 def _write_configs(model: Any, folder: Path) -> None:
     config = copy.deepcopy(model.config)
-    config.dtype = model.dtype
+    config.dtype = _dtype(model)
     config.architectures = [architecture_of(model)]
     head = model.get_output_embeddings()
-    # vLLM would drop a head that the config calls tied. T5 takes the field for something else.
     is_decoder = head is not None and model.can_generate() and not config.is_encoder_decoder
-    if is_decoder and getattr(config, "tie_word_embeddings", False):
-        is_tied = any(
-            each is head.weight
-            for module in model.modules()
-            if module is not head
-            for each in module.parameters(recurse=False)
-        )
-        config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = is_tied
+    # vLLM would drop a head that the config calls tied. T5 takes the field for something else.
+    if is_decoder and getattr(config, "tie_word_embeddings", False) and not _is_tied(model, head):
+        config.tie_word_embeddings = False
+        config.get_text_config().tie_word_embeddings = False
     config.save_pretrained(folder)
     if model.can_generate():
         # Its own save_pretrained refuses what many published models have, such as an unused temperature.

@@ -66,10 +66,17 @@ def _on_meta(kind: Any, config: Any, dtype: torch.dtype, file: Path, stored_tens
         return kind._from_config(config, dtype=dtype)
 
 
+def optional_tensors(model: Any) -> set[str]:
+    """Tensors of the state dict that a checkpoint may lack. A missing weight would be random, so none is."""
+    patterns = model._keys_to_ignore_on_load_missing or ()
+    buffers = {name for name, _ in model.named_buffers() if any(re.search(each, name) for each in patterns)}
+    return buffers | set(model._keys_to_ignore_on_save or ())
+
+
 def _compute_unstored(model: Any, file: Path) -> None:
     """Fill what a checkpoint need not hold, such as rotary frequencies and Marian's sinusoidal positions."""
     names = {name for name, _ in model.named_buffers(remove_duplicate=False)}
-    names = (names - model.state_dict().keys()) | set(model._keys_to_ignore_on_save or ())
+    names = (names - model.state_dict().keys()) | optional_tensors(model)
     empty = {name: model.get_parameter_or_buffer(name) for name in names}
     if sum(each.nbytes for each in empty.values()) > limits.COMPUTED_BUFFER_BYTES:
         raise ArgumentError(

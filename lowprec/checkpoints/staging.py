@@ -4,6 +4,7 @@ The new folder is built beside the target, with links to the files that stay, an
 the target never holds parts of two checkpoints, and an interruption destroys nothing.
 """
 
+import errno
 import filecmp
 import os
 import shutil
@@ -55,8 +56,10 @@ def checked_target(path: str | os.PathLike[str], overwrite: bool) -> Path:
 def _link(old: str, new: str) -> None:
     try:
         os.link(old, new)
-    except OSError:  # the file system has no hard links, or the file is another user's
-        shutil.copy2(old, new)
+    except OSError as error:
+        if error.errno == errno.EXDEV:  # removing the old folder would empty what is mounted in it
+            raise ArgumentError(f"{old} is on another mount and cannot be kept; name a new folder.") from None
+        shutil.copy2(old, new)  # the file system has no hard links, or the file is another user's
 
 
 def _keep_other_files(target: Path, new: Path) -> None:
@@ -88,8 +91,7 @@ def _keep_other_files(target: Path, new: Path) -> None:
 
 
 def _flush(new: Path, target: Path) -> None:
-    """A file gets the mode of the one that it replaces, or else that of its folder."""
-    # safetensors leaves its files for their owner alone, so a server's user could not read them.
+    """A file gets the mode of the one that it replaces, or else no more than its folder allows."""
     default_mode = new.stat().st_mode & 0o666
     if target.exists():
         default_mode &= target.stat().st_mode
@@ -99,9 +101,13 @@ def _flush(new: Path, target: Path) -> None:
             with file.open("r+b") as opened:
                 os.fsync(opened.fileno())
             old = target / file.relative_to(new)
-            if not old.exists() and file.suffix == ".safetensors" and old_weights:
-                old = old_weights[0]
-            file.chmod(old.stat().st_mode & 0o666 if old.exists() else default_mode)
+            if old.exists():
+                file.chmod(old.stat().st_mode & 0o666)
+            elif file.suffix == ".safetensors":
+                # safetensors leaves its files for their owner alone, so a server's user could not read them.
+                file.chmod(old_weights[0].stat().st_mode & 0o666 if old_weights else default_mode)
+            else:
+                file.chmod(file.stat().st_mode & default_mode)
 
 
 def _keep_owner(target: Path, new: Path) -> None:

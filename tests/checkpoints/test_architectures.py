@@ -4,6 +4,7 @@ import json
 
 import pytest
 import torch
+import transformers
 
 import lowprec
 from lowprec.checkpoints import inspection, tensor_parallel
@@ -89,11 +90,19 @@ def test_a_head_that_the_config_ties_stays_apart_if_it_differs(tmp_path):
     assert loaded(**batch_for(model)).logits.equal(model(**batch_for(model)).logits)
 
 
+def test_a_first_parameter_in_float32_does_not_widen_the_rest(tmp_path, monkeypatch):
+    monkeypatch.setattr(transformers.LlamaForCausalLM, "_keep_in_fp32_modules_strict", ["embed_tokens"])
+    model = tiny("LlamaForCausalLM").to(BF16)
+    model.model.embed_tokens.float()
+    lowprec.save(lowprec.quantize_model(model, "fp8_w8a16"), tmp_path)
+    assert_same_model(lowprec.load(tmp_path), model)
+
+
 def test_positions_that_transformers_does_not_store_are_computed(tmp_path):
     model = lowprec.quantize_model(tiny("MarianMTModel"), "fp8_w8a16")
     lowprec.save(model, tmp_path)
     with edited_tensors(tmp_path) as tensors:
-        for name in model._keys_to_ignore_on_save:
+        for name in (*model._keys_to_ignore_on_save, "final_logits_bias"):
             del tensors[name]
     assert_same_model(lowprec.load(tmp_path), model)
 

@@ -124,6 +124,13 @@ def test_a_link_out_of_the_source_is_not_turned_into_a_copy(source, tmp_path):
     assert (tmp_path / "out" / "NOTICE").readlink() == tmp_path / "private"
 
 
+def test_a_private_file_stays_private(source, tmp_path):
+    write_files(source, ["notes"])
+    (source / "notes").chmod(0o600)
+    lowprec.save(from_folder(source), tmp_path / "out")
+    assert (tmp_path / "out" / "notes").stat().st_mode & 0o777 == 0o600
+
+
 def test_a_given_tokenizer_replaces_the_sources(source, tmp_path):
     tokenizer = transformers.AutoTokenizer.from_pretrained(source)
     tokenizer.add_special_tokens({"pad_token": "<new>"})

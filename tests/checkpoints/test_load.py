@@ -236,6 +236,15 @@ def test_a_hub_name_downloads_no_code_and_no_pickle(monkeypatch):
     )
 
 
+def test_the_hubs_whole_reason_is_given(monkeypatch):
+    def download(*arguments, **options):
+        raise OSError("401 Client Error.\n\nAccess to this model is restricted.")
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    with pytest.raises(ValueError, match=r"401 Client Error\. Access to this model is restricted"):
+        lowprec.load("someone/model")
+
+
 def test_a_hub_download_brings_the_shards_that_the_index_names(sample, monkeypatch, tmp_path):
     checkpoint, cache = sample("ct-nvfp4"), tmp_path / "cache"
     places = checkpoint.split()
@@ -243,7 +252,8 @@ def test_a_hub_download_brings_the_shards_that_the_index_names(sample, monkeypat
     checkpoint.index({name: file.replace("model-1", "layers-1") for name, file in places.items()})
     cache.mkdir()
 
-    def download(name, allow_patterns):
+    def download(name, revision, allow_patterns):
+        assert revision == (None if "config.json" in allow_patterns else cache.name)
         for pattern in allow_patterns:
             for file in checkpoint.path.glob(pattern):
                 shutil.copy(file, cache)

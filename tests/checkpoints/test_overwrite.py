@@ -1,5 +1,6 @@
 """Saving replaces a quantized checkpoint whole, and nothing else."""
 
+import errno
 import json
 import os
 import shutil
@@ -69,6 +70,16 @@ def test_other_files_stay_where_there_are_no_hard_links(out, new, monkeypatch):
     monkeypatch.setattr(os, "link", refuse)
     lowprec.save(new, out, overwrite=True)
     assert_holds(out, new)
+
+
+def test_a_folder_with_a_mount_inside_is_refused(out, old, new, monkeypatch):
+    def refuse(*arguments):
+        raise OSError(errno.EXDEV, "Invalid cross-device link")
+
+    monkeypatch.setattr(os, "link", refuse)
+    with pytest.raises(ValueError, match="another mount"):
+        lowprec.save(new, out, overwrite=True)
+    assert_holds(out, old)
 
 
 def test_no_shard_or_config_of_the_old_checkpoint_stays(sample, new):

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Annotated, Any, ClassVar, NamedTuple
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, PrivateAttr
 
 from lowprec.checkpoints.dialects.patterns import PatternList
 from lowprec.formats import FP8_BLOCK, Format
@@ -52,7 +52,7 @@ class Dialect(BaseModel):
     # Whether a layer that the config does not exempt may be stored unquantized.
     omits_exemptions: ClassVar[bool] = False
 
-    _exempt: PatternList
+    _exempt: PatternList = PrivateAttr()
 
     def model_post_init(self, context: Any) -> None:
         self._exempt = PatternList(self.exemptions())
