@@ -30,7 +30,7 @@ def install(tmp_path, monkeypatch):
     """Put a kind of package in AITER's place, and return a function that counts the tries to import it."""
     folder, loaded = tmp_path / "aiter", _unload()
 
-    def package(kind="present", version=None):
+    def package(kind="present", version=None, distribution="amd-aiter"):
         if kind == "absent":
             sys.modules["aiter"] = None
         elif kind == "unrelated":
@@ -40,9 +40,9 @@ def install(tmp_path, monkeypatch):
             source = shutil.copytree(_STAND_IN, folder) / "__init__.py"
             source.write_text(_LEAVE_TRACE + _FAULTS.get(kind, source.read_text()))
         if version := version or ("0.1.4" if kind == "too old" else None):
-            record = tmp_path / f"amd_aiter-{version}.dist-info"
+            record = tmp_path / f"{distribution.replace('-', '_')}-{version}.dist-info"
             record.mkdir()
-            (record / "METADATA").write_text(f"Name: amd-aiter\nVersion: {version}\n")
+            (record / "METADATA").write_text(f"Name: {distribution}\nVersion: {version}\n")
         monkeypatch.syspath_prepend(tmp_path)
         lowprec.reload()
         return lambda: len((folder / "imports").read_text()) if (folder / "imports").exists() else 0

@@ -5,6 +5,7 @@ import itertools
 import sys
 
 import pytest
+import torch
 
 import lowprec
 from lowprec import compat
@@ -110,10 +111,31 @@ def test_an_unusable_aiter_is_an_error_only_when_forced(install, become, auto, p
         ("unknown", True),
     ],
 )
-def test_only_a_version_known_to_be_old_is_refused(install, version, passes):
-    install(version=version)
+@pytest.mark.parametrize("distribution", ["amd-aiter", "aiter"])
+def test_only_a_version_known_to_be_old_is_refused(install, version, passes, distribution):
+    install(version=version, distribution=distribution)
     with pretend("gfx950"):
         assert compat.is_aiter_found_and_supported() is passes
+
+
+def test_its_block_gemm_which_may_sum_with_atomics_runs_only_if_forced(install):
+    install()
+    a, w = operands("fp8_w8a8_block", uneven(4, 128), uneven(128, 128), fp8_dtype=FP8_OF["gfx942"])
+    with pretend("gfx942"), lowprec.override(vllm_rocm_use_aiter=True):
+        assert "atomics" in lowprec.explain(lowprec.scaled_mm, a, w).rejected["aiter"][0]
+        with lowprec.override(lowprec_backend="scaled_mm=aiter"):
+            assert lowprec.explain(lowprec.scaled_mm, a, w).backend == "aiter"
+
+
+@pytest.mark.parametrize(("chip", "takes_float16"), [("gfx942", True), ("gfx950", False)])
+def test_its_shuffled_gemm_has_no_float16_output_on_gfx950(install, chip, takes_float16):
+    install()
+    a, w = operands("fp8_w8a8", uneven(4, 512), uneven(128, 512), fp8_dtype=FP8_OF[chip])
+    with pretend(chip), lowprec.override(vllm_rocm_use_aiter=True):
+        w = lowprec.prepare(w)
+        assert lowprec.explain(lowprec.scaled_mm, a, w).backend == "aiter"
+        choice = lowprec.explain(lowprec.scaled_mm, a, w, out_dtype=torch.float16)
+    assert (choice.backend == "aiter") == takes_float16
 
 
 def test_an_aiter_that_lacks_one_kernel_still_runs_the_others(aiter, auto, monkeypatch):

@@ -76,6 +76,24 @@ def test_a_given_scale_is_used_and_not_shared():
     assert q.scale.data_ptr() != scale.data_ptr()
 
 
+@pytest.mark.usefixtures("chip")
+@pytest.mark.parametrize(
+    ("format", "scale"), [*((format, None) for format in QUANTIZERS), ("fp8_tensor", 0.25)]
+)
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+def test_nan_and_inf_never_become_numbers(format, scale, bad):
+    x = gaussian(2, 256)
+    x[0, 7] = bad
+    assert lowprec.quantize(x, format, scale=scale).data[0, 7].float().isnan()
+
+
+@pytest.mark.usefixtures("chip")
+def test_an_unusable_scale_on_the_gpu_gives_nan(monkeypatch):
+    monkeypatch.setattr(lowprec.validation, "check_scale_values", lambda name, scale: None)
+    q = lowprec.quantize(gaussian(2, 256), "fp8_tensor", scale=torch.tensor(-0.5, device=DEVICE))
+    assert q.data.float().isnan().all() and q.scale.isnan().all()
+
+
 @pytest.mark.fault(kind="dense-input")
 @pytest.mark.usefixtures("aiter")
 @pytest.mark.parametrize("format", QUANTIZERS)

@@ -7,7 +7,7 @@ import torch
 
 from lowprec.backends.amd.aiter import package as aiter
 from lowprec.backends.common.contiguity import aligned_rows, dense, row_scales
-from lowprec.envconfig.settings import Settings
+from lowprec.envconfig.settings import Settings, forced_backend
 from lowprec.formats import FP8_BLOCK, Format
 from lowprec.formats.layouts import AITER_TILES
 from lowprec.interfaces import FusedPlan, MMPlan, MMProblem, ScaledMM, unmet
@@ -68,6 +68,22 @@ def _matrix_limits(problem: MMProblem) -> list[str]:
     )
 
 
+def _tuning_limits(problem: MMProblem, settings: Settings) -> list[str]:
+    """AITER picks a kernel for each shape from its own tables, so any of them may be the one that runs."""
+    is_forced = forced_backend(settings, problem.operation, problem.format) == aiter.NAME
+    needs_bfloat16 = problem.target.arch == "gfx950" and problem.w.layout == AITER_TILES
+    return unmet(
+        (
+            problem.format is not Format.FP8_BLOCK or is_forced,
+            "its block GEMM may sum with atomics, so it runs only if LOWPREC_BACKEND names it",
+        ),
+        (
+            not needs_bfloat16 or problem.out_dtype == torch.bfloat16,
+            "on gfx950 some of its kernels for a shuffled weight have bfloat16 output only",
+        ),
+    )
+
+
 def _batched(
     function: Any,
     problem: MMProblem,
@@ -114,7 +130,7 @@ class AiterMM(ScaledMM):
             (problem.a.dtype == problem.w.dtype == target.fp8_unit, f"it multiplies only {target.fp8_unit}"),
             (problem.out_dtype.itemsize == 2, "its products have 16-bit output only"),
         )
-        return reasons or aiter.unavailable(*_entry_point(problem))
+        return reasons or _tuning_limits(problem, settings) or aiter.unavailable(*_entry_point(problem))
 
     def plan(self, problem: MMProblem) -> MMPlan | FusedPlan:
         return partial(

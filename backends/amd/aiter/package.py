@@ -17,6 +17,8 @@ NAME = "aiter"
 LINEAR, FP8BMM, MHA = (f"vllm_rocm_use_aiter_{part}" for part in ("linear", "fp8bmm", "mha"))
 _CHIPS = ("gfx942", "gfx950")
 _OLDEST = (0, 1, 7)
+# It had the second name until 0.1.8.
+_DISTRIBUTIONS = ("amd-aiter", "aiter")
 # PyPI's `aiter` is a library of asynchronous iterators, and has neither.
 _OWN_FILES = ("jit/core.py", "ops/quant.py")
 
@@ -33,10 +35,8 @@ def wrong_chip(target: Target) -> list[str]:
 
 
 def _version() -> tuple[int, ...] | None:
-    try:
-        release = re.match(r"(\d+)\.(\d+)\.(\d+)", metadata.version("amd-aiter") or "")
-    except metadata.PackageNotFoundError:
-        return None
+    versions = (found.version for name in _DISTRIBUTIONS for found in metadata.distributions(name=name))
+    release = re.match(r"(\d+)\.(\d+)\.(\d+)", next(versions, None) or "")
     # A clone without its tags calls itself 0.0.0 or 0.1.devN.
     return tuple(map(int, release.groups())) if release and release[0] != "0.0.0" else None
 

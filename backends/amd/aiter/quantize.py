@@ -1,4 +1,4 @@
-"""AITER's FP8 quantizers. On gfx942 they use all of fnuz, up to 240, and they do not mark NaN."""
+"""AITER's FP8 quantizers. On gfx942 they use all of fnuz, up to 240."""
 
 from functools import partial
 from typing import Any
@@ -43,18 +43,19 @@ def _quantize(
             "set LOWPREC_BACKEND=quantize=triton."
         )
     options = {} if group_size is None else {"group_size": group_size}
+    rows = dense(x).view(-1, problem.k)
     with made_current(x.device):
         data, scale = function(
-            dense(x).view(-1, problem.k),
+            rows,
             scale=None if given is None else usable_or_nan(given),
             quant_dtype=dtype,
             **options,
         )
-    if given is not None:
-        # Its clamp may drop NaN, and some callers keep only the codes.
-        data.view(torch.uint8).masked_fill_(scale.isnan(), FP8_NAN[dtype])
-    elif group_size is None:
+    if given is None and group_size is None:
         _floor_scales(data, scale)
+    # Its clamp may turn NaN and Inf into numbers.
+    is_spoiled = ~rows.isfinite() if given is None else ~rows.isfinite() | scale.isnan()
+    data.view(torch.uint8).masked_fill_(is_spoiled, FP8_NAN[dtype])
     scale = scale.view(scale_shape(format, x.shape, group_size))
     return QuantizedTensor(data.view(x.shape), scale, None, format, LINEAR, group_size, x.dtype)
 

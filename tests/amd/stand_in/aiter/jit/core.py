@@ -63,4 +63,5 @@ def scale_for(values, dtype, floor):
 
 def encode(values, scale, dtype):
     top = torch.finfo(dtype).max
-    return (values * scale.reciprocal()).clamp(-top, top).to(dtype)
+    # A clamp by min and max instructions gives a number for NaN.
+    return (values * scale.reciprocal()).nan_to_num(-top).clamp(-top, top).to(dtype)
