@@ -19,8 +19,10 @@ from lowprec.interfaces import AttentionPlan, AttentionProblem, Cache, PagedAtte
 from lowprec.platform import is_capturing, made_current
 from lowprec.validation import usable_or_nan
 
-_PAGE, _PARTITION = 16, 256
-_PAGED_HEAD_SIZES, _PAGED_LARGEST_GROUP = (64, 128), 16
+_PAGE = 16
+_PARTITION = 256
+_PAGED_HEAD_SIZES = (64, 128)
+_PAGED_LARGEST_GROUP = 16
 _LARGEST_HEAD_SIZE = 256
 
 
@@ -42,7 +44,8 @@ def _copy(
     problem: AttentionProblem, cache: Cache, sequences: Sequences, queries: torch.Tensor | int, multiple: int
 ) -> _Copy:
     """The codes that each sequence's queries can see, packed, with zeros up to a multiple of `multiple`."""
-    tables, ends = sequences.block_tables, sequences.kv_lens.long()
+    tables = sequences.block_tables
+    ends = sequences.kv_lens.long()
     capacity = tables.shape[1] * problem.page_size
     is_bad = (ends < 0) | (ends > capacity)
     ends = ends.masked_fill(is_bad, 0)
@@ -50,12 +53,14 @@ def _copy(
     starts = paged_gather.running_total((lengths + multiple - 1) // multiple * multiple)
     if is_capturing(problem.device):
         # A replay may bring any lengths.
-        longest, total = capacity, len(ends) * ceil_div(capacity, multiple) * multiple
+        longest = capacity
+        total = len(ends) * ceil_div(capacity, multiple) * multiple
     else:
         longest, total = torch.stack((lengths.max(), starts[-1])).tolist()
     sequence, index = paged_gather.owners(starts, max(total, multiple))
     at = paged_gather.places(cache.keys, tables, sequence, (ends - lengths)[sequence] + index)
-    is_real, dtype = index < lengths[sequence], _working_dtype(problem)
+    is_real = index < lengths[sequence]
+    dtype = _working_dtype(problem)
     bits = (as_bits(pages)[at.page, at.slot] for pages in (cache.keys, cache.values))
     keys, values = (
         part.masked_fill_(~is_real[:, None, None], 0).view(problem.cache_dtype).to(dtype) for part in bits
@@ -72,14 +77,13 @@ def _decode(
     sequences: Sequences,
     softmax_scale: float,
 ) -> torch.Tensor:
-    copy, out = _copy(problem, cache, sequences, 1, _PAGE), query.new_empty(query.shape)
+    copy = _copy(problem, cache, sequences, 1, _PAGE)
+    out = query.new_empty(query.shape)
     keys, values = (part.unflatten(0, (-1, _PAGE)) for part in (copy.keys, copy.values))
     parts = len(query) * problem.heads * ceil_div(copy.longest, _PARTITION)
     # Each part has its 16-bit result, and a float32 maximum and sum.
-    workspace, one = (
-        out.new_empty(parts * (2 * problem.head_size + 8), dtype=torch.uint8),
-        cache.k_scale.new_ones(1),
-    )
+    workspace = out.new_empty(parts * (2 * problem.head_size + 8), dtype=torch.uint8)
+    one = cache.k_scale.new_ones(1)
     with made_current(query.device):
         function(
             out=out,
@@ -106,9 +110,10 @@ def _decode(
 
 
 def _spoiled(given: torch.Tensor, starts: torch.Tensor, is_bad: torch.Tensor, tokens: int) -> torch.Tensor:
-    """The tokens that `given` puts in a sequence that is bad, or whose `starts` had to be mended."""
-    is_mended, claimed = given != starts, given.clamp(0, tokens)
-    marks = ((is_bad | is_mended[:-1] | is_mended[1:]) & (claimed.diff() > 0)).long()
+    """The tokens that `given` puts in a sequence that is bad, or whose `starts` had to be corrected."""
+    is_corrected = given != starts
+    claimed = given.clamp(0, tokens)
+    marks = ((is_bad | is_corrected[:-1] | is_corrected[1:]) & (claimed.diff() > 0)).long()
     edges = marks.new_zeros(tokens + 1).index_add_(0, claimed[:-1], marks).index_add_(0, claimed[1:], -marks)
     return edges.cumsum(0)[:-1] > 0
 
@@ -121,14 +126,20 @@ def _varlen(
     sequences: Sequences,
     softmax_scale: float,
 ) -> torch.Tensor:
-    tokens, given = len(query), sequences.cu_query_lens
+    tokens = len(query)
+    given = sequences.cu_query_lens
     given = torch.arange(tokens + 1, device=query.device) if given is None else given.long()
     starts = given.clamp(0, tokens).cummax(0).values
     counts = starts.diff()
     copy = _copy(problem, cache, sequences, counts, 1)
-    most = 1 if problem.is_decode else tokens if is_capturing(query.device) else max(int(counts.max()), 1)
+    if problem.is_decode:
+        max_queries = 1
+    elif is_capturing(query.device):
+        max_queries = tokens
+    else:
+        max_queries = max(int(counts.max()), 1)
     # A lone query's copy holds its window and no more.
-    behind = -1 if problem.window is None or problem.is_decode else problem.window - 1
+    window_left = -1 if problem.window is None or problem.is_decode else problem.window - 1
     with made_current(query.device):
         out = function(
             q=query,
@@ -136,11 +147,11 @@ def _varlen(
             v=copy.values,
             cu_seqlens_q=starts.int(),
             cu_seqlens_k=copy.starts.int(),
-            max_seqlen_q=most,
+            max_seqlen_q=max_queries,
             max_seqlen_k=copy.longest,
             softmax_scale=softmax_scale,
             causal=problem.causal,
-            window_size=(behind, -1, 0),
+            window_size=(window_left, -1, 0),
         )
     sequence, index = paged_gather.owners(starts, tokens)
     is_query = (index >= 0) & (index < counts[sequence])
@@ -181,7 +192,7 @@ class AiterAttention(PagedAttention):
         if reasons := aiter.wrong_chip(problem.target) + aiter.switched_off(settings, aiter.MHA):
             return reasons
         return unmet(
-            (not problem.fp8_products, "VLLM_ROCM_FP8_MFMA_PAGE_ATTN asks for FP8 products"),
+            (not problem.fp8_products, "VLLM_ROCM_FP8_MFMA_PAGE_ATTN asks for FP8 GEMMs"),
             (problem.dtype.itemsize == 2, "its attention takes only 16-bit queries"),
             (problem.window != 1 or problem.is_decode, "it takes a window of one key for no window"),
             (
