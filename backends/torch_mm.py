@@ -1,24 +1,29 @@
 """The `torch` backend: torch's scaled_mm, which is cuBLASLt, CUTLASS or hipBLASLt."""
 
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
+from packaging.version import Version
 
+from lowprec.backends.amd.padding import padded
 from lowprec.backends.common.contiguity import aligned_rows, dense, row_scales
 from lowprec.backends.nvidia import fp4_unit_limits
+from lowprec.binding import BindableGemm, BoundGemm, GemmOperands, viewer
+from lowprec.envconfig import state
 from lowprec.envconfig.settings import Settings
 from lowprec.formats import FP8_BLOCK, FP8_DTYPES, Format
 from lowprec.formats.layouts import LINEAR, SWIZZLED
-from lowprec.interfaces import MMPlan, MMProblem, ScaledMM, unmet
-from lowprec.platform import is_capturing, real_target
+from lowprec.interfaces import MMPlan, MMProblem, ScaledMM, VendorKernel, unmet
+from lowprec.platform import Target, real_target
 from lowprec.tensor import QuantizedTensor, rearranged
 
 _ROWWISE_NVIDIA = (89, 90, 100, 103, 120, 121)
 _CUDA = tuple(int(part) for part in (torch.version.cuda or "").split(".")[:2] if part)
+_TORCH = Version(torch.__version__).release[:2]
 _HAS_HOPPER_SCALES = not _CUDA or _CUDA >= (12, 9)
 
 
@@ -59,24 +64,49 @@ def _blockwise_limits(problem: MMProblem) -> list[str]:
 
 def _weight(w: QuantizedTensor) -> torch.Tensor:
     """hipBLASLt takes a row stride, which is what padding is for. NVIDIA's kernels vary."""
-    return (aligned_rows if real_target(w.device).vendor == "amd" else dense)(w.data).t()
+    return (aligned_rows if real_target(w.device).vendor == "amd" else dense)(w.data)
 
 
-def _tensorwise(
-    a: QuantizedTensor, w: QuantizedTensor, bias: torch.Tensor | None, dtype: torch.dtype
-) -> torch.Tensor:
-    scales = dense(a.scale), dense(w.scale)
-    bias = None if bias is None else dense(bias)
-    return torch._scaled_mm(dense(a.data), _weight(w), *scales, bias, out_dtype=dtype)
+class _OuterScaled(BindableGemm):
+    """FP8 with a scale for each tensor, or for each row and each column."""
 
+    def __init__(self, problem: MMProblem) -> None:
+        self._is_tensorwise = _is_tensorwise(problem)
+        self._out_dtype = problem.out_dtype
 
-def _rowwise(
-    a: QuantizedTensor, w: QuantizedTensor, bias: torch.Tensor | None, dtype: torch.dtype
-) -> torch.Tensor:
-    bias = None if bias is None else dense(bias)
-    return torch._scaled_mm(
-        dense(a.data), _weight(w), row_scales(a)[:, None], row_scales(w)[None], bias, out_dtype=dtype
-    )
+    def _readable_scale(self, q: QuantizedTensor) -> torch.Tensor:
+        return dense(q.scale) if self._is_tensorwise else row_scales(q)[:, None]
+
+    def readable(self, operands: GemmOperands) -> GemmOperands:
+        a, w, bias, _ = operands
+        return GemmOperands(
+            replace(a, data=dense(a.data), scale=self._readable_scale(a)),
+            replace(w, data=_weight(w), scale=self._readable_scale(w)),
+            None if bias is None else dense(bias),
+        )
+
+    def bind_readable(self, operands: GemmOperands, shape: Sequence[int]) -> BoundGemm:
+        a, w, bias, _ = operands
+        view_a = viewer(a.data)
+        view_w = viewer(w.data.t())
+        view_a_scale = viewer(a.scale)
+        view_w_scale = viewer(w.scale if self._is_tensorwise else w.scale.view(1, -1))
+        view_bias = viewer(bias)
+        dtype = self._out_dtype
+
+        def run(a: Any, a_scale: Any, _: None, w: Any, w_scale: Any, __: None, bias: Any) -> torch.Tensor:
+            out = torch._scaled_mm(
+                view_a(a),
+                view_w(w),
+                view_a_scale(a_scale),
+                view_w_scale(w_scale),
+                view_bias(bias),
+                None,
+                dtype,
+            )
+            return out if len(shape) == 2 else out.view(shape)
+
+        return run
 
 
 def _in_fours(matrix: torch.Tensor, dim: int) -> torch.Tensor:
@@ -102,28 +132,6 @@ def _blockwise(
     return out[: len(a.data)]
 
 
-class _SharedAlpha:
-    """Before 2.14, torch passes the global scales of all NVFP4 products through one buffer on the GPU."""
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._last_user: torch.cuda.Stream | None = None
-
-    @contextmanager
-    def taken(self, device: torch.device) -> Iterator[None]:
-        """Order this product after the last one, if that ran in another stream."""
-        with self._lock:
-            if torch.__version__ < "2.14" and device.type == "cuda" and not is_capturing(device):
-                stream = torch.cuda.current_stream(device)
-                if self._last_user is not None and self._last_user != stream:
-                    stream.wait_stream(self._last_user)
-                self._last_user = stream
-            yield
-
-
-_alpha = _SharedAlpha()
-
-
 def _nvfp4(
     a: QuantizedTensor, w: QuantizedTensor, bias: torch.Tensor | None, dtype: torch.dtype
 ) -> torch.Tensor:
@@ -136,16 +144,15 @@ def _nvfp4(
     levels = [F.ScalingType.BlockWise1x16, F.ScalingType.TensorWise]
     swizzles = [F.SwizzleType.SWIZZLE_32_4_4, F.SwizzleType.NO_SWIZZLE]
     bias = None if bias is None else dense(bias)
-    with _alpha.taken(a.device):
-        return F.scaled_mm(
-            a_data, w_data.t(), a_scales, levels, w_scales, levels, swizzles, swizzles, bias, dtype
-        )
+    return F.scaled_mm(
+        a_data, w_data.t(), a_scales, levels, w_scales, levels, swizzles, swizzles, bias, dtype
+    )
 
 
 def _shared_limits(problem: MMProblem, k_multiple: int) -> list[str]:
     bias_fits = problem.bias_dtype == problem.out_dtype != torch.float32
     return unmet(
-        (not problem.batched, "torch has no batched product"),
+        (not problem.batched, "torch has no batched GEMM"),
         (
             problem.n % 16 == 0 and problem.k % k_multiple == 0,
             f"N must be a multiple of 16 and K of {k_multiple}",
@@ -154,37 +161,58 @@ def _shared_limits(problem: MMProblem, k_multiple: int) -> list[str]:
     )
 
 
-class TorchMM(ScaledMM):
+def _races(problem: MMProblem) -> list[str]:
+    """Where torch's kernel is known to race with another stream."""
+    if problem.is_w4a4:
+        return unmet((_TORCH >= (2, 14), "before 2.14, torch's NVFP4 GEMMs share one buffer for their scale"))
+    ignores_stream = problem.target.sm == 89 and not _is_tensorwise(problem) and _TORCH < (2, 12)
+    return unmet((not ignores_stream, "before 2.12, torch's row scales on sm_89 ignore the current stream"))
+
+
+class TorchMM(VendorKernel, ScaledMM):
     """FP8 by FP8 in the chip's own FP8 type, and NVFP4 by NVFP4 on Blackwell."""
 
     def why_not(self, problem: MMProblem, settings: Settings) -> list[str]:
-        target, unit = problem.target, problem.target.fp8_unit
+        target = problem.target
+        unit = target.fp8_unit
         if problem.is_w4a4:
-            return _shared_limits(problem, k_multiple=32) + fp4_unit_limits(problem)
+            return _shared_limits(problem, k_multiple=32) + fp4_unit_limits(problem) + _races(problem)
         if problem.a.dtype not in FP8_DTYPES or problem.w.dtype not in FP8_DTYPES:
             return ["torch multiplies only FP8 by FP8 and NVFP4 by NVFP4"]
         if unit is None:
-            return [f"{target.arch} has no FP8 matrix unit"]
+            return [f"{target.arch} has no FP8 tensor cores"]
         reasons = _shared_limits(problem, k_multiple=16) + unmet(
             (problem.a.dtype == problem.w.dtype == unit, f"{target.arch} multiplies only {unit}"),
             (problem.w.layout == LINEAR, "the weight was prepared for AITER; prepare it again"),
             (
                 problem.out_dtype != torch.float32 or not target.fp8_sums_are_coarse,
-                f"the FP8 unit of {target.arch} sums too coarsely for float32 output",
+                f"the FP8 tensor cores of {target.arch} sum too coarsely for float32 output",
             ),
         )
         if _is_tensorwise(problem):
             return reasons
-        return reasons + (_blockwise_limits if _is_blockwise(problem) else _rowwise_limits)(problem)
+        return (
+            reasons
+            + (_blockwise_limits if _is_blockwise(problem) else _rowwise_limits)(problem)
+            + _races(problem)
+        )
+
+    def drawbacks(self, problem: MMProblem, settings: Settings) -> list[str]:
+        """Where ours was measured faster. On chips that we have not measured, the vendor's goes first."""
+        slower = problem.target.sm == 90 and problem.row_bucket <= (8 if _is_tensorwise(problem) else 64)
+        return ["triton is faster at so few rows"] if slower else []
+
+    def prepared_weight(
+        self, w: QuantizedTensor, target: Target, would_win: Callable[[str], bool]
+    ) -> QuantizedTensor | None:
+        """hipBLASLt is faster on padded rows. That depends on a flag, which traced code never reads."""
+        if target.vendor != "amd" or w.data.dtype not in FP8_DTYPES or torch.compiler.is_compiling():
+            return None
+        linear = rearranged(w, LINEAR)
+        data = padded(linear.data, target, state.settings())
+        return linear if data is linear.data else replace(linear, data=data)
 
     def plan(self, problem: MMProblem) -> MMPlan:
-        if problem.is_w4a4:
-            return partial(_nvfp4, dtype=problem.out_dtype)  # type: ignore[arg-type]
-        run = _tensorwise if _is_tensorwise(problem) else _blockwise if _is_blockwise(problem) else _rowwise
-        return partial(run, dtype=problem.out_dtype)  # type: ignore[arg-type]
-
-
-def drawbacks(problem: MMProblem, settings: Settings) -> list[str]:
-    """Where ours was measured faster. On chips that we have not measured, the vendor's kernel goes first."""
-    slower = problem.target.sm == 90 and problem.row_bucket <= (8 if _is_tensorwise(problem) else 64)
-    return ["triton is faster at so few rows"] if slower else []
+        if not problem.is_w4a4 and not _is_blockwise(problem):
+            return _OuterScaled(problem)
+        return partial(_nvfp4 if problem.is_w4a4 else _blockwise, dtype=problem.out_dtype)  # type: ignore[arg-type]

@@ -6,6 +6,7 @@ pair or the new pair, never a mix, and takes no lock.
 
 import importlib
 import threading
+from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -21,7 +22,8 @@ class Snapshot:
     # What vendor kernels did in their checks. It does not depend on flags, so overrides share it.
     findings: dict[Hashable, Any] = field(default_factory=dict)
     plans: dict[Hashable, Any] = field(default_factory=dict)
-    replays: dict[Hashable, Any] = field(default_factory=dict)
+    # Plans that are bound to one call's tensors, the oldest first.
+    calls: OrderedDict[Hashable, Any] = field(default_factory=OrderedDict)
 
 
 @dataclass(slots=True)

@@ -1,4 +1,4 @@
-"""NVFP4 and FP8 quantization, matrix products and attention for PyTorch."""
+"""NVFP4 and FP8 quantization, GEMMs and attention for PyTorch."""
 
 from lowprec import compat, nn, testing
 from lowprec.checkpoints import load, save
@@ -6,7 +6,7 @@ from lowprec.dispatch import register_backend
 from lowprec.envconfig.state import override, reload, settings
 from lowprec.errors import LowprecError, LowprecWarning
 from lowprec.formats import Format
-from lowprec.interfaces import PagedAttention, Quantizer, ScaledMM
+from lowprec.interfaces import PagedAttention, Quantizer, ScaledMM, unmet
 from lowprec.joining import concat
 from lowprec.kv_cache.generation import fp8_cache
 from lowprec.nn.warmup import warmup
@@ -56,6 +56,7 @@ __all__ = [
     "silu_mul_quantize",
     "summary",
     "testing",
+    "unmet",
     "warmup",
     "write_kv",
 ]

@@ -1,21 +1,23 @@
 """Choosing a backend for a problem, and saying why."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
 from lowprec.backends import BACKENDS, REFERENCE, Backend, known_answers
+from lowprec.binding import TwoSteps
 from lowprec.envconfig import state
 from lowprec.envconfig.settings import AUTO, BACKEND_NAME, Settings, forced_backend, forced_backends
 from lowprec.errors import ArgumentError, FlagError, UnsupportedError, suggest, warn_once
 from lowprec.formats import Format
-from lowprec.interfaces import OPERATIONS, Dequantizer, Implementation, MMProblem, Problem
+from lowprec.interfaces import OPERATIONS, Dequantizer, Implementation, MMProblem, Problem, ScaledMM
 from lowprec.platform import is_capturing
 
-UNFUSED = object()
+_UNCHECKED = (
+    "its known-answer check waits for the GPU, which a capture cannot; make the call once before you "
+    "capture it, or use lowprec.warmup"
+)
 _table: dict[str, Backend] = dict(BACKENDS)
-# A program may have given its own backend this name before lowprec had one, so it may still.
-_REPLACEABLE = ("hopper",)
 
 
 @dataclass(frozen=True)
@@ -30,26 +32,32 @@ class Explanation:
         return "\n".join([self.backend or "no backend", *losers])
 
 
+def backend_names() -> list[str]:
+    """Best first."""
+    return list(_table)
+
+
+def implementations_of(operation: str) -> dict[str, Implementation[Any, Any]]:
+    """By backend, best first."""
+    found = {name: backend.find(operation) for name, backend in _table.items()}
+    return {name: implementation for name, implementation in found.items() if implementation is not None}
+
+
 def is_built_in(name: str | None) -> bool:
-    return name in BACKENDS and _table[name] is BACKENDS[name]
+    return name in BACKENDS
 
 
-def _rank(users: dict[str, Backend]) -> None:
-    """Users' backends go first, and hide a built-in one of the same name."""
+def _set_table(table: dict[str, Backend]) -> None:
     global _table
-    _table = users | {name: backend for name, backend in BACKENDS.items() if name not in users}
+    _table = table
     state.forget_plans()
-
-
-def _users(without: str) -> dict[str, Backend]:
-    return {name: backend for name, backend in _table.items() if name != without and not is_built_in(name)}
 
 
 def register_backend(name: str, *implementations: Implementation[Any, Any]) -> Callable[[], None]:
     """Add a backend, ranked above all others, and return a function that removes it again."""
     if not isinstance(name, str) or not BACKEND_NAME.fullmatch(name) or name == AUTO:
         raise ArgumentError(f"{name!r} cannot name a backend: use lower-case letters, digits, - and _.")
-    if name in _table and not (name in _REPLACEABLE and is_built_in(name)):
+    if name in _table:
         raise ArgumentError(f"There is already a backend named {name!r}; choose another name.")
     operations = {item.operation for item in implementations if isinstance(item, Implementation)}
     if not implementations or len(operations) != len(implementations):
@@ -57,8 +65,8 @@ def register_backend(name: str, *implementations: Implementation[Any, Any]) -> C
             f"Backend {name!r} needs one Quantizer, ScaledMM or PagedAttention, or one of each, not "
             f"{implementations!r}."
         )
-    _rank({name: Backend(implementations)} | _users(without=name))
-    return lambda: _rank(_users(without=name))
+    _set_table({name: Backend(implementations)} | _table)
+    return lambda: _set_table({other: backend for other, backend in _table.items() if other != name})
 
 
 def _unknown_backend(variable: str, name: str) -> str:
@@ -66,7 +74,8 @@ def _unknown_backend(variable: str, name: str) -> str:
 
 
 def _check_names(settings: Settings) -> None:
-    scopes, forced = [*OPERATIONS, *(format.value for format in Format)], forced_backends(settings)
+    scopes = [*OPERATIONS, *(format.value for format in Format)]
+    forced = forced_backends(settings)
     for scope in forced:
         if scope and scope not in scopes:
             raise FlagError(
@@ -97,13 +106,14 @@ def _forced(problem: Problem, settings: Settings) -> str | None:
 
 
 def _as_asked(backend: Backend, problem: Problem, snapshot: state.Snapshot) -> Problem:
-    """A product with its quantize if `backend` fuses the two, unless the user chose the quantizer."""
+    """A GEMM with its quantize if `backend` fuses the two, unless the user chose the quantizer."""
     if not isinstance(problem, MMProblem) or problem.quantize is None:
         return problem
-    if not backend.fuses(problem):
+    gemm = backend.find(problem.operation)
+    if not isinstance(gemm, ScaledMM) or _unknown_formats(gemm, problem) or not gemm.fuses_quantize(problem):
         return problem.unfused
-    if backend.quantizes_with:
-        fuses = choose(problem.quantize, snapshot).backend == backend.quantizes_with
+    if gemm.quantizes_with:
+        fuses = choose(problem.quantize, snapshot).backend == gemm.quantizes_with
     elif forced := _forced(problem.quantize, snapshot.settings):
         fuses = _table[forced] is backend
     else:
@@ -111,31 +121,58 @@ def _as_asked(backend: Backend, problem: Problem, snapshot: state.Snapshot) -> P
     return problem if fuses else problem.unfused
 
 
-def is_fused(problem: MMProblem, name: str | None, snapshot: state.Snapshot) -> bool:
-    return name is not None and _as_asked(_table[name], problem, snapshot) == problem
+def _unknown_formats(implementation: Implementation[Any, Any], problem: Problem) -> list[str]:
+    formats = (problem.a.format, problem.w.format) if isinstance(problem, MMProblem) else (problem.format,)
+    unknown = [format for format in dict.fromkeys(formats) if format and format not in implementation.formats]
+    return [f"it does not declare the format {format}" for format in unknown]
 
 
-def choose(problem: Problem, snapshot: state.Snapshot) -> Explanation:
-    operation, table, settings = problem.operation, _table, snapshot.settings
+def _known_answer(implementation: Implementation[Any, Any], problem: Problem) -> Problem:
+    return implementation.with_same_kernel(known_answers.small(problem), problem)
+
+
+def _objections(
+    name: str, implementation: Implementation[Any, Any], problem: Problem, snapshot: state.Snapshot
+) -> list[str]:
+    if unknown := _unknown_formats(implementation, problem):
+        return unknown
+    if getattr(problem, "searches", False) and not getattr(implementation, "searches", False):
+        return ["it does not implement method='search'"]
+    reasons = implementation.why_not(problem, snapshot.settings)
+    if isinstance(reasons, str):
+        raise ArgumentError(
+            f"Backend {name!r} returned the string {reasons!r} from why_not, which must return a list of "
+            "reasons: [] if it can run the problem."
+        )
+    if reasons:
+        return list(reasons)
+    failure = snapshot.findings.get((name, _known_answer(implementation, problem)))
+    return [failure] if failure else []
+
+
+def choose(problem: Problem, snapshot: state.Snapshot, unchecked: Collection[str] = ()) -> Explanation:
+    """`unchecked` names backends whose known-answer check is due, and cannot run now."""
+    table = _table
+    settings = snapshot.settings
     forced = _forced(problem, settings)
     rejected: dict[str, list[str]] = {}
     drawbacks: dict[str, list[str]] = {}
     for name, backend in table.items():
-        implementation, asked = backend.find(operation), _as_asked(backend, problem, snapshot)
+        implementation = backend.find(problem.operation)
         if forced not in (None, name):
             rejected[name] = [f"LOWPREC_BACKEND forces {forced}"]
         elif not forced and name in settings.lowprec_disabled_backends:
             rejected[name] = ["LOWPREC_DISABLED_BACKENDS names it"]
         elif implementation is None:
-            rejected[name] = [f"it does not implement {operation}"]
-        elif getattr(problem, "searches", False) and not getattr(implementation, "searches", False):
-            rejected[name] = ["it does not implement method='search'"]
-        elif reasons := implementation.why_not(asked, settings):
-            rejected[name] = list(reasons)
-        elif failure := snapshot.findings.get((name, known_answers.small(asked))):
-            rejected[name] = [failure]
+            rejected[name] = [f"it does not implement {problem.operation}"]
+        elif name in unchecked:
+            rejected[name] = [_UNCHECKED]
         else:
-            drawbacks[name] = backend.drawbacks(asked, settings)
+            asked = _as_asked(backend, problem, snapshot)
+            if reasons := _objections(name, implementation, asked, snapshot):
+                rejected[name] = reasons
+            else:
+                drawbacks[name] = implementation.drawbacks(asked, settings)
     # A drawback ranks a backend below those that have none. On a GPU, reference stays last even so.
     on_gpu = problem.target.vendor is not None
     winner = min(
@@ -145,20 +182,38 @@ def choose(problem: Problem, snapshot: state.Snapshot) -> Explanation:
     return Explanation(winner, {name: rejected[name] for name in table if name != winner})
 
 
+def is_fused(problem: MMProblem, name: str | None, snapshot: state.Snapshot) -> bool:
+    return name is not None and _as_asked(_table[name], problem, snapshot) == problem
+
+
+def explain_problem(problem: Problem) -> Explanation:
+    """For a GEMM that quantizes its input first, the GEMM's choice, unless the quantize cannot run."""
+    snapshot = state.current()
+    choice = choose(problem, snapshot)
+    if (
+        isinstance(problem, MMProblem)
+        and problem.quantize
+        and not is_fused(problem, choice.backend, snapshot)
+    ):
+        first = choose(problem.quantize, snapshot)
+        return choice if first.backend else first
+    return choice
+
+
 def _described(problem: Problem) -> str:
     return problem.operation if problem.format is None else f"{problem.operation} in {problem.format}"
 
 
-def _winner(problem: Problem, snapshot: state.Snapshot) -> str:
-    operation, forced = problem.operation, _forced(problem, snapshot.settings)
-    choice = choose(problem, snapshot)
+def _winner(problem: Problem, snapshot: state.Snapshot, unchecked: Collection[str]) -> str:
+    forced = _forced(problem, snapshot.settings)
+    choice = choose(problem, snapshot, unchecked)
     call = f"{_described(problem)} on {problem.target.arch}"
     losers = "; ".join(f"{name}: {', '.join(reasons)}" for name, reasons in choice.rejected.items())
     if choice.backend is None and forced:
         reasons = "; ".join(choice.rejected[forced])
         raise UnsupportedError(
             f"LOWPREC_BACKEND forces {forced}, which cannot run {call}: {reasons}. "
-            f"Unset it, or exempt this operation with {forced},{operation}=auto."
+            f"Unset it, or exempt this operation with {forced},{problem.operation}=auto."
         )
     if choice.backend is None:
         raise UnsupportedError(f"No backend can run {call} ({losers}).")
@@ -167,24 +222,36 @@ def _winner(problem: Problem, snapshot: state.Snapshot) -> str:
     return choice.backend
 
 
-def _make_plan(problem: Problem, snapshot: state.Snapshot) -> Any:
-    name = _winner(problem, snapshot)
-    if _as_asked(_table[name], problem, snapshot) != problem:
-        return snapshot.plans.setdefault(problem, UNFUSED)
-    implementation, kind = _table[name].find(problem.operation), known_answers.small(problem)
+def _make_plan(problem: Problem, snapshot: state.Snapshot, unchecked: tuple[str, ...] = ()) -> Any:
+    name = _winner(problem, snapshot, unchecked)
+    backend = _table[name]
+    if (
+        isinstance(problem, MMProblem)
+        and problem.quantize
+        and _as_asked(backend, problem, snapshot) != problem
+    ):
+        return TwoSteps(plan_for(problem.quantize), plan_for(problem.unfused))
+    implementation = backend.find(problem.operation)
     assert implementation is not None
-    if _table[name].needs_check(problem) and (name, kind) not in snapshot.findings:
-        if is_capturing(problem.device):
-            # The check reads a result, so it waits for a later call, which must not find this plan.
-            return implementation.plan(problem)
-        failure = snapshot.findings[name, kind] = known_answers.failure(implementation, kind)
+    small = _known_answer(implementation, problem)
+    is_due = implementation.needs_known_answer(problem) and (name, small) not in snapshot.findings
+    if is_due and is_capturing(problem.device):
+        plan = _make_plan(problem, snapshot, (*unchecked, name))
+        warn_once(f"{name} is not used for {_described(problem)} in this CUDA graph: {_UNCHECKED}.")
+        return plan
+    if is_due:
+        failure = snapshot.findings[name, small] = known_answers.failure(implementation, small)
         if failure and not _forced(problem, snapshot.settings):
             warn_once(f"{name} is not used for {_described(problem)}: {failure}.")
         return _make_plan(problem, snapshot)
-    return snapshot.plans.setdefault(problem, implementation.plan(problem))
+    return implementation.plan(problem)
 
 
 def plan_for(problem: Problem) -> Any:
-    """The function that runs `problem` under the flags in force, or UNFUSED if that takes two plans."""
+    """The function that runs `problem` under the flags in force. A GEMM's may be TwoSteps."""
     snapshot = state.current()
-    return snapshot.plans.get(problem) or _make_plan(problem, snapshot)
+    if (plan := snapshot.plans.get(problem)) is not None:
+        return plan
+    plan = _make_plan(problem, snapshot)
+    # A capture passes over a kernel whose known-answer check is due. A later call must choose again.
+    return plan if is_capturing(problem.device) else snapshot.plans.setdefault(problem, plan)

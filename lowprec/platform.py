@@ -8,6 +8,7 @@ import torch
 
 from lowprec.errors import ArgumentError
 from lowprec.formats import FN, FNUZ
+from lowprec.torch_shims import untraced
 
 KIB = 1024
 # The most shared memory that one block may use. An unlisted chip gets its vendor's least.
@@ -91,13 +92,10 @@ def real_target(device: torch.device) -> Target:
     return detected.get(device) or detected.setdefault(device, _detect(device))
 
 
+@untraced
 def _untraced_facts(device: torch.device) -> tuple[Any, ...]:
     """A trace that filled `detected` would fail its own guards."""
     return tuple(real_target(device))
-
-
-# What torch.compiler.assume_constant_result does, less its slow import of the compiler.
-_untraced_facts._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def _detect(device: torch.device) -> Target:

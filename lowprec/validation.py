@@ -11,6 +11,8 @@ from lowprec.errors import ArgumentError
 from lowprec.formats import FLOAT_DTYPES, FP8_DTYPES
 
 Scale = torch.Tensor | float
+# Any other type may have no memory of its own, or its own idea of an operation.
+PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 
 def check_float_dtype(name: str, dtype: torch.dtype) -> None:
@@ -86,7 +88,7 @@ def check_scale_number(name: str, value: Any) -> None:
 
 def check_scale_values(name: str, scale: torch.Tensor | None) -> None:
     """Refuse zero, negative, NaN and Inf. Scales on a GPU pass unread."""
-    if scale is None or not scale.is_cpu or type(scale) is not torch.Tensor or torch.compiler.is_compiling():
+    if scale is None or not scale.is_cpu or type(scale) not in PLAIN_TYPES or torch.compiler.is_compiling():
         return
     bad = ~is_usable_scale(scale)
     if bad.any():

@@ -10,7 +10,7 @@ _VECTOR_BYTES = 16
 def dense(tensor: torch.Tensor) -> torch.Tensor:
     """Contiguous, and aligned for vector loads."""
     if tensor.is_contiguous() and tensor.data_ptr() % _VECTOR_BYTES == 0:
-        # A dimension of one may have any stride, and torch's products look at it.
+        # A dimension of one may have any stride, and torch's GEMMs look at it.
         return tensor.view(-1).view(tensor.shape) if 1 in tensor.shape else tensor
     return tensor.clone(memory_format=torch.contiguous_format)
 
@@ -22,7 +22,8 @@ def adjacent(tensor: torch.Tensor) -> torch.Tensor:
 
 def aligned_rows(tensor: torch.Tensor) -> torch.Tensor:
     """A matrix whose rows are each aligned for vector loads. It keeps any padding between them."""
-    (rows, columns), size = tensor.stride(), tensor.element_size()
+    rows, columns = tensor.stride()
+    size = tensor.element_size()
     fits = columns == 1 and rows > tensor.shape[1] and (rows * size | tensor.data_ptr()) % _VECTOR_BYTES == 0
     return tensor if fits else dense(tensor)
 

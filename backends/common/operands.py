@@ -1,5 +1,7 @@
-"""Operands in the form that the product kernels read."""
+"""Operands in the form that the GEMM kernels read."""
 
+from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -14,6 +16,26 @@ class Activations(NamedTuple):
     divides: bool = False  # the scale is an NVFP4 global scale
     group_size: int | None = None
     quantize_to: torch.dtype | None = None  # floats that the kernel rounds to this FP8 type, by groups
+
+
+# multiply(values, scale, w, w_scale, w_global, bias, out), by address as a BoundGemm is.
+Multiply = Callable[..., None]
+
+
+class GemmKernel(ABC):
+    """A kernel that multiplies Activations by a quantized weight."""
+
+    @abstractmethod
+    def readable_values(self, values: torch.Tensor) -> torch.Tensor:
+        """`values`, or a copy if the kernel cannot read them in place."""
+
+    @abstractmethod
+    def readable_weight(self, w: QuantizedTensor) -> QuantizedTensor: ...
+
+    @abstractmethod
+    def bind(
+        self, a: Activations, w: QuantizedTensor, bias: torch.Tensor | None, out: torch.Tensor
+    ) -> Multiply: ...
 
 
 def row_stride(scale: torch.Tensor | None) -> int:

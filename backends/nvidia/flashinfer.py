@@ -28,6 +28,7 @@ from lowprec.interfaces import (
     QuantizeProblem,
     Quantizer,
     ScaledMM,
+    VendorKernel,
     unmet,
 )
 from lowprec.platform import made_current, target_of
@@ -61,7 +62,7 @@ def _is_asked_for(problem: Problem, settings: Settings) -> bool:
     return forced_backend(settings, problem.operation, problem.format) == NAME
 
 
-def _settled(scale: torch.Tensor) -> torch.Tensor:
+def _after_barrier_kernel(scale: torch.Tensor) -> torch.Tensor:
     """Queue one more kernel after the one that wrote `scale`.
 
     FlashInfer starts its kernels while the previous one finishes. `mm_fp4`, and its quantizer before
@@ -97,7 +98,7 @@ class _Quantize:
             F.pad(rows, (0, self.extra_columns, 0, extra_rows)) if extra_rows or self.extra_columns else rows
         )
         with made_current(self.device), spark.fence(self.device) if self.fenced else nullcontext():
-            data, scale = self.function(padded, _settled(g), **self.options)
+            data, scale = self.function(padded, _after_barrier_kernel(g), **self.options)
         return data[: len(rows), : rows.shape[1] // 2].contiguous(), scale
 
     def __call__(self, x: torch.Tensor, given: torch.Tensor | None) -> QuantizedTensor:
@@ -119,7 +120,14 @@ class _Quantize:
         return rearranged(q, self.wanted)
 
 
-class FlashInferQuantizer(Quantizer):
+class _FlashInferKernel(VendorKernel):
+    def drawbacks(self, problem: QuantizeProblem | MMProblem, settings: Settings) -> list[str]:
+        is_fenced = problem.format is Format.NVFP4 and spark.is_fenced(problem.target, settings)
+        reason = "on DGX Spark its NVFP4 path needs a completion fence, which CUDA graphs cannot capture"
+        return [reason] if is_fenced else []
+
+
+class FlashInferQuantizer(_FlashInferKernel, Quantizer):
     """`nvfp4_quantize`. Its approximate reciprocals may move a rare code, and it does not mark NaN."""
 
     def why_not(self, problem: QuantizeProblem, settings: Settings) -> list[str]:
@@ -146,7 +154,7 @@ def _mm_fp4(function: Any, a: QuantizedTensor, w: QuantizedTensor, dtype: torch.
         dense(w.data).T,
         a_scale,
         w_scale.T,
-        alpha=_settled(alpha),
+        alpha=_after_barrier_kernel(alpha),
         out_dtype=dtype,
         backend="cutlass",
     )
@@ -158,25 +166,25 @@ def _bmm_fp8(function: Any, a: QuantizedTensor, w: QuantizedTensor, dtype: torch
     return out.view(*a.shape[:-1], -1)
 
 
-class FlashInferMM(ScaledMM):
+class FlashInferMM(_FlashInferKernel, ScaledMM):
     """`mm_fp4` and `bmm_fp8`. Neither takes a bias, so that is added after their rounding."""
 
     def why_not(self, problem: MMProblem, settings: Settings) -> list[str]:
         if problem.is_w4a4:
             reasons = fp4_unit_limits(problem) + unmet(
-                (not problem.batched, "it has no batched NVFP4 product"),
+                (not problem.batched, "it has no batched NVFP4 GEMM"),
                 (problem.n % 32 == 0 and problem.k % 32 == 0, "N and K are not multiples of 32"),
             )
             return reasons or _unavailable("mm_fp4")
         if not problem.a.format == problem.w.format == Format.FP8_TENSOR:
             return ["it multiplies only nvfp4 by nvfp4 and fp8_tensor by fp8_tensor"]
         asked_for = _is_asked_for(problem, settings)
-        # It asks cuBLASLt for fast accumulation, which leaves the whole sum in the FP8 unit.
+        # It asks cuBLASLt for fast accumulation, which leaves the whole sum in the coarse accumulator.
         sums_well = not problem.target.fp8_sums_are_coarse
         return unmet(
-            (problem.target.sm in _BMM_CHIPS, f"it has no FP8 product on {problem.target.arch}"),
+            (problem.target.sm in _BMM_CHIPS, f"it has no FP8 GEMM on {problem.target.arch}"),
             (problem.a.dtype == problem.w.dtype == FN, f"it multiplies only {FN}"),
-            (problem.out_dtype.itemsize == 2, "its FP8 product has 16-bit output only"),
+            (problem.out_dtype.itemsize == 2, "its FP8 GEMM has 16-bit output only"),
             (problem.n % 16 == 0 and problem.k % 16 == 0, "N and K are not multiples of 16"),
             (problem.batched or asked_for, "torch has the same kernel with no build"),
             (sums_well or asked_for, f"on {problem.target.arch} it loses accuracy as K grows"),
@@ -184,16 +192,11 @@ class FlashInferMM(ScaledMM):
 
     def plan(self, problem: MMProblem) -> MMPlan:
         library = _library()
-        product = partial(_mm_fp4, library.mm_fp4) if problem.is_w4a4 else partial(_bmm_fp8, library.bmm_fp8)
+        gemm = partial(_mm_fp4, library.mm_fp4) if problem.is_w4a4 else partial(_bmm_fp8, library.bmm_fp8)
 
         def run(a: Any, w: QuantizedTensor, bias: torch.Tensor | None) -> torch.Tensor:
             with made_current(problem.device):
-                out = product(a, w, problem.out_dtype)
+                out = gemm(a, w, problem.out_dtype)
             return out if bias is None else out.add_(bias)
 
         return run
-
-
-def drawbacks(problem: Problem, settings: Settings) -> list[str]:
-    fenced = problem.format is Format.NVFP4 and spark.is_fenced(problem.target, settings)
-    return ["on DGX Spark its NVFP4 path needs a completion fence, which CUDA graphs cannot capture"] * fenced

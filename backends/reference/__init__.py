@@ -6,7 +6,7 @@ import torch
 
 from lowprec.backends.reference import attention, fp8, nvfp4
 from lowprec.envconfig.settings import Settings
-from lowprec.formats import Format
+from lowprec.formats import family
 from lowprec.interfaces import (
     AttentionPlan,
     AttentionProblem,
@@ -27,16 +27,20 @@ from lowprec.interfaces import (
 )
 from lowprec.tensor import QuantizedTensor
 
+# A new family has no codec, and is refused, until it has a line here.
+_CODECS = {"nvfp4": nvfp4, "fp8": fp8}
+_FORMATS = family(*_CODECS)
+
 
 def dequantize(q: QuantizedTensor, dtype: torch.dtype) -> torch.Tensor:
-    return (nvfp4 if q.format is Format.NVFP4 else fp8).dequantize(q).to(dtype).contiguous()
+    return _CODECS[q.format.spec.family].dequantize(q).to(dtype).contiguous()
 
 
 def _factors(value: torch.Tensor | QuantizedTensor) -> tuple[torch.Tensor, torch.Tensor | None]:
     """An operand as float32 values, and the scale of its rows that is applied after the sum."""
     if isinstance(value, torch.Tensor):
         return value.float(), None
-    return (nvfp4 if value.format is Format.NVFP4 else fp8).factors(value)
+    return _CODECS[value.format.spec.family].factors(value)
 
 
 def scaled_mm(
@@ -44,9 +48,9 @@ def scaled_mm(
 ) -> torch.Tensor:
     (a_values, a_scale), (w_values, w_scale) = _factors(a), _factors(w)
     if a_values.is_cuda:
-        # A float32 product would follow the program's TF32 setting.
+        # A float32 GEMM would follow the program's TF32 setting.
         a_values, w_values = a_values.double(), w_values.double()
-    # With out=, autocast leaves the product alone.
+    # With out=, autocast leaves the GEMM alone.
     total = a_values.new_empty(*a_values.shape[:-1], w_values.shape[-2])
     total = torch.matmul(a_values, w_values.mT, out=total).float()
     if a_scale is not None:
@@ -64,12 +68,13 @@ def _silu_mul(x: torch.Tensor) -> torch.Tensor:
 
 
 def quantize_plan(problem: QuantizeProblem) -> QuantizePlan:
-    is_nvfp4 = problem.format is Format.NVFP4
-    quantize = partial(nvfp4.quantize, searches=problem.searches) if is_nvfp4 else fp8.quantize
+    options = {"searches": True} if problem.searches else {}
+    quantize = partial(_CODECS[str(problem.result.family)].quantize, **options)
     return lambda x, scale: quantize(_silu_mul(x) if problem.gated else x, scale, problem.result)
 
 
 class ReferenceQuantizer(Quantizer):
+    formats = _FORMATS
     searches = True
 
     def why_not(self, problem: QuantizeProblem, settings: Settings) -> list[str]:
@@ -84,6 +89,8 @@ class ReferenceSiluMulQuantizer(SiluMulQuantizer, ReferenceQuantizer):
 
 
 class ReferenceDequantizer(Dequantizer):
+    formats = _FORMATS
+
     def why_not(self, problem: DequantizeProblem, settings: Settings) -> list[str]:
         return []
 
@@ -92,6 +99,8 @@ class ReferenceDequantizer(Dequantizer):
 
 
 class ReferenceMM(ScaledMM):
+    formats = _FORMATS
+
     def why_not(self, problem: MMProblem, settings: Settings) -> list[str]:
         return []
 

@@ -3,19 +3,23 @@
 Kernel modules import Triton, so they are imported when a plan is made and no sooner.
 """
 
+from collections.abc import Callable, Collection
 from functools import partial
+from typing import Any
 
 from lowprec.backends.triton.attention.tiles import LARGEST_HEAD_SIZE
-from lowprec.backends.triton.gemm.tiles import SHALLOWEST_TILE, STEP_DEPTHS
+from lowprec.backends.triton.gemm.tiles import BLOCK_KS, SMALLEST_BLOCK_K
 from lowprec.backends.triton.support import (
     cannot_launch,
     gluon_is_proven,
     multiplies_fp4_natively,
     prefills_in_gluon,
-    uses_fp4_unit,
+    uses_fp4_mma,
 )
 from lowprec.envconfig.settings import Settings
-from lowprec.formats import Format
+from lowprec.formats import Format, family
+from lowprec.formats.layouts import FRAGMENT_COLUMNS, FRAGMENT_ROWS, PREPARED, SWIZZLED
+from lowprec.formats.nvfp4 import E2M1
 from lowprec.interfaces import (
     AttentionPlan,
     AttentionProblem,
@@ -37,82 +41,97 @@ from lowprec.interfaces import (
     WriteKVProblem,
     unmet,
 )
+from lowprec.platform import Target
+from lowprec.tensor import QuantizedTensor, rearranged
 
 
-def drawbacks(problem: Problem, settings: Settings) -> list[str]:
-    target = problem.target
-    wastes_unit = isinstance(problem, MMProblem) and problem.is_w4a4 and target.has_fp4_unit
-    return unmet(
-        (target.vendor, "Triton's interpreter is for tests"),
-        (
-            not wastes_unit or multiplies_fp4_natively(target),
-            f"this Triton only emulates FP4 on {target.arch}",
-        ),
-    )
+class _TritonKernel:
+    formats: Collection[Format | str] = family("nvfp4", "fp8")
+
+    def drawbacks(self, problem: Problem, settings: Settings) -> list[str]:
+        return unmet((problem.target.vendor, "Triton's interpreter is for tests"))
 
 
-def needs_check(problem: Problem) -> bool:
-    """What has not run for us is checked like a vendor's: Blackwell's FP4 instructions, and a newer Gluon."""
-    if isinstance(problem, AttentionProblem):
-        return prefills_in_gluon(problem) and not gluon_is_proven()
-    converts = isinstance(problem, QuantizeProblem) and problem.format is Format.NVFP4
-    multiplies = isinstance(problem, MMProblem) and problem.is_w4a4
-    return problem.target.has_fp4_unit and (converts or multiplies)
-
-
-def fuses(problem: MMProblem) -> bool:
-    """Emulated NVFP4 needs no codes, and a batched FP8 product quantizes each group as it comes to it."""
-    a, w, quantize = problem.a, problem.w, problem.quantize
-    if quantize is None or cannot_launch(problem.target):
-        return False
-    if a.format is Format.NVFP4:
-        return not uses_fp4_unit(problem)
-    return (
-        problem.batched
-        and quantize.format is Format.FP8_GROUP
-        and not quantize.static
-        and w.format is not Format.NVFP4
-        and a.group_size in STEP_DEPTHS
-        and (w.group_size or 0) % (a.group_size or 1) == 0
-    )
-
-
-class TritonQuantizer(Quantizer):
+class TritonQuantizer(_TritonKernel, Quantizer):
     searches = True
 
     def why_not(self, problem: QuantizeProblem, settings: Settings) -> list[str]:
         return cannot_launch(problem.target)
 
+    def needs_known_answer(self, problem: QuantizeProblem) -> bool:
+        """Blackwell's FP4 conversion has never run for us."""
+        return problem.target.has_fp4_unit and problem.result.spec.element == E2M1
+
     def plan(self, problem: QuantizeProblem) -> QuantizePlan:
         from lowprec.backends.triton.quantize import fp8, nvfp4
 
-        return (nvfp4 if problem.format is Format.NVFP4 else fp8).plan(problem)
+        quantizers = {"nvfp4": nvfp4.Nvfp4Quantizer, "fp8": fp8.Fp8Quantizer}
+        return quantizers[problem.result.spec.family](problem)
 
 
 class TritonSiluMulQuantizer(SiluMulQuantizer, TritonQuantizer):
     pass
 
 
-class TritonDequantizer(Dequantizer):
+class TritonDequantizer(_TritonKernel, Dequantizer):
     def why_not(self, problem: DequantizeProblem, settings: Settings) -> list[str]:
         return cannot_launch(problem.target)
 
     def plan(self, problem: DequantizeProblem) -> DequantizePlan:
         from lowprec.backends.triton.gemm import planning
 
-        return lambda q: planning.dequantize(q, problem.out_dtype, problem.target)
+        return partial(planning.dequantize, dtype=problem.out_dtype, target=problem.target)
 
 
-class TritonMM(ScaledMM):
+class TritonMM(_TritonKernel, ScaledMM):
     def why_not(self, problem: MMProblem, settings: Settings) -> list[str]:
-        group = problem.w.group_size if problem.format is not Format.NVFP4 else None
+        group = problem.w.group_size if problem.w.spec.takes_group_size else None
         return cannot_launch(problem.target) + unmet(
             # A step along K must lie inside one group.
             (
-                not group or group % SHALLOWEST_TILE == 0,
-                f"w's group size is not a multiple of {SHALLOWEST_TILE}",
+                not group or group % SMALLEST_BLOCK_K == 0,
+                f"w's group size is not a multiple of {SMALLEST_BLOCK_K}",
             ),
         )
+
+    def drawbacks(self, problem: Any, settings: Settings) -> list[str]:
+        target = problem.target
+        emulates = problem.is_w4a4 and target.has_fp4_unit and not multiplies_fp4_natively(target)
+        return super().drawbacks(problem, settings) + unmet(
+            (not emulates, f"this Triton only emulates FP4 on {target.arch}")
+        )
+
+    def needs_known_answer(self, problem: MMProblem) -> bool:
+        """Blackwell's FP4 tensor cores have never run for us."""
+        return problem.target.has_fp4_unit and problem.is_w4a4
+
+    def fuses_quantize(self, problem: MMProblem) -> bool:
+        """Emulated NVFP4 needs no codes, and a batched FP8 GEMM quantizes each group as it comes to it."""
+        quantize = problem.quantize
+        if quantize is None or cannot_launch(problem.target):
+            return False
+        if problem.a.family == "nvfp4":
+            return not uses_fp4_mma(problem)
+        group = problem.a.group_size
+        return (
+            problem.batched
+            and quantize.format is Format.FP8_GROUP
+            and not quantize.static
+            and problem.w.family == "fp8"
+            and group in BLOCK_KS
+            and (problem.w.group_size or 0) % (group or 1) == 0
+        )
+
+    def prepared_weight(
+        self, w: QuantizedTensor, target: Target, would_win: Callable[[str], bool]
+    ) -> QuantizedTensor | None:
+        """Blackwell's tensor cores read tiled scales. Older NVIDIA chips decode fragments in registers."""
+        if w.format.spec.family != "nvfp4" or len(w.shape) != 2 or target.vendor != "nvidia":
+            return None
+        if target.has_fp4_unit:
+            return rearranged(w, SWIZZLED)
+        in_whole_tiles = w.shape[0] % FRAGMENT_ROWS == 0 and w.shape[1] % FRAGMENT_COLUMNS == 0
+        return rearranged(w, PREPARED) if in_whole_tiles else None
 
     def plan(self, problem: MMProblem) -> MMPlan | FusedPlan:
         from lowprec.backends.triton.gemm import planning
@@ -120,7 +139,7 @@ class TritonMM(ScaledMM):
         return planning.plan(problem)
 
 
-class TritonKVWriter(KVWriter):
+class TritonKVWriter(_TritonKernel, KVWriter):
     def why_not(self, problem: WriteKVProblem, settings: Settings) -> list[str]:
         return cannot_launch(problem.target)
 
@@ -130,12 +149,16 @@ class TritonKVWriter(KVWriter):
         return partial(write_kv, problem)
 
 
-class TritonAttention(PagedAttention):
+class TritonAttention(_TritonKernel, PagedAttention):
     def why_not(self, problem: AttentionProblem, settings: Settings) -> list[str]:
         return cannot_launch(problem.target) + unmet(
             (problem.head_size <= LARGEST_HEAD_SIZE, f"the head size is over {LARGEST_HEAD_SIZE}"),
             (problem.cache_dtype.itemsize <= 2, "the keys and values are float32"),
         )
+
+    def needs_known_answer(self, problem: AttentionProblem) -> bool:
+        """Gluon is experimental, and our kernel has run on one version of it."""
+        return prefills_in_gluon(problem) and not gluon_is_proven()
 
     def plan(self, problem: AttentionProblem) -> AttentionPlan:
         from lowprec.backends.triton.attention.planning import Attention

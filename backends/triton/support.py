@@ -4,6 +4,7 @@ import importlib
 import os
 
 import torch
+from packaging.version import Version
 
 from lowprec.formats.layouts import PREPARED
 from lowprec.interfaces import AttentionProblem, MMProblem, unmet
@@ -15,15 +16,21 @@ _OLDEST_TRITON = (3, 6)
 _NATIVE_FP4_SINCE = {100: (3, 6), 103: (3, 6), 120: (3, 6), 121: (3, 8)}
 # Gluon is experimental. Our kernel has run on the first of these, and compiles on the others.
 _GLUON_VERSIONS = ((3, 6), (3, 7), (3, 8))
-_MOST_ROWS_UNFOLDED = 256
-# Hopper decodes a prepared weight beside its matrix unit at nearly no cost.
-_MOST_ROWS_UNFOLDED_PREPARED = 2048
-# A folded weight is rounded. The error of a row stays small only as an average over many channels.
-_FEWEST_CHANNELS_FOLDED = 256
+# A compiled kernel's `run` is private. These versions take the same arguments; others go the public way.
+_LAUNCHER_VERSIONS = ((3, 6), (3, 7), (3, 8))
+_MOST_ROWS_PACKED = 256
+# Hopper decodes a prepared weight beside its tensor cores at nearly no cost.
+_MOST_ROWS_PREPARED = 2048
+# A dequantized weight is rounded. The error of a row stays small only as an average over many channels.
+_FEWEST_CHANNELS_DEQUANTIZED = 256
 
 
 def _version() -> tuple[int, ...]:
-    return tuple(int(part) for part in importlib.import_module("triton").__version__.split(".")[:2])
+    return Version(importlib.import_module("triton").__version__).release[:2]
+
+
+def has_known_launcher() -> bool:
+    return _version() in _LAUNCHER_VERSIONS
 
 
 def _is_interpreted() -> bool:
@@ -47,20 +54,20 @@ def multiplies_fp4_natively(target: Target) -> bool:
     return target.sm in _NATIVE_FP4_SINCE and _version() >= _NATIVE_FP4_SINCE[target.sm]
 
 
-def uses_fp4_unit(problem: MMProblem) -> bool:
+def uses_fp4_mma(problem: MMProblem) -> bool:
     return problem.is_w4a4 and not problem.batched and multiplies_fp4_natively(problem.target)
 
 
-def folds(problem: MMProblem) -> bool:
-    """With many rows it pays to widen the weight once, scale and all, for the vendor's 16-bit product.
+def dequantizes_weight(problem: MMProblem) -> bool:
+    """With many rows it pays to widen the weight once, scale and all, for the vendor's 16-bit GEMM.
 
     Only to bfloat16: a scaled weight can lie outside float16's range.
     """
     decodes_fast = problem.target.sm == 90 and problem.w.layout == PREPARED
     return (
         not problem.batched
-        and problem.row_bucket > (_MOST_ROWS_UNFOLDED_PREPARED if decodes_fast else _MOST_ROWS_UNFOLDED)
-        and problem.n >= _FEWEST_CHANNELS_FOLDED
+        and problem.row_bucket > (_MOST_ROWS_PREPARED if decodes_fast else _MOST_ROWS_PACKED)
+        and problem.n >= _FEWEST_CHANNELS_DEQUANTIZED
         and problem.a.dtype == problem.out_dtype == torch.bfloat16
         and problem.bias_dtype in (None, torch.bfloat16)
     )

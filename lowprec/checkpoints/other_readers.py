@@ -91,7 +91,7 @@ def _holds_a_matrix(module: torch.nn.Module) -> bool:
     """A linear layer, or what vLLM may build as one: a router, experts, or a convolution over patches."""
     if isinstance(module, Linear | torch.nn.Embedding):
         return False
-    return any(parameter.ndim > 1 for parameter in module.parameters(recurse=False))
+    return any(each.ndim > 1 and each.is_floating_point() for each in module.parameters(recurse=False))
 
 
 def _cache_strategy(model: Any) -> str | None:

@@ -12,47 +12,16 @@ from rich.table import Table
 
 import lowprec
 from lowprec.cli import output
-from lowprec.formats import Format
-from lowprec.formats.recipes import RECIPES
+from lowprec.ops import OPERATIONS
 from lowprec.platform import Target, parse_target, real_target
-
-_WIDTH, _HEAD_SIZE, _PAGE = 4096, 128, 16
-_ROWS = (1, 4096)
-
-
-def _attention_choices(x: torch.Tensor) -> Iterator[dict[str, Any]]:
-    tokens, indices = x.view(len(x), -1, _HEAD_SIZE), x.new_empty(len(x), dtype=torch.int32)
-    cache = lowprec.quantize(tokens, "fp8_tensor").data.unflatten(0, (-1, _PAGE))
-    choice = lowprec.explain(lowprec.write_kv, tokens, tokens, cache, cache, indices)
-    yield {"operation": "write_kv", "case": "fp8"} | asdict(choice)
-    for case, query, starts in (("decode", tokens[:1], None), ("prefill", tokens, indices[:2])):
-        choice = lowprec.explain(
-            lowprec.paged_attention, query, cache, cache, indices[None], indices[:1], cu_query_lens=starts
-        )
-        yield {"operation": "paged_attention", "case": case} | asdict(choice)
 
 
 def _choices() -> Iterator[dict[str, Any]]:
     """Meta tensors have the sizes of a real layer, and take no memory."""
-    x = torch.empty(_WIDTH, _WIDTH, dtype=torch.bfloat16, device="meta")
-    for operation in (lowprec.quantize, lowprec.silu_mul_quantize):
-        for format in Format:
-            choice = lowprec.explain(operation, x, format)
-            yield {"operation": operation.__name__, "case": format.value} | asdict(choice)
-    for format in Format:
-        choice = lowprec.explain(lowprec.quantize(x, format).dequantize)
-        yield {"operation": "dequantize", "case": format.value} | asdict(choice)
-    for name, recipe in RECIPES.items():
-        w = lowprec.prepare(lowprec.quantize(x, recipe.weights))
-        for rows in _ROWS:
-            choice = lowprec.explain(lowprec.linear, x[:rows], w, activations=recipe.activations)
-            yield {"operation": "scaled_mm", "case": f"{name}, M={rows}"} | asdict(choice)
-    batches = x.view(-1, _HEAD_SIZE, _WIDTH)
-    choice = lowprec.explain(
-        lowprec.linear, batches, lowprec.quantize(batches, "fp8_tensor"), activations="fp8_group"
-    )
-    yield {"operation": "scaled_mm", "case": "fp8, batched"} | asdict(choice)
-    yield from _attention_choices(x)
+    for operation in OPERATIONS:
+        for label, args, kwargs in operation.examples("meta"):
+            choice = lowprec.explain(operation.function, *args, **kwargs)
+            yield {"operation": operation.interface.operation, "case": label} | asdict(choice)
 
 
 def _describe(device: str, name: str, target: Target) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from lowprec.backends.common import paged_gather
 from lowprec.compat.buffers import delivered
 from lowprec.errors import ArgumentError
 from lowprec.interfaces import Cache, Sequences
-from lowprec.ops import attention
+from lowprec.ops import attention, attention_problems
 
 _PAGE = 64
 
@@ -97,7 +97,7 @@ def flash_attn_varlen_func(
     validation.check_float_tensor("q", q)
     for name, x in (("k", k), ("v", v)):
         validation.check_rank(
-            name, x, "tokens, KV heads, head size" if block_table is None else attention.CACHE_AXES
+            name, x, "tokens, KV heads, head size" if block_table is None else attention_problems.CACHE_AXES
         )
         validation.check_device(name, x.device, "q", q.device)
         if (x.shape, x.dtype) != (k.shape, q.dtype):
@@ -118,10 +118,10 @@ def flash_attn_varlen_func(
         # A length of -1 is refused, or gives NaN.
         lengths = lengths.masked_fill((cu_seqlens_k[:-1] < 0) | (cu_seqlens_k[1:] > k.shape[0]), -1)
         k, v, block_table = _in_pages(k, v, cu_seqlens_k)
-    attention.check_caches(k, v, "q", q.device)
-    sequences = attention.checked_sequences(q, k, Sequences(block_table, lengths, cu_seqlens_q))
+    attention_problems.check_caches(k, v, "q", q.device)
+    sequences = attention_problems.checked_sequences(q, k, Sequences(block_table, lengths, cu_seqlens_q))
     one, options = q.new_ones(k.shape[2], dtype=torch.float32), _mask(causal, window_size)
     result = attention.attend(
-        q, Cache(k, v, one, one), sequences, attention.checked_options(q, softmax_scale, *options)
+        q, Cache(k, v, one, one), sequences, attention_problems.checked_options(q, softmax_scale, *options)
     )
     return delivered("out", out, result)

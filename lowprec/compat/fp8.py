@@ -12,7 +12,7 @@ from lowprec.errors import ArgumentError
 from lowprec.formats import FN, FP8_AMAX_FLOOR, FP8_MAX, Format, resolve_group_size
 from lowprec.formats.fp8 import to_fnuz
 from lowprec.formats.numerics import divide, finite_magnitudes
-from lowprec.ops import gemm, quantization
+from lowprec.ops import gemm, gemm_problems, quantization
 from lowprec.platform import target_of
 from lowprec.tensor import QuantizedTensor
 
@@ -175,16 +175,16 @@ def triton_fp8_bmm(
         raise ArgumentError(f"splitK must be None, as in AITER, not {splitK!r}.")
     validation.check_rank("X", X, "B, M, K")
     x, w = X.transpose(0, 1) if transpose_bm_in else X, _batched_weight(WQ, w_scale)
-    gemm.check_operands("X", x, w, bias)
+    gemm_problems.check_operands("X", x, w, bias)
     request = quantization.checked_request(x, "fp8_group", fp8_dtype=WQ.dtype, group_size=group_size)
-    dtype = gemm.resolve_out_dtype(x, dtype)
+    dtype = gemm_problems.resolve_out_dtype(x, dtype)
     if YQ is not None:
         validation.check_float_tensor("YQ", YQ)
         dtype = YQ.dtype
     shape = (x.shape[1], len(x), WQ.shape[1]) if transpose_bm else (*x.shape[:2], WQ.shape[1])
     out = x.new_empty(shape, dtype=dtype) if YQ is None else YQ
     check_buffer("YQ", out, shape, dtype, x.device)
-    gemm.linear_as(x, request, w, bias, dtype, out.transpose(0, 1) if transpose_bm else out)
+    gemm.linear_into(out.transpose(0, 1) if transpose_bm else out, x, request, w, bias)
     return out
 
 

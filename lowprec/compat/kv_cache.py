@@ -8,7 +8,7 @@ from lowprec import ops, validation
 from lowprec.backends.common import paged_gather
 from lowprec.errors import ArgumentError, suggest
 from lowprec.formats import FP8_DTYPES, FP8_NAN, as_bits
-from lowprec.ops import attention
+from lowprec.ops import attention_problems
 from lowprec.ops.library import define, define_composite
 from lowprec.ops.mutation import write_safely
 from lowprec.platform import target_of
@@ -89,14 +89,14 @@ def reshape_and_cache_flash(
     for name, x in (("key", key), ("value", value)):
         validation.check_rank(name, x, "tokens, KV heads, head size")
     validation.check_rank("slot_mapping", slot_mapping, "tokens")
-    attention.check_caches(key_cache, value_cache, "key", key.device)
+    attention_problems.check_caches(key_cache, value_cache, "key", key.device)
     # vLLM pads the keys of a captured batch, and not its slots.
     key, value = (x[: slot_mapping.shape[0]].detach() for x in (key, value))
     if kv_cache_dtype not in _COPIED_DTYPES:
         write = _write_bytes if key_cache.dtype == torch.uint8 else ops.write_kv
         write(key, value, key_cache, value_cache, slot_mapping, k_scale, v_scale)
         return
-    attention.check_new_tokens(key, value, key_cache, value_cache, slot_mapping)
+    attention_problems.check_new_tokens(key, value, key_cache, value_cache, slot_mapping)
     if key_cache.dtype != key.dtype:
         raise ArgumentError(
             f"kv_cache_dtype={kv_cache_dtype!r} copies, but key is {key.dtype} and the cache "
@@ -170,7 +170,7 @@ def cp_mha_gather_cache(
             f"Unknown kv_cache_layout {kv_cache_layout!r}: {suggest(kv_cache_layout, _LAYOUTS)}"
         )
     validation.check_tensor("key", key)
-    attention.check_caches(key_cache, value_cache, "key", key.device)
+    attention_problems.check_caches(key_cache, value_cache, "key", key.device)
     if not key_cache.is_floating_point():
         raise ArgumentError(f"key_cache is {key_cache.dtype}; say which FP8 type its bytes are with .view().")
     validation.check_indices("block_tables", block_tables, "sequences, pages", "key", key.device)

@@ -50,10 +50,10 @@ class FormatSpec(NamedTuple):
         return self.has_global_scale or self.block_rows is None
 
     @property
-    def bytes_per_value(self) -> float:
-        """With the block scales, where their share does not depend on the shape."""
-        block = (self.block_rows or 0) * (self.block_columns or 0)
-        return 1 / self.values_per_byte + (self.scale_dtype.itemsize / block if block else 0)
+    def packed_bytes_per_value(self) -> float:
+        """What a kernel loads for each value: its code, and its share of a scale that is decoded with it."""
+        scale_share = self.scale_dtype.itemsize / (self.block_columns or 1) if self.needs_whole_blocks else 0
+        return 1 / self.values_per_byte + scale_share
 
     def data_shape(self, shape: Sequence[int]) -> Shape:
         """The shape of the codes of a tensor of `shape`, in the linear layout."""

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from lowprec.nn.weight import ExactBuffers
+from lowprec.nn.buffers import ExactBuffers
 
 
 class KVScales(ExactBuffers):

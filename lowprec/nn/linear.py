@@ -1,22 +1,26 @@
 """The quantized counterpart of torch.nn.Linear."""
 
 from collections.abc import Callable
-from typing import Any
+from dataclasses import replace
+from typing import Any, NoReturn
 
 import torch
 
 from lowprec import ops, validation
-from lowprec.errors import ArgumentError
+from lowprec.errors import ArgumentError, UnsupportedError
 from lowprec.formats import FN, FNUZ, FP8_DTYPES, Format, parse_format, rescaled
 from lowprec.formats.recipes import parse_recipe
-from lowprec.nn import shortcut
-from lowprec.nn.weight import ExactBuffers, QuantizedWeight
-from lowprec.ops.gemm import activation_request
+from lowprec.nn.buffers import ExactBuffers
+from lowprec.nn.weight import QuantizedWeight, held
+from lowprec.ops.gemm_problems import activation_request, check_operands
+from lowprec.packing import code_dtype
 from lowprec.platform import target_of
+from lowprec.readonly import ReadOnlyCodes
 from lowprec.tensor import QuantizedTensor
+from lowprec.torch_shims import is_any_autocast_on
 
 
-def autocast_dtype(x: torch.Tensor) -> torch.dtype | None:
+def autocast_dtype(x: torch.Tensor | QuantizedTensor) -> torch.dtype | None:
     """The type that autocast would give torch.nn.Linear, if it is on."""
     device = x.device.type
     is_on = device != "meta" and torch.is_autocast_enabled(device)
@@ -26,10 +30,20 @@ def autocast_dtype(x: torch.Tensor) -> torch.dtype | None:
 _SCALE_IS_FNUZ = "input_scale_is_fnuz"
 
 
-class Linear(ExactBuffers):
-    """`lowprec.linear` as a layer. It takes the same arguments, less the input."""
+def _check_weight(weight: object) -> None:
+    if not isinstance(weight, QuantizedTensor) or len(weight.shape) not in (2, 3):
+        raise ArgumentError(
+            f"weight must be a QuantizedTensor of shape [out, in] or [batch, out, in], not {weight!r:.100}."
+        )
 
-    bias: torch.nn.Parameter | None
+
+class Linear(ExactBuffers, torch.nn.Linear):
+    """`lowprec.linear` as a layer. It takes the same arguments, less the input.
+
+    It is a `torch.nn.Linear`, so that tools which look for those, such as PEFT, find it.
+    """
+
+    bias: torch.nn.Parameter | None  # type: ignore[assignment]
     input_scale: torch.Tensor | None
     input_global_scale: torch.Tensor | None
     # The FP8 type that `input_scale` is for. Tied layers cannot ask their weight, which the first one moved.
@@ -43,13 +57,14 @@ class Linear(ExactBuffers):
         input_scale: validation.Scale | None = None,
         input_global_scale: validation.Scale | None = None,
     ) -> None:
-        super().__init__()
-        if not isinstance(weight, QuantizedTensor) or len(weight.shape) != 2:
-            raise ArgumentError(f"weight must be a QuantizedTensor of shape [out, in], not {weight!r:.100}.")
+        # torch's own constructor would allocate a weight.
+        torch.nn.Module.__init__(self)
+        _check_weight(weight)
         self.qweight = QuantizedWeight(weight)
-        self.out_features, self.in_features = weight.shape
-        no_rows = torch.empty(0, self.in_features, device=weight.device, dtype=weight.dtype)
-        activation_request(no_rows, weight, bias, activations, input_scale, input_global_scale)
+        *batches, self.out_features, self.in_features = weight.shape
+        no_rows = torch.empty(*batches, 0, self.in_features, device=weight.device, dtype=weight.dtype)
+        check_operands("x", no_rows, weight, bias)
+        activation_request(no_rows, weight, activations, input_scale, input_global_scale)
         self.activations = None if activations is None else parse_format(activations)
         if bias is not None and not isinstance(bias, torch.nn.Parameter):
             bias = torch.nn.Parameter(bias, requires_grad=bias.requires_grad)
@@ -63,17 +78,43 @@ class Linear(ExactBuffers):
     def from_linear(cls, layer: torch.nn.Linear, recipe: str) -> "Linear":
         """A quantized copy of `layer`, which shares its bias."""
         weights, activations = parse_recipe(recipe)
+        if isinstance(layer, Linear):
+            raise ArgumentError("layer is quantized already; pass the torch.nn.Linear that it came from.")
         if not isinstance(layer, torch.nn.Linear):
             raise ArgumentError(f"layer must be a torch.nn.Linear, not {type(layer).__name__}.")
         return cls(ops.quantize(layer.weight, weights), layer.bias, activations).train(layer.training)
 
     @property
-    def weight(self) -> QuantizedTensor:
-        return self.qweight.tensor()
+    def weight(self) -> QuantizedTensor:  # type: ignore[override]
+        """Its codes refuse writes. Assign a QuantizedTensor to replace it."""
+        weight = self.qweight.tensor()
+        return (
+            weight if torch.compiler.is_compiling() else replace(weight, data=ReadOnlyCodes.of(weight.data))
+        )
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "weight":
+            self._replace_weight(value)
+        else:
+            super().__setattr__(name, value)
+
+    def _replace_weight(self, weight: object) -> None:
+        shape = self.weight.shape
+        if not isinstance(weight, QuantizedTensor) or weight.shape != shape:
+            raise ArgumentError(
+                f"A quantized layer's weight can only be set to a QuantizedTensor of shape {tuple(shape)}, "
+                f"not {type(weight).__name__}. Use lowprec.quantize, or change the model before quantizing."
+            )
+        old = self._scaled_for or self.input_fp8_dtype()
+        self.qweight = QuantizedWeight(weight)
+        self._rescale_input(old, self.input_fp8_dtype())
+
+    def reset_parameters(self) -> NoReturn:
+        raise UnsupportedError("A quantized layer cannot be initialized; do that before you quantize it.")
 
     def input_fp8_dtype(self) -> torch.dtype:
-        data = self.qweight.data
-        return data.dtype if data.dtype in FP8_DTYPES else target_of(data.device).fp8_dtype
+        dtype = self.qweight.code_dtype
+        return dtype if dtype in FP8_DTYPES else target_of(self.qweight.device).fp8_dtype
 
     def _rescale_input(self, old: torch.dtype, new: torch.dtype) -> None:
         if self.input_scale is not None:
@@ -92,9 +133,9 @@ class Linear(ExactBuffers):
             self._rescale_input(self._scaled_for, self.input_fp8_dtype())
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        """FP8 codes show which type the input's scale is for. Beside NVFP4 codes, a flag says it."""
+        """FP8 codes show which type the input's scale is for. Beside other codes, a flag says it."""
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        if self.input_scale is not None and self.qweight.format is Format.NVFP4:
+        if self.input_scale is not None and not self.qweight.format.spec.follows_chip:
             destination[prefix + _SCALE_IS_FNUZ] = torch.tensor(
                 (self._scaled_for or self.input_fp8_dtype()) == FNUZ
             )
@@ -102,46 +143,50 @@ class Linear(ExactBuffers):
     def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, local_metadata: dict[str, Any], *arguments: Any
     ) -> None:
-        scale, data = state_dict.get(prefix + "input_scale"), state_dict.get(prefix + "qweight.data")
-        assign, held = local_metadata.get("assign_to_params_buffers", False), self.qweight.data
-        data = data if isinstance(data, torch.Tensor) else held
-        saved = new = held.dtype
-        if self.qweight.format is Format.NVFP4:
-            saved = new = target_of((data if assign else held).device).fp8_dtype
-            # A state dict from before there was a flag is taken as it is.
+        assign = local_metadata.get("assign_to_params_buffers", False)
+        scale = state_dict.get(prefix + "input_scale")
+        data = state_dict.get(prefix + "qweight.data")
+        weight = self.qweight
+        saved = new = self.input_fp8_dtype()
+        if not weight.format.spec.follows_chip:
+            if assign and isinstance(data, torch.Tensor):
+                saved = new = target_of(data.device).fp8_dtype
             if (is_fnuz := state_dict.pop(prefix + _SCALE_IS_FNUZ, None)) is not None:
                 saved = FNUZ if is_fnuz else FN
-        elif data is not held and data.dtype in FP8_DTYPES:
-            saved, new = data.dtype, self.qweight.fp8_dtype_after_load(data, assign)
+        elif isinstance(data, torch.Tensor) and code_dtype(weight.format, data) in FP8_DTYPES:
+            saved = code_dtype(weight.format, data)
+            new = weight.fp8_dtype_after_load(data, assign)
         self._rescale_input(self._scaled_for or self.input_fp8_dtype(), new)
         if isinstance(scale, torch.Tensor):
             state_dict[prefix + "input_scale"] = rescaled(scale, saved, new)
         super()._load_from_state_dict(state_dict, prefix, local_metadata, *arguments)
 
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        if (
-            torch.compiler.is_compiling()
-            or type(x) is not torch.Tensor
-            or not x.is_cuda
-            or x.is_nested
-            or x.layout is not torch.strided
-        ):
-            return self.checked_forward(x)
-        # Straight from the dictionaries, because a module's attributes are slow to look up.
-        weight: Any = self._modules["qweight"]
-        bias = self._parameters["bias"] if "bias" in self._parameters else self.bias  # noqa: SIM401
-        trains = torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad))
-        if trains or torch.is_autocast_enabled("cuda"):
-            return self.checked_forward(x)
-        facts = (self.activations, weight.format, weight.layout, weight.group_size, weight.shapes)
-        return shortcut.forward(self, x, facts, (bias, *weight._buffers.values(), *self._buffers.values()))
+    def _under_autocast(self, x: Any) -> tuple[Any, torch.Tensor | None]:
+        """The input and the bias as autocast would give them to torch.nn.Linear."""
+        if not isinstance(x, QuantizedTensor):
+            validation.check_float_tensor("x", x)
+        if (dtype := autocast_dtype(x)) is None:
+            return x, self.bias
+        x = replace(x, dtype=dtype) if isinstance(x, QuantizedTensor) else x.to(dtype)
+        return x, None if self.bias is None else self.bias.to(dtype)
 
-    def checked_forward(self, x: torch.Tensor) -> torch.Tensor:
-        validation.check_float_tensor("x", x)
-        bias: torch.Tensor | None = self.bias
-        if (dtype := autocast_dtype(x)) is not None:
-            x, bias = x.to(dtype), None if bias is None else bias.to(dtype)
-        return ops.linear(x, self.weight, bias, self.activations, self.input_scale, self.input_global_scale)
+    def forward(self, x: torch.Tensor | QuantizedTensor) -> torch.Tensor:
+        """An `x` that is quantized already is multiplied as it is."""
+        if is_any_autocast_on():
+            x, bias = self._under_autocast(x)
+        else:
+            bias = held(self, self._parameters, "bias")
+        input_scale = held(self, self._buffers, "input_scale")
+        input_global_scale = held(self, self._buffers, "input_global_scale")
+        weight: Any = self._modules["qweight"]
+        return weight(x, bias, self.activations, input_scale, input_global_scale)
+
+    def as_function_call(self, x: torch.Tensor | QuantizedTensor) -> tuple[Any, ...]:
+        """The function that `self(x)` stands for, and then its arguments."""
+        x, bias = self._under_autocast(x)
+        if isinstance(x, QuantizedTensor):
+            return ops.scaled_mm, x, self.weight, bias
+        return ops.linear, x, self.weight, bias, self.activations, self.input_scale, self.input_global_scale
 
     def extra_repr(self) -> str:
         return (

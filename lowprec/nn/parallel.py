@@ -6,9 +6,8 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 
-from lowprec import ops
 from lowprec.errors import ArgumentError, UnsupportedError
-from lowprec.formats import Format, fp8
+from lowprec.formats import fp8
 from lowprec.formats.numerics import finite_magnitudes, largest
 from lowprec.formats.nvfp4 import global_scale_for
 from lowprec.nn.linear import Linear, autocast_dtype
@@ -71,19 +70,23 @@ class _Gather(torch.autograd.Function):
 class ParallelLinear(torch.nn.Module):
     _DIM: int
 
-    def __init__(self, shard: Linear | torch.nn.Linear, group: Any) -> None:
+    def __init__(self, shard: torch.nn.Linear, group: Any) -> None:
         super().__init__()
-        if not isinstance(shard, Linear | torch.nn.Linear):
+        if not isinstance(shard, torch.nn.Linear):
             raise ArgumentError(f"shard must be a lowprec.nn.Linear, not {type(shard).__name__}.")
         self.shard: Any = shard
-        self.group, (self.rank, self.world_size) = group, place_in(group)
+        self.group = group
+        self.rank, self.world_size = place_in(group)
 
     @classmethod
     def from_layer(cls: type[LayerT], layer: Linear, group: Any = None, **options: bool) -> LayerT:
         """This rank's part of a whole layer."""
         if not isinstance(layer, Linear):
             raise ArgumentError(f"layer must be a lowprec.nn.Linear, not {type(layer).__name__}.")
-        place, bias = place_in(group), layer.bias
+        if len(layer.weight.shape) != 2:
+            raise ArgumentError("layer has a batched weight; cut that with weight.shard.")
+        place = place_in(group)
+        bias = layer.bias
         if bias is not None and cls._DIM == 0:
             bias = torch.nn.Parameter(
                 bias.detach().narrow(0, *even_share(bias.shape, 0, *place)).clone(), bias.requires_grad
@@ -108,9 +111,7 @@ class ColumnParallelLinear(ParallelLinear):
 
     _DIM = 0
 
-    def __init__(
-        self, shard: Linear | torch.nn.Linear, group: Any = None, gather_output: bool = False
-    ) -> None:
+    def __init__(self, shard: torch.nn.Linear, group: Any = None, gather_output: bool = False) -> None:
         super().__init__(shard, group)
         self.gather_output = gather_output
 
@@ -124,24 +125,23 @@ class RowParallelLinear(ParallelLinear):
 
     _DIM = 1
 
-    def __init__(self, shard: Linear | torch.nn.Linear, group: Any = None, split_input: bool = False) -> None:
+    def __init__(self, shard: torch.nn.Linear, group: Any = None, split_input: bool = False) -> None:
         super().__init__(shard, group)
         self.split_input = split_input
 
     def _input_scales(self, x: torch.Tensor) -> tuple[torch.Tensor | None, torch.Tensor | None]:
         """A dynamic scale that spans the row comes from all the ranks, as it would in one process."""
-        shard, format = self.shard, self.shard.activations
+        shard = self.shard
         static = shard.input_scale, shard.input_global_scale
-        if format not in (Format.NVFP4, Format.FP8_TENSOR, Format.FP8_TOKEN) or any(
-            each is not None for each in static
-        ):
+        if shard.activations is None or any(each is not None for each in static):
+            return static
+        spec = shard.activations.spec
+        if spec.block_columns is not None and not spec.has_global_scale:
             return static
         magnitudes = finite_magnitudes(x.detach())
-        amax = (
-            magnitudes.amax(-1, keepdim=True) if format is Format.FP8_TOKEN else largest(magnitudes)
-        ).float()
+        amax = (largest(magnitudes) if spec.has_tensor_scale else magnitudes.amax(-1, keepdim=True)).float()
         dist.all_reduce(amax, dist.ReduceOp.MAX, group=self.group)
-        if format is Format.NVFP4:
+        if spec.has_global_scale:
             return None, global_scale_for(amax)
         return fp8.scale_for(amax, shard.input_fp8_dtype()), None
 
@@ -150,7 +150,7 @@ class RowParallelLinear(ParallelLinear):
         if self.split_input:
             x = self._shared(x).narrow(-1, *even_share(x.shape, -1, self.rank, self.world_size))
         if isinstance(self.shard, Linear):
-            part = ops.linear(x, self.weight, None, self.shard.activations, *self._input_scales(x))
+            part = self.shard.qweight(x, None, self.shard.activations, *self._input_scales(x))
         else:
             part = F.linear(x, self.weight)
         total = _Sum.apply(part, self.group)

@@ -14,7 +14,7 @@ from lowprec.nn.linear import autocast_dtype
 
 
 class _StraightThrough(torch.autograd.Function):
-    """W4A4 forward. Backward, the gradients of the product as if nothing had been quantized."""
+    """W4A4 forward. Backward, the gradients of the GEMM as if nothing had been quantized."""
 
     @staticmethod
     def forward(

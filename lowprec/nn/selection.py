@@ -37,7 +37,7 @@ def conv1d_class(module: torch.nn.Module) -> Any:
 
 def is_linear(module: torch.nn.Module) -> bool:
     """Whether it is a linear layer of any kind, quantized or not."""
-    return isinstance(module, torch.nn.Linear | Linear) or conv1d_class(module) is not None
+    return isinstance(module, torch.nn.Linear) or conv1d_class(module) is not None
 
 
 def matrix(layer: Any) -> torch.Tensor:

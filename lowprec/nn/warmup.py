@@ -1,4 +1,4 @@
-"""warmup."""
+"""Compiling a model's kernels before its first request."""
 
 import torch
 
@@ -26,8 +26,8 @@ def warmup(model: torch.nn.Module, max_rows: int = 4096) -> None:
             kinds[layer.extra_repr(), layer.weight.dtype, layer.weight.layout, tuple(tensors)] = layer
     with torch.no_grad():
         for layer in kinds.values():
-            x = torch.zeros(
-                row_bucket(max_rows), layer.in_features, dtype=layer.weight.dtype, device=layer.weight.device
-            )
-            for power in range(len(x).bit_length()):
-                layer(x[: 1 << power])
+            *batches, _, k = layer.weight.shape
+            for power in range(row_bucket(max_rows).bit_length()):
+                layer(
+                    torch.zeros(*batches, 1 << power, k, dtype=layer.weight.dtype, device=layer.weight.device)
+                )

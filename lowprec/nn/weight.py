@@ -6,99 +6,140 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
+from lowprec import validation
 from lowprec.errors import ArgumentError
-from lowprec.formats import FLOAT_DTYPES, Format
+from lowprec.formats import FLOAT_DTYPES, Format, parse_format
 from lowprec.formats.layouts import LINEAR
+from lowprec.nn.buffers import in_own_dtype
 from lowprec.ops import prepare
+from lowprec.ops.gemm import input_parts
+from lowprec.ops.gemm_call import Options, multiply
+from lowprec.packing import Packing, as_integers, code_dtype, typed_parts, unpacked
 from lowprec.platform import fp8_dtype_after_move
 from lowprec.tensor import QuantizedTensor, rearranged
 
-
-class ExactBuffers(torch.nn.Module):
-    """A module whose own buffers follow it to a device, but never take another dtype."""
-
-    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
-        originals = dict(self.named_buffers(recurse=False))
-        self._buffers.update(dict.fromkeys(originals))
-        try:
-            super()._apply(fn, recurse)
-        finally:
-            self._buffers.update(originals)
-        # Casts pass over integer tensors. The buffers change together, so a failed move leaves them whole.
-        self._buffers.update({name: _apply_to_bits(fn, buffer) for name, buffer in originals.items()})
-        return self
+_PARTS = ("data", "scale", "global_scale")
 
 
-def _apply_to_bits(fn: Callable[[torch.Tensor], torch.Tensor], buffer: torch.Tensor) -> torch.Tensor:
-    bits = buffer.view(torch.uint8 if buffer.element_size() == 1 else torch.int32)
-    result = fn(bits)
-    if result is bits:
-        return buffer
-    # Module.type() casts even integers.
-    return (result if result.dtype == bits.dtype else bits.to(result.device)).view(buffer.dtype)
+def held(module: torch.nn.Module, store: dict[str, Any], name: str) -> Any:
+    """A parameter or a buffer. A module's attributes are slow, but a host may have moved it among those."""
+    return store[name] if name in store else getattr(module, name)
 
 
 def _stored_parts(weight: QuantizedTensor) -> dict[str, torch.Tensor]:
-    parts = {"data": weight.data, "scale": weight.scale}
+    parts = as_integers(weight)
     if weight.layout != LINEAR:
-        parts = {name: part.reshape(-1) for name, part in parts.items()}
-    return parts if weight.global_scale is None else parts | {"global_scale": weight.global_scale}
+        parts |= {name: parts[name].reshape(-1) for name in ("data", "scale")}
+    return parts
 
 
-class QuantizedWeight(ExactBuffers):
-    """A weight, prepared for whichever device it is on. Its state dict is in the linear layout.
+class QuantizedWeight(torch.nn.Module):
+    """A weight, prepared for whichever device it is on. Calling it is the GEMM, so hosts' hooks on it fire.
 
-    Prepared buffers are kept flat. So when a tool such as `functional_call` puts a state dict's tensors
-    in their place, the shapes tell which layout those are in.
+    Its parts are frozen integer parameters, and its state dict has them in the linear layout. Hosts put
+    such tensors in the parameters' place, and move parameters behind a module's back, so a tensor has to
+    show its own layout: a prepared one is flat, and a linear one has the weight's rank.
     """
 
-    data: torch.Tensor
-    scale: torch.Tensor
+    data: torch.nn.Parameter
+    scale: torch.nn.Parameter
+    global_scale: torch.nn.Parameter | None
 
     def __init__(self, weight: QuantizedTensor) -> None:
         super().__init__()
-        self._hold(weight, copy=True)
+        for name in _PARTS:
+            self.register_parameter(name, None)
+        self._prepared: Packing | None = None
+        self.hold(weight, copy=True)
 
     @torch.inference_mode(False)
-    def _hold(self, weight: QuantizedTensor, copy: bool = False) -> None:
+    def hold(self, weight: QuantizedTensor, copy: bool = False) -> None:
         """A copy belongs to this module alone, and a state dict can be loaded into it in any mode."""
         # Contiguous first, so that the only gaps are those that `prepare` makes.
         weight = prepare(pytree.tree_map(lambda part: (part.clone() if copy else part).contiguous(), weight))
-        for name, part in _stored_parts(weight).items():
-            self.register_buffer(name, part)
-        self.format, self.layout, self.group_size = weight.format, weight.layout, weight.group_size
-        self.dtype, self.shapes = weight.dtype, (tuple(weight.data.shape), tuple(weight.scale.shape))
+        parts = _stored_parts(weight)
+        for name in _PARTS:
+            self._set(name, parts.get(name))
+        self.dtype = weight.dtype
+        self._linear = Packing(weight.format, LINEAR, weight.group_size)
+        if weight.layout != LINEAR:
+            self._prepared = Packing(weight.format, weight.layout, weight.group_size, tuple(weight.shape))
+
+    def _set(self, name: str, part: torch.Tensor | None) -> None:
+        """A parameter stays the same object where it can, since offloading hooks keep lists of them."""
+        old = getattr(self, name)
+        if part is not None and type(old) is torch.nn.Parameter and old.device == part.device:
+            old.data = part
+        else:
+            setattr(self, name, None if part is None else torch.nn.Parameter(part, requires_grad=False))
+
+    @property
+    def format(self) -> Format:
+        return self._linear.format
+
+    @property
+    def device(self) -> torch.device:
+        return self.data.device
+
+    @property
+    def code_dtype(self) -> torch.dtype:
+        return code_dtype(self.format, self.data)
+
+    def _packing(self, data: torch.Tensor) -> Packing:
+        return self._prepared if self._prepared is not None and data.ndim == 1 else self._linear
 
     def tensor(self) -> QuantizedTensor:
-        data, scale, layout = self.data, self.scale, LINEAR
-        if self.layout != LINEAR and data.ndim != scale.ndim:
+        """It shares the parameters' memory."""
+        if (self.data.ndim == 1) != (self.scale.ndim == 1) and self._prepared is not None:
             raise ArgumentError("Only one of a weight's data and scale was replaced; replace both.")
-        if data.ndim == 1:
-            data, scale, layout = data.view(self.shapes[0]), scale.view(self.shapes[1]), self.layout
-        global_scale = self._buffers.get("global_scale")
-        return QuantizedTensor(data, scale, global_scale, self.format, layout, self.group_size, self.dtype)
+        return unpacked(self._packing(self.data), self.data, self.scale, self.global_scale, self.dtype)
 
+    def forward(
+        self,
+        x: torch.Tensor | QuantizedTensor,
+        bias: torch.Tensor | None,
+        activations: Format | None,
+        input_scale: torch.Tensor | None,
+        input_global_scale: torch.Tensor | None,
+    ) -> torch.Tensor:
+        parameters = self._parameters
+        data = held(self, parameters, "data")
+        scale = held(self, parameters, "scale")
+        global_scale = held(self, parameters, "global_scale")
+        if isinstance(x, QuantizedTensor):
+            packing, parts = input_parts(x)
+            options = Options(self._packing(data), packing, None, x.dtype)
+            return multiply(options, *parts, data, scale, global_scale, bias)
+        options = Options(
+            self._packing(data), None, None if activations is None else parse_format(activations)
+        )
+        return multiply(options, x, input_scale, input_global_scale, data, scale, global_scale, bias)
+
+    @torch.inference_mode(False)
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
-        device, strides = self.data.device, self.data.stride()
+        device = self.device
+        strides = self.data.stride()
         # Models cast a layer's input to `weight.dtype`, so that follows a cast although no byte does.
         dtype = fn(torch.empty(0, dtype=self.dtype, device=device)).dtype
-        super()._apply(fn, recurse)
+        # All are made before any is set, so that a failed move leaves the weight whole.
+        results = {id(part): in_own_dtype(fn, part) for part in self.parameters()}
+        super()._apply(lambda part: results[id(part)], recurse)
+        results.clear()
         self.dtype = dtype if dtype in FLOAT_DTYPES else self.dtype
-        if self.data.device != device:
-            weight, preferred = self.tensor(), fp8_dtype_after_move(device, self.data.device)
-            self._hold(weight.to(fp8_dtype=None if weight.format is Format.NVFP4 else preferred))
-        elif self.data.stride() != strides:
-            self._hold(self.tensor())
+        if type(self.data) is torch.nn.Parameter and (self.device != device or self.data.stride() != strides):
+            preferred = fp8_dtype_after_move(device, self.device) if self.device != device else None
+            self.hold(self.tensor().to(fp8_dtype=preferred if self.format.spec.follows_chip else None))
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
         return QuantizedWeight, (self.tensor(),)
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        weight = self.tensor().with_layout(LINEAR)
-        destination.update(
-            {prefix + name: getattr(weight, name).contiguous() for name, _ in self.named_buffers()}
-        )
+        if self.data.ndim > 1 and self.data.is_contiguous():
+            super()._save_to_state_dict(destination, prefix, keep_vars)
+            return
+        parts = as_integers(rearranged(self.tensor(), LINEAR))
+        destination.update({prefix + name: part.contiguous() for name, part in parts.items()})
 
     def _load_from_state_dict(
         self,
@@ -110,7 +151,7 @@ class QuantizedWeight(ExactBuffers):
         unexpected_keys: list[str],
         error_msgs: list[str],
     ) -> None:
-        keys = {name: prefix + name for name, _ in self.named_buffers()}
+        keys = {name: prefix + name for name, _ in self.named_parameters()}
         unexpected_keys += [key for key in state_dict if key.startswith(prefix) and key not in keys.values()]
         missing = [key for key in keys.values() if key not in state_dict]
         missing_keys += missing
@@ -128,24 +169,36 @@ class QuantizedWeight(ExactBuffers):
 
     def fp8_dtype_after_load(self, data: torch.Tensor, assign: bool) -> torch.dtype:
         """Assigning `data` moves the weight to its device."""
-        return (fp8_dtype_after_move(self.data.device, data.device) if assign else None) or self.data.dtype
+        return (fp8_dtype_after_move(self.device, data.device) if assign else None) or self.code_dtype
 
     def _load(self, parts: dict[str, Any], assign: bool) -> None:
-        held = self.tensor()
-        new = QuantizedTensor.from_parts(
-            **parts, format=held.format, group_size=held.group_size, shape=held.shape, dtype=held.dtype
+        """The parts are integers or, from the first release, of their own types."""
+        for name, part in parts.items():
+            validation.check_tensor(name, part)
+        old = self.tensor()
+        data, scale, global_scale = typed_parts(
+            old.format, parts["data"], parts["scale"], parts.get("global_scale")
         )
-        fp8_dtype = None if held.global_scale is not None else self.fp8_dtype_after_load(new.data, assign)
-        new = new.to(None if assign else held.device, fp8_dtype=fp8_dtype)
+        new = QuantizedTensor.from_parts(
+            data,
+            scale,
+            old.format,
+            global_scale=global_scale,
+            group_size=old.group_size,
+            shape=old.shape,
+            dtype=old.dtype,
+        )
+        fp8_dtype = self.fp8_dtype_after_load(data, assign) if old.format.spec.follows_chip else None
+        new = new.to(None if assign else old.device, fp8_dtype=fp8_dtype)
         if assign:
-            self._hold(new)
+            self.hold(new)
             return
         # In place, so that captured CUDA graphs see the new weight.
-        stored = _stored_parts(rearranged(new, held.layout))
-        for name, buffer in self.named_buffers():
-            if stored[name].shape != buffer.shape:
+        stored = _stored_parts(rearranged(new, old.layout))
+        for name, parameter in self.named_parameters():
+            if stored[name].shape != parameter.shape:
                 raise ArgumentError(
-                    f"{name} has shape {tuple(parts[name].shape)}, not {tuple(buffer.shape)}."
+                    f"{name} has shape {tuple(parts[name].shape)}, not {tuple(parameter.shape)}."
                 )
-        for name, buffer in self.named_buffers():
-            buffer.copy_(stored[name])
+        for name, parameter in self.named_parameters():
+            parameter.copy_(stored[name])

@@ -1,12 +1,14 @@
-"""The public operations. Each checks its arguments, then runs a plan, or emits one operator if traced."""
+"""The public operations. Each runs a cached plan, or emits one operator if it is traced or differentiated."""
 
 from lowprec.ops.attention import paged_attention, write_kv
 from lowprec.ops.explanation import explain
 from lowprec.ops.gemm import linear, scaled_mm
 from lowprec.ops.preparation import prepare
 from lowprec.ops.quantization import quantize, silu_mul_quantize
+from lowprec.ops.table import OPERATIONS
 
 __all__ = [
+    "OPERATIONS",
     "explain",
     "linear",
     "paged_attention",

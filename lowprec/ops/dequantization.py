@@ -1,26 +1,31 @@
 """The operators behind QuantizedTensor's `dequantize` and `with_layout`."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
+from lowprec import validation
 from lowprec.dispatch import plan_for
-from lowprec.formats import part_shapes
-from lowprec.interfaces import DequantizeProblem, Operand
+from lowprec.formats import Format, part_shapes
+from lowprec.interfaces import DequantizeProblem, Dequantizer, Operand
 from lowprec.ops import limits
 from lowprec.ops.library import define
+from lowprec.ops.operation import EXAMPLE_SIDE, Example, Operation, Operator, example_values
+from lowprec.ops.quantization import quantize
+from lowprec.packing import check_parts
 from lowprec.platform import Target, real_target
-from lowprec.tensor import PARTS, SCHEMA, QuantizedTensor, rearranged, unflatten
+from lowprec.tensor import PARTS, SCHEMA, QuantizedTensor, flatten, rearranged, unflatten
 
 
 def dequantize_problem(target: Target, q: QuantizedTensor, dtype: torch.dtype) -> DequantizeProblem:
-    if 2 * q.data.numel() > limits.WIDEST_TILED:
-        limits.check_matrix("The tensor", q.shape, q.layout)
+    limits.check_matrix("The tensor", q.shape, q.layout)
     return DequantizeProblem(q.device, target, Operand.of(q), dtype)
 
 
 def _dequantize_body(*arguments: Any) -> torch.Tensor:
     q = unflatten(arguments[:PARTS], dtype=arguments[PARTS])
+    check_parts("The tensor", q)
     if q.data.numel() == 0:
         return _dequantize_fake(*arguments)
     return plan_for(dequantize_problem(real_target(q.device), q, q.dtype))(q).contiguous()
@@ -43,6 +48,24 @@ def _rearrange_fake(*arguments: Any) -> tuple[torch.Tensor, ...]:
     return q.data.new_empty(data_shape), q.data.new_empty(scale_shape, dtype=q.scale.dtype)
 
 
+def _arguments(q: QuantizedTensor, dtype: torch.dtype) -> tuple[Any, ...]:
+    validation.check_float_dtype("dtype", dtype)
+    return *flatten(q), dtype
+
+
+def _problem(target: Target, *arguments: Any) -> DequantizeProblem:
+    return dequantize_problem(target, unflatten(arguments[:PARTS], arguments[PARTS]), arguments[PARTS])
+
+
+def _examples(device: torch.device | str) -> Iterator[Example]:
+    x = example_values(device, EXAMPLE_SIDE, EXAMPLE_SIDE)
+    return (Example(format.value, (quantize(x, format), x.dtype)) for format in Format)
+
+
 _TENSOR = SCHEMA.format("q")
-define("dequantize", f"({_TENSOR}, ScalarType dtype) -> Tensor", _dequantize_body, _dequantize_fake)
+# QuantizedTensor lies below this package, so its methods reach these two by their names in torch.ops.
+_OPERATOR = Operator(
+    "dequantize", f"({_TENSOR}, ScalarType dtype) -> Tensor", _dequantize_body, _dequantize_fake
+)
 define("rearrange", f"({_TENSOR}, str layout) -> (Tensor, Tensor)", _rearrange_body, _rearrange_fake)
+DEQUANTIZE = Operation(QuantizedTensor.dequantize, Dequantizer, _OPERATOR, _arguments, _problem, _examples)

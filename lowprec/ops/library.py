@@ -1,9 +1,13 @@
 """The torch operators that stand for our operations in a graph. Their bodies choose the backend."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
+
+from lowprec import torch_shims
+from lowprec.errors import UnsupportedError
+from lowprec.validation import PLAIN_TYPES
 
 _library = torch.library.Library("lowprec", "DEF")
 
@@ -20,14 +24,32 @@ def define_composite(name: str, signature: str, body: Callable[..., Any]) -> Non
     _library.impl(name, body, "CompositeImplicitAutograd")
 
 
-def is_traced(tensor: torch.Tensor) -> bool:
-    """Whether a call must go through its operator. Eager calls skip that, which saves host time."""
-    return torch.compiler.is_compiling() or type(tensor) is not torch.Tensor or tensor.is_meta
+def is_watched() -> bool:
+    """Whether something traces or transforms the running code, and so must see an operator."""
+    return torch.compiler.is_compiling() or torch_shims.is_intercepted()
 
 
-def needs_operator(first: torch.Tensor, *others: torch.Tensor | None) -> bool:
-    """Tracing and gradients both go through the operator."""
-    trains = torch.is_grad_enabled() and any(
-        each is not None and each.requires_grad for each in (first, *others)
+def _is_readable(tensor: torch.Tensor) -> bool:
+    """Whether its memory holds its values. A lazy negation, a lazy zero and a meta tensor's does not."""
+    return type(tensor) in PLAIN_TYPES and not (tensor.is_neg() or tensor.is_meta) and tensor.data_ptr() != 0
+
+
+def needs_operator(*arguments: object) -> bool:
+    """Whether a call must go through torch's dispatcher. Plain eager calls skip that, to save time."""
+    if is_watched():
+        return True
+    trains = torch.is_grad_enabled()
+    return any(
+        not _is_readable(each) or (trains and each.requires_grad)
+        for each in arguments
+        if isinstance(each, torch.Tensor)
     )
-    return trains or is_traced(first)
+
+
+def refuse_tangents(what: str, arguments: Iterable[object]) -> None:
+    """torch would run an operator on the primal values, and drop the tangents without a word."""
+    if torch_shims.has_dual_level() and (
+        torch.compiler.is_compiling()
+        or any(torch_shims.may_have_tangent(each) for each in arguments if isinstance(each, torch.Tensor))
+    ):
+        raise UnsupportedError(f"Forward-mode AD does not pass through {what}; use a backward pass.")

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 
 import torch
-from torch._subclasses.functional_tensor import FunctionalTensor
 
 from lowprec.errors import warn_once
+from lowprec.torch_shims import FunctionalTensor
 
 _COUNTS_OFFSETS_TWICE = torch.__version__ < "2.14"
 

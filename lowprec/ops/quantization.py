@@ -1,17 +1,18 @@
-"""quantize and silu_mul_quantize."""
+"""`quantize`, and `silu_mul_quantize`, which fuses the activation before it."""
 
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from torch._subclasses.fake_tensor import DynamicOutputShapeException
 
 from lowprec import validation
 from lowprec.backends import reference
+from lowprec.binding import BindableQuantizer, parts_of
 from lowprec.dispatch import plan_for
 from lowprec.errors import ArgumentError, suggest
 from lowprec.formats import (
-    FN,
     Format,
     check_layout,
     check_width,
@@ -21,11 +22,13 @@ from lowprec.formats import (
     scale_shape,
 )
 from lowprec.formats.layouts import LINEAR
-from lowprec.interfaces import Operand, QuantizeProblem
-from lowprec.ops import limits
-from lowprec.ops.library import define, is_traced
+from lowprec.interfaces import Operand, QuantizeProblem, Quantizer, SiluMulQuantizer
+from lowprec.ops import calls, limits
+from lowprec.ops.library import needs_operator
+from lowprec.ops.operation import EXAMPLE_SIDE, Example, Operation, Operator, example_values
 from lowprec.platform import Target, pretended_target, real_target
-from lowprec.tensor import QuantizedTensor, nvfp4_tensor
+from lowprec.tensor import QuantizedTensor, assemble
+from lowprec.torch_shims import DynamicOutputShapeException
 
 METHODS = ("nearest", "search")
 
@@ -64,6 +67,25 @@ def _check_method(method: str) -> None:
         raise ArgumentError(f"Unknown method {method!r}: {suggest(method, METHODS)}")
 
 
+def _static(
+    name: str, scale: validation.Scale | None, shape: tuple[int, ...], x: torch.Tensor
+) -> torch.Tensor | None:
+    return None if scale is None else validation.as_scale(name, scale, shape, x.device)
+
+
+def _fp8_dtype(format: Format, given: torch.dtype | None, x: torch.Tensor) -> torch.dtype | None:
+    if not format.spec.follows_chip:
+        if given is not None:
+            raise ArgumentError(f"fp8_dtype does not apply to {format.value}; leave it out.")
+        return None
+    if given is not None:
+        validation.check_fp8_dtype("fp8_dtype", given)
+        return given
+    # A pretence is read here, where torch.compile can guard on it. A real device never changes.
+    pretended = pretended_target(x.device)
+    return None if pretended is None else pretended.fp8_dtype
+
+
 def checked_request(
     x: torch.Tensor,
     format: Format | str,
@@ -87,65 +109,71 @@ def checked_request(
         raise ArgumentError(
             f"x holds gate and up side by side, so its width must be even, not {x.shape[-1]}."
         )
-    shape, given = _values_shape(x, gated), None
-    if format is Format.NVFP4:
-        check_width(format, shape[-1])
+    shape = _values_shape(x, gated)
+    check_width(format, shape[-1])
+    if format.spec.has_global_scale:
         if scale is not None:
-            raise ArgumentError(f"{prefix}scale is for the FP8 formats; nvfp4 takes {prefix}global_scale.")
-        if fp8_dtype is not None:
-            raise ArgumentError("fp8_dtype does not apply to nvfp4; leave it out.")
-        if global_scale is not None:
-            given = validation.as_scale(f"{prefix}global_scale", global_scale, (), x.device)
+            raise ArgumentError(
+                f"{prefix}scale is for the FP8 formats; {format.value} takes {prefix}global_scale."
+            )
+        given = _static(f"{prefix}global_scale", global_scale, (), x)
     else:
         if global_scale is not None:
             raise ArgumentError(f"{prefix}global_scale is for nvfp4; {format.value} takes {prefix}scale.")
-        if scale is not None:
-            given = validation.as_scale(
-                f"{prefix}scale", scale, scale_shape(format, shape, group_size), x.device
-            )
-        # A pretence is read here, where torch.compile can guard on it. A real device never changes.
-        if fp8_dtype is not None:
-            validation.check_fp8_dtype("fp8_dtype", fp8_dtype)
-        elif (pretended := pretended_target(x.device)) is not None:
-            fp8_dtype = pretended.fp8_dtype
-    return Request(
-        given,
-        format.value,
-        layout,
-        fp8_dtype,
-        group_size,
-        gated,
-        method == "search" and format is Format.NVFP4,
-    )
+        given = _static(f"{prefix}scale", scale, scale_shape(format, shape, group_size), x)
+    searches = method == "search" and format.spec.can_search
+    return Request(given, format.value, layout, _fp8_dtype(format, fp8_dtype, x), group_size, gated, searches)
+
+
+def _code_dtype(request: Request, target: Target) -> torch.dtype:
+    spec = parse_format(request.format).spec
+    return request.fp8_dtype or (target.fp8_dtype if spec.follows_chip else spec.element.dtypes[0])
 
 
 def quantize_problem(target: Target, x: torch.Tensor, request: Request) -> QuantizeProblem:
-    given, format, layout, fp8_dtype, group_size, gated, searches = request
-    if x.numel() > limits.WIDEST_TILED:
-        limits.check_matrix("x", request.shape(x), layout)
-    stored = torch.uint8 if format == Format.NVFP4 else fp8_dtype or target.fp8_dtype
-    result = Operand(parse_format(format), stored, layout, group_size)
+    limits.check_matrix("x", request.shape(x), request.layout)
     return QuantizeProblem(
-        x.device, target, x.dtype, result, request.shape(x)[-1], given is not None, gated, searches=searches
+        device=x.device,
+        target=target,
+        dtype=x.dtype,
+        result=Operand(
+            parse_format(request.format), _code_dtype(request, target), request.layout, request.group_size
+        ),
+        k=request.shape(x)[-1],
+        static=request.given is not None,
+        gated=request.gated,
+        searches=request.searches,
     )
 
 
-def run_quantize(x: torch.Tensor, request: Request) -> QuantizedTensor:
-    problem = quantize_problem(real_target(x.device), x, request)
+def _bind(options: tuple[Any, ...], x: torch.Tensor, given: torch.Tensor | None) -> Callable[..., Any]:
+    problem = quantize_problem(real_target(x.device), x, Request(given, *options))
     plan = plan_for(problem) if x.numel() else reference.quantize_plan(problem)
-    return plan(x, request.given)
+    bound = plan.bind(x, given) if isinstance(plan, BindableQuantizer) else None
+    return bound.run if bound else lambda x, given: parts_of(plan(x, given))
 
 
-def _call(x: torch.Tensor, request: Request) -> QuantizedTensor:
-    x = x.detach()
-    if not is_traced(x):
-        return run_quantize(x, request)
-    data, scale, *rest = torch.ops.lowprec.quantize(x, *request)
-    if request.format == "nvfp4":
-        return nvfp4_tensor(data, scale, rest[0], request.layout, request.shape(x), x.dtype)
-    return QuantizedTensor(
-        data, scale, None, parse_format(request.format), LINEAR, request.group_size, x.dtype
+def _parts(x: torch.Tensor, given: torch.Tensor | None, *options: Any) -> tuple[Any, ...]:
+    tensors = (x, given)
+    return calls.bound_for(calls.key_of(options, tensors), _bind, options, tensors)(*tensors)
+
+
+def _call(x: torch.Tensor, *arguments: Any) -> QuantizedTensor:
+    request = Request(*arguments)
+    if needs_operator(x, request.given):
+        data, scale, *rest = OPERATOR.overload(x, *request)
+        global_scale = rest[0] if rest else None
+    else:
+        data, scale, global_scale = _parts(x, *request)
+    format = parse_format(request.format)
+    return assemble(
+        data, scale, global_scale, format, request.layout, request.group_size, x.dtype, request.shape(x)
     )
+
+
+def _arguments(x: torch.Tensor, format: Format | str, **options: Any) -> tuple[Any, ...]:
+    request = checked_request(x, format, prefix="", **options)
+    return x.detach(), *request
 
 
 def quantize(
@@ -164,13 +192,17 @@ def quantize(
     Scales are computed from `x` unless given: `global_scale` for NVFP4, `scale` for FP8. With
     `method="search"`, each NVFP4 block gets the nearby scale with the least squared error.
     """
-    options: dict[str, Any] = {
-        "layout": layout,
-        "fp8_dtype": fp8_dtype,
-        "group_size": group_size,
-        "method": method,
-    }
-    return _call(x, checked_request(x, format, global_scale=global_scale, scale=scale, **options))
+    arguments = _arguments(
+        x,
+        format,
+        global_scale=global_scale,
+        scale=scale,
+        layout=layout,
+        fp8_dtype=fp8_dtype,
+        group_size=group_size,
+        method=method,
+    )
+    return _call(*arguments)
 
 
 def silu_mul_quantize(x: torch.Tensor, format: Format | str, **options: Any) -> QuantizedTensor:
@@ -178,33 +210,42 @@ def silu_mul_quantize(x: torch.Tensor, format: Format | str, **options: Any) -> 
 
     The product is computed in float32 and rounded once to x's dtype.
     """
-    return _call(x, checked_request(x, format, gated=True, prefix="", **options))
+    return _call(*_arguments(x, format, gated=True, **options))
 
 
 def quantize_body(x: torch.Tensor, *arguments: Any) -> list[torch.Tensor]:
     request = Request(*arguments)
     validation.check_scale_values("The given scale", request.given)
-    q = run_quantize(x, request)
-    return [part.contiguous() for part in (q.data, q.scale, q.global_scale) if part is not None]
+    return [part.contiguous() for part in _parts(x, *request) if part is not None]
 
 
 def quantize_fake(x: torch.Tensor, *arguments: Any) -> list[torch.Tensor]:
     request = Request(*arguments)
-    format, shape = parse_format(request.format), request.shape(x)
-    if format is Format.NVFP4:
-        shapes = (*part_shapes(format, shape, request.layout), ())
-        return [
-            x.new_empty(size, dtype=dtype)
-            for size, dtype in zip(shapes, (torch.uint8, FN, torch.float32), strict=True)
-        ]
-    scales = scale_shape(format, shape, request.group_size)
-    if format is Format.FP8_BLOCK and not isinstance(scales[-2], int):
+    format = parse_format(request.format)
+    data_shape, scales = part_shapes(format, request.shape(x), request.layout, request.group_size)
+    if (format.spec.block_rows or 1) > 1 and not isinstance(scales[-2], int):
         # torch would compile once for one block of rows and again for several. It asks nothing of an
         # opaque size, which it allows under fullgraph.
         with suppress(DynamicOutputShapeException):
             scales = (*scales[:-2], torch.library.get_ctx().new_dynamic_size(), scales[-1])
-    stored = request.fp8_dtype or real_target(x.device).fp8_dtype
-    return [x.new_empty(shape, dtype=stored), x.new_empty(scales, dtype=torch.float32)]
+    parts = [
+        x.new_empty(data_shape, dtype=_code_dtype(request, real_target(x.device))),
+        x.new_empty(scales, dtype=format.spec.scale_dtype),
+    ]
+    return [*parts, x.new_empty((), dtype=torch.float32)] if format.spec.has_global_scale else parts
 
 
-define("quantize", f"(Tensor x, {REQUEST_SCHEMA}) -> Tensor[]", quantize_body, quantize_fake)
+def _problem(target: Target, x: torch.Tensor, *arguments: Any) -> QuantizeProblem:
+    return quantize_problem(target, x, Request(*arguments))
+
+
+def _examples(device: torch.device | str) -> Iterator[Example]:
+    x = example_values(device, EXAMPLE_SIDE, EXAMPLE_SIDE)
+    return (Example(format.value, (x, format)) for format in Format)
+
+
+OPERATOR = Operator("quantize", f"(Tensor x, {REQUEST_SCHEMA}) -> Tensor[]", quantize_body, quantize_fake)
+QUANTIZE = Operation(quantize, Quantizer, OPERATOR, _arguments, _problem, _examples)
+SILU_MUL_QUANTIZE = Operation(
+    silu_mul_quantize, SiluMulQuantizer, OPERATOR, partial(_arguments, gated=True), _problem, _examples
+)

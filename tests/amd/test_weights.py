@@ -161,7 +161,8 @@ def test_copies_and_state_dicts_of_a_prepared_layer_have_the_plain_bytes(install
         fresh.load_state_dict(state)
         twin = copy.deepcopy(layer)
     assert state["qweight.data"].is_contiguous()
-    assert_same_bytes(QuantizedTensor.from_parts(state["qweight.data"], state["qweight.scale"], w.format), w)
+    codes, scales = state["qweight.data"].view(FNUZ), state["qweight.scale"].view(torch.float32)
+    assert_same_bytes(QuantizedTensor.from_parts(codes, scales, w.format), w)
     for other in (fresh, twin):
         assert (other.weight.layout == AITER_TILES) == use_aiter
         assert_same_bytes(other.weight.with_layout("linear"), w)
@@ -376,8 +377,8 @@ def test_a_state_dict_that_does_not_name_its_scales_type_keeps_the_scale(chip):
         ("gfx950", "fp8_w8a8", (16, 32), {"bias": BF16}, None),
         ("gfx1201", "fp8_w8a8_tensor", (16, 32), {"out_dtype": FP16}, None),
         ("gfx942", "fp8_w8a8_tensor", (16, 32), {"out_dtype": FP32}, None),
-        ("gfx90a", "fp8_w8a8", (16, 32), {}, "no FP8 matrix unit"),
-        ("gfx1100", "fp8_w8a8", (16, 32), {}, "no FP8 matrix unit"),
+        ("gfx90a", "fp8_w8a8", (16, 32), {}, "no FP8 tensor cores"),
+        ("gfx1100", "fp8_w8a8", (16, 32), {}, "no FP8 tensor cores"),
         ("gfx942", "fp8_w8a8", (16, 32), {"fp8_dtype": FN}, "multiplies only torch.float8_e4m3fnuz"),
         ("gfx950", "fp8_w8a8", (16, 32), {"fp8_dtype": FNUZ}, "multiplies only torch.float8_e4m3fn"),
         ("gfx942", "fp8_w8a8", (24, 32), {}, "multiple of 16"),

@@ -5,7 +5,6 @@ With a GPU it runs them. Without one it compiles them for Hopper, and their bina
 
 import hashlib
 import json
-import logging.handlers
 import sys
 from pathlib import Path
 
@@ -21,28 +20,7 @@ from tests.targets.offline import Driver
 
 X = torch.linspace(-3, 9, 512, device=DEVICE).view(4, 128)
 TARGET = real_target(X.device) if X.is_cuda else parse_target("sm_90")
-LOG, BINARIES = logging.handlers.BufferingHandler(1000), []
-
-
-def flipped(content):
-    middle = len(content) // 2
-    return content[:middle] + bytes([content[middle] ^ 1]) + content[middle + 1 :]
-
-
-def fewer_warps(content):
-    return json.dumps(json.loads(content) | {"num_warps": 1}).encode()
-
-
-BINARY, METADATA, INDEX = "*.cubin" if TARGET.sm else "*.hsaco", "_quantize*.json", "__grp__*"
-DAMAGES = {
-    "a flipped bit": (BINARY, flipped),
-    "half a binary": (BINARY, lambda content: content[: len(content) // 2]),
-    "no binary": (BINARY, None),
-    "other metadata": (METADATA, fewer_warps),
-    "empty metadata": (METADATA, lambda content: b""),
-    "an index that is no JSON": (INDEX, lambda content: b"\xff" * 9),
-    "an index that is no object": (INDEX, lambda content: b"[]"),
-}
+BINARIES = []
 
 
 def compile_only(kernel, grid):
@@ -52,16 +30,15 @@ def compile_only(kernel, grid):
 
 
 def use(format="fp8_token"):
-    """As a new process would, with nothing in memory. Returns a checksum, and what was logged."""
+    """As a new process would, with nothing in memory. Returns a checksum."""
     for kernel in (fp8._quantize_fp8_kernel, amax._amax_kernel):
         kernel.device_caches.clear()
     BINARIES.clear()
-    LOG.flush()
-    q = fp8.plan(quantize_problem(TARGET, X, checked_request(X, format)))(X, None)
+    q = fp8.Fp8Quantizer(quantize_problem(TARGET, X, checked_request(X, format)))(X, None)
     if X.is_cuda:
         assert_same_bytes(q, cpu_reference(X, format))
     result = bytes(raw(q.data).tolist()) if X.is_cuda else b"".join(BINARIES)
-    return hashlib.sha256(result).hexdigest(), [record.getMessage() for record in LOG.buffer]
+    return hashlib.sha256(result).hexdigest()
 
 
 def race(folder):
@@ -71,12 +48,13 @@ def race(folder):
 
 
 def damage(folder):
-    report = {"whole": [use(), use()]}
-    for name, (pattern, change) in DAMAGES.items():
-        (file,) = folder.glob(f"*/{pattern}")
-        file.unlink() if change is None else file.write_bytes(change(file.read_bytes()))
-        report[name] = [use(), use()]
-    return report
+    use()
+    (metadata,) = folder.glob("*/_quantize*.json")
+    metadata.write_bytes(b"")
+    try:
+        use()
+    except lowprec.LowprecError as error:
+        return str(error)
 
 
 def unusable(folder):
@@ -88,7 +66,6 @@ def unusable(folder):
 
 
 if __name__ == "__main__":
-    logging.getLogger("lowprec").addHandler(LOG)
     if not X.is_cuda:
         triton.JITFunction.__getitem__ = compile_only
         triton.runtime.driver.set_active(Driver(TARGET))

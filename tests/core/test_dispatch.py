@@ -113,6 +113,67 @@ def test_an_empty_batch_needs_no_backend(format):
         assert paged.run().shape == (0, 4, 64)
 
 
+def test_a_backend_is_never_asked_about_a_format_that_it_does_not_declare(register):
+    class Fp8Only(Sevens):
+        formats = ("fp8_token",)
+
+        def why_not(self, problem, settings):
+            return []
+
+    register("fp8-only", Fp8Only())
+    w = lowprec.quantize(X, "fp8_token")
+    assert lowprec.explain(lowprec.scaled_mm, w, w).backend == "fp8-only"
+    for a, weight in ((X, W), (W, w)):
+        choice = lowprec.explain(lowprec.scaled_mm, a, weight)
+        assert choice.rejected["fp8-only"] == ["it does not declare the format nvfp4"]
+
+
+def test_a_backend_that_declares_nothing_gets_the_first_five_formats():
+    assert sorted(Sevens().formats) == ["fp8_block", "fp8_group", "fp8_tensor", "fp8_token", "nvfp4"]
+
+
+def test_a_why_not_that_returns_a_string_is_named_as_the_mistake(register):
+    class Careless(Sevens):
+        def why_not(self, problem, settings):
+            return "too small"
+
+    register("careless", Careless())
+    with pytest.raises(lowprec.LowprecError, match=r"'careless' returned the string 'too small'.*list"):
+        lowprec.scaled_mm(X, W)
+
+
+def test_prepare_asks_the_backends_in_their_order(register):
+    class Tiled(Sevens):
+        def prepared_weight(self, w, target, would_win):
+            return w.with_layout("8x4") if w.format == "nvfp4" and would_win("8x4") else None
+
+    register("tiled", Tiled())
+    with pretend("sm_100"):
+        assert lowprec.prepare(W).layout == "8x4"
+        with lowprec.override(lowprec_disabled_backends="tiled"):
+            assert lowprec.prepare(W).layout == "128x4"
+
+
+def test_a_capture_passes_over_a_kernel_whose_known_answer_is_due(register, monkeypatch):
+    class Vendor(Sevens):
+        def needs_known_answer(self, problem):
+            return True
+
+    register("vendor", Vendor())
+    with monkeypatch.context() as patch:
+        for module in (lowprec.dispatch, lowprec.ops.calls):
+            patch.setattr(module, "is_capturing", lambda device: True)
+        with pytest.warns(lowprec.LowprecWarning, match="vendor is not used.*CUDA graph"):
+            assert not runs_on_sevens()
+        with (
+            lowprec.override(lowprec_backend="vendor"),
+            pytest.raises(RuntimeError, match="before you capture"),
+        ):
+            runs_on_sevens()
+    with pytest.warns(lowprec.LowprecWarning, match="failed its known-answer check"):
+        assert not runs_on_sevens()
+
+
 def test_no_backend_left_is_an_error():
     with (
         lowprec.override(lowprec_disabled_backends="reference,triton"),

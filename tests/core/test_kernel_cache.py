@@ -35,22 +35,17 @@ def test_two_processes_fill_one_empty_cache_at_once_and_both_can_read_it(tmp_pat
         print(file=process.stdin, flush=True)
     (filled, read), other = map(report, processes)
     assert [filled, filled] == [filled, read] == other
-    assert len({checksum for checksum, _ in filled}) > 1 and not any(log for _, log in filled)
+    assert len(set(filled)) > 1
 
 
-def test_a_damaged_entry_is_compiled_again_and_never_run(tmp_path):
-    uses = report(start("damage", tmp_path))
-    whole, again = uses.pop("whole")
-    assert whole == again and whole[1] == []
-    for damage, ((checksum, log), later) in uses.items():
-        assert (checksum, later) == (whole[0], whole), damage
-        assert all(str(tmp_path) in line for line in log), damage
-    assert "was damaged" in uses["a flipped bit"][0][1][0]
+def test_an_entry_that_cannot_be_read_is_named_with_the_cure(tmp_path):
+    message = report(start("damage", tmp_path))
+    assert str(tmp_path) in message and "Delete that folder" in message
 
 
 def test_a_cache_that_cannot_be_written_is_named_with_the_cure_and_works_once_mended(tmp_path):
     # Permissions would not stop root.
     (tmp_path / "file").touch()
-    message, (_, log) = report(start("unusable", tmp_path / "file" / "cache"))
+    message, checksum = report(start("unusable", tmp_path / "file" / "cache"))
     assert str(tmp_path / "file" / "cache") in message and "Set TRITON_CACHE_DIR" in message
-    assert log == []
+    assert len(checksum) == 64

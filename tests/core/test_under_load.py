@@ -91,10 +91,9 @@ def test_memory_is_flat_over_a_hundred_thousand_calls_with_varying_row_counts():
             module(x[:rows])
 
     lowprec.reload()
-    for module, rows in itertools.product(layers[:3], [*range(1, 102), 1025, 2048] * 3):
+    # The cache of calls is bounded, and the baseline is taken with it full.
+    for module, rows in itertools.product(layers[:3], [*range(1, 102), 2048, *range(513, 1025)]):
         module(x[:rows])
-    # A replay keeps its packed arguments for each set of addresses, and those settle in the first rounds.
-    run(range(1, 102), 1_000)
     before = memory()
     run(range(1, 102), 96_000)
     # A vendor's library may load more of its code for new row counts, so this is read before those.

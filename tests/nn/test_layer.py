@@ -95,11 +95,11 @@ def test_a_cast_changes_the_bias_and_the_nominal_dtype_but_not_a_static_scale():
 @every_recipe
 def test_a_state_dict_loads_in_place(recipe):
     source, target, x = make(recipe), make(recipe), uneven(3, 128)
-    addresses = [buffer.data_ptr() for buffer in target.buffers()]
+    addresses = [part.data_ptr() for part in target.parameters()]
     for layer in (source, copy.deepcopy(target)):
         target.load_state_dict(saved_and_loaded(layer.state_dict()))
         assert torch.equal(target(x), layer(x))
-        assert addresses == [buffer.data_ptr() for buffer in target.buffers()]
+        assert addresses == [part.data_ptr() for part in target.parameters()]
 
 
 def test_a_state_dict_has_these_keys_and_the_linear_layout():
@@ -208,3 +208,90 @@ def test_warmup_runs_each_kind_of_layer_once_for_each_bucket(register):
     assert sevens.plans == 2 * 8
     with pytest.raises(ValueError, match="max_rows"):
         lowprec.warmup(model, 0)
+
+
+@every_recipe
+def test_its_parts_are_frozen_integer_parameters_and_its_state_dict_has_their_types(recipe):
+    layer = make(recipe)
+    parts, state = dict(layer.qweight.named_parameters()), layer.qweight.state_dict()
+    assert isinstance(layer, torch.nn.Linear) and not list(layer.qweight.buffers())
+    assert {name: part.dtype for name, part in parts.items()} == {n: p.dtype for n, p in state.items()}
+    assert not any(p.requires_grad or p.is_floating_point() or p.ndim == 0 for p in parts.values())
+
+
+def test_a_hook_on_the_weight_fires_and_may_bring_its_parts():
+    layer, x = make("nvfp4_w4a16"), uneven(3, 128)
+    expected, state = exact_product(x, layer.weight, layer.bias), layer.qweight.state_dict()
+    layer.qweight.to("meta")
+
+    def bring(module, arguments):
+        for name, part in state.items():
+            setattr(module, name, torch.nn.Parameter(part, requires_grad=False))
+
+    layer.qweight.register_forward_pre_hook(bring)
+    assert_rows_close(layer(x), expected)
+
+
+@pytest.mark.parametrize("recipe", ["nvfp4_w4a16", "fp8_w8a16"])
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda layer, values: setattr(layer, "weight", torch.nn.Parameter(values)),
+        lambda layer, values: setattr(layer.weight, "data", values),
+        lambda layer, values: setattr(layer.weight.data, "data", values),
+        lambda layer, values: layer.weight.data.copy_(values[:, :1]),
+        lambda layer, values: layer.weight.data.mul_(2),
+        lambda layer, values: layer.weight.data.__iadd__(1),
+        lambda layer, values: layer.weight.data.__setitem__(0, 0),
+        lambda layer, values: layer.weight.data.t()[:4].zero_(),
+        lambda layer, values: layer.weight.data.chunk(2)[1].detach().zero_(),
+        lambda layer, values: torch.neg(values, out=layer.weight.data),
+        lambda layer, values: torch.nn.init.constant_(layer.weight.data, 0),
+        lambda layer, values: torch.nn.init.constant_(layer.weight, 0),
+        lambda layer, values: layer.reset_parameters(),
+    ],
+)
+def test_a_write_of_values_to_the_weight_raises_and_changes_nothing(recipe, write):
+    layer, x = make(recipe), uneven(3, 128)
+    expected = layer(x)
+    with pytest.raises(lowprec.LowprecError, match="uantiz"):
+        write(layer, gaussian(48, 128))
+    assert torch.equal(layer(x), expected)
+
+
+def test_a_weights_codes_can_be_read_and_a_quantized_weight_can_be_assigned():
+    layer, x = make("fp8_w8a8"), uneven(3, 128)
+    new = lowprec.quantize(uneven(48, 128), "fp8_token")
+    layer.weight = new
+    copied = torch.empty_like(new.data).copy_(layer.weight.data)
+    assert torch.equal(raw(copied), raw(new.data)) and type(layer.weight.data.clone()) is torch.Tensor
+    assert torch.equal(layer(x), lowprec.linear(x, new, layer.bias, "fp8_token"))
+
+
+@pytest.mark.parametrize("recipe", ["fp8_w8a8", "fp8_w8a8_block", "nvfp4_w4a4"])
+def test_it_takes_an_input_that_is_quantized_already(recipe):
+    layer = make(recipe)
+    a = lowprec.silu_mul_quantize(uneven(2, 3, 256), layer.activations)
+    assert_rows_close(layer(a), exact_product(a, layer.weight, layer.bias))
+    assert lowprec.explain(layer, a) == lowprec.explain(lowprec.scaled_mm, a, layer.weight, layer.bias)
+    with torch.autocast(DEVICE, FP16):
+        assert layer(a).dtype == FP16
+
+
+@pytest.mark.parametrize(("format", "activations"), [("fp8_tensor", "fp8_group"), ("nvfp4", None)])
+def test_it_holds_a_batched_weight(format, activations):
+    w, bias, x = lowprec.quantize(uneven(4, 32, 128), format), gaussian(4, 1, 32), uneven(4, 5, 128)
+    layer, other = (
+        Linear(each, bias, activations) for each in (w, lowprec.quantize(gaussian(4, 32, 128), format))
+    )
+    other.load_state_dict(saved_and_loaded(layer.to("cpu").state_dict()))
+    lowprec.warmup(other, max_rows=2)
+    assert torch.equal(other(x), lowprec.linear(x, w, bias, activations))
+
+
+def test_explain_takes_a_layer_and_follows_autocast():
+    layer, x = make("nvfp4_w4a16"), uneven(64, 128, dtype=FP32)
+    assert lowprec.explain(layer, x) == lowprec.explain(lowprec.linear, x, layer.weight, layer.bias)
+    assert "a is float32" in lowprec.explain(layer, x).rejected["hopper"]
+    with torch.autocast(DEVICE, BF16):
+        assert "a is float32" not in lowprec.explain(layer, x).rejected.get("hopper", ())

@@ -6,8 +6,9 @@ import pytest
 import torch
 
 import lowprec
-from lowprec.backends import triton as portable
-from lowprec.ops.gemm import mm_problem
+from lowprec.backends.torch_mm import TorchMM
+from lowprec.backends.triton import TritonMM
+from lowprec.ops.gemm_problems import mm_problem
 from lowprec.platform import parse_target, real_target
 from lowprec.testing import pretend
 from tests.helpers.support import (
@@ -136,23 +137,18 @@ def test_a_vendor_gets_128x4_whatever_the_layout(become, monkeypatch, backend, l
         assert_rows_close(lowprec.scaled_mm(a, w, bias), exact_product(a, w, bias), TWO_ROUNDINGS)
 
 
-@pytest.mark.gpu
-@pytest.mark.skipif(torch.__version__ >= "2.14", reason="this torch has no shared buffer")
-def test_torchs_products_in_two_streams_take_turns(become, monkeypatch):
-    become("sm_100")
-    monkeypatch.setattr(torch.nn.functional, "scaled_mm", stand_ins.torch_scaled_mm)
-    (a, w), streams = (
-        operands("nvfp4_w4a4", uneven(4, 64), uneven(32, 64)),
-        [torch.cuda.Stream() for _ in range(2)],
-    )
-    torch.cuda.synchronize()
-    with lowprec.override(lowprec_backend="torch"):
-        for stream, cycles in zip(streams * 2, (1, 1, 2_000_000_000, 1), strict=True):
-            with torch.cuda.stream(stream):
-                torch.cuda._sleep(cycles)
-                lowprec.scaled_mm(a, w)
-    streams[1].synchronize()
-    assert streams[0].query()
+@needs_triton
+@pytest.mark.parametrize(
+    ("target", "format", "mended_in"), [("sm_100", "nvfp4", (2, 14)), ("sm_89", "fp8_token", (2, 12))]
+)
+def test_torch_is_passed_over_in_the_versions_where_it_races(monkeypatch, target, format, mended_in):
+    w = lowprec.quantize(torch.empty(256, 256, dtype=BF16, device="meta"), format)
+    with pretend(target), lowprec.override(lowprec_disabled_backends="flashinfer"):
+        monkeypatch.setattr("lowprec.backends.torch_mm._TORCH", mended_in)
+        assert lowprec.explain(lowprec.scaled_mm, w, w).backend == "torch"
+        monkeypatch.setattr("lowprec.backends.torch_mm._TORCH", (2, mended_in[1] - 1))
+        choice = lowprec.explain(lowprec.scaled_mm, w, w)
+    assert choice.backend == "triton" and f"before 2.{mended_in[1]}" in choice.rejected["torch"][0]
 
 
 def test_torch_itself_accepts_the_call():
@@ -161,7 +157,7 @@ def test_torch_itself_accepts_the_call():
         lowprec.quantize(torch.empty(90, 256, dtype=BF16, device="meta"), "nvfp4"),
         torch.empty(256, dtype=BF16, device="meta"),
     )
-    plan = lowprec.backends.native.TorchMM().plan(mm_problem(parse_target("sm_100"), a, W, bias, BF16))
+    plan = TorchMM().plan(mm_problem(parse_target("sm_100"), a, W, bias, BF16))
     try:
         out = plan(a, W, bias)
     except NotImplementedError:
@@ -204,7 +200,7 @@ def test_the_dot_scaled_kernel_in_the_interpreter(monkeypatch, layout, m, n, k):
     )
     a, w = (in_layout(lowprec.quantize(uneven(rows, k), "nvfp4"), layout) for rows in (m, n))
     bias = gaussian(n)
-    plan = portable.TritonMM().plan(mm_problem(parse_target("sm_100"), a, w, bias, FP32))
+    plan = TritonMM().plan(mm_problem(parse_target("sm_100"), a, w, bias, FP32))
     assert plan.__module__.endswith("mm_fp4")
     assert_rows_close(plan(a, w, bias), exact_product(a, w, bias), 1e-5)
 

@@ -8,11 +8,10 @@ import pytest
 import torch
 
 import lowprec
-from lowprec.backends.nvidia.hopper import drawbacks, tiles
-from lowprec.backends.triton.replay import Replay
+from lowprec.backends.nvidia.hopper import HopperMM, tiles
 from lowprec.dispatch import is_fused
 from lowprec.envconfig import state
-from lowprec.ops import gemm
+from lowprec.ops import gemm_problems
 from lowprec.platform import parse_target, real_target
 from tests.helpers.support import (
     BF16,
@@ -21,8 +20,8 @@ from tests.helpers.support import (
     FNUZ,
     FP16,
     FP32,
-    Sevens,
     assert_rows_close,
+    captured,
     exact_product,
     gaussian,
     needs_nvrtc,
@@ -70,8 +69,10 @@ def test_it_is_chosen_at_the_row_counts_where_it_is_fastest(recipe, expected):
 )
 def test_it_leaves_a_long_fp8_product_to_torch_if_that_fills_the_chip(rows, n, k, yields):
     a, w = operands("fp8_w8a8_block", gaussian(1, 128), gaussian(128, 128))
-    problem = gemm.mm_problem(parse_target("sm_90"), a, w, None, BF16)._replace(row_bucket=rows, n=n, k=k)
-    assert bool(drawbacks(problem, lowprec.settings())) == yields
+    problem = gemm_problems.mm_problem(parse_target("sm_90"), a, w, None, BF16)._replace(
+        row_bucket=rows, n=n, k=k
+    )
+    assert bool(HopperMM().drawbacks(problem, lowprec.settings())) == yields
 
 
 def test_it_keeps_many_rows_that_torch_cannot_take():
@@ -110,29 +111,17 @@ def test_it_says_what_it_cannot_run(recipe, options, reason):
 )
 def test_it_takes_over_the_quantize_only_where_that_would_be_tritons(flags, fused):
     x, w = gaussian(64, 256), lowprec.quantize(gaussian(256, 256), "fp8_token")
-    request = gemm.activation_request(x, w, None, "fp8_token", None, None)
+    request = gemm_problems.activation_request(x, w, "fp8_token", None, None)
     with lowprec.testing.pretend("sm_90") as target, lowprec.override(**flags):
         assert lowprec.explain(lowprec.linear, x, w, activations="fp8_token").backend == "hopper"
-        problem = gemm.linear_problem(target, x, request, w, None, BF16)
+        problem = gemm_problems.linear_problem(target, x, request, w, None, BF16)
         assert is_fused(problem, "hopper", state.current()) == fused
-
-
-def test_a_program_may_still_name_its_own_backend_hopper():
-    a, w = operands("nvfp4_w4a16", gaussian(64, 256), gaussian(256, 256))
-    before, remove = choice("nvfp4_w4a16", 64), lowprec.register_backend("hopper", Sevens())
-    try:
-        assert lowprec.scaled_mm(a, w).eq(7).all()
-        with pytest.raises(ValueError, match="already"):
-            lowprec.register_backend("hopper", Sevens())
-    finally:
-        remove()
-    assert str(choice("nvfp4_w4a16", 64)) == str(before)
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_a_tile_never_needs_a_cluster_that_the_device_cannot_hold(recipe):
     a, w = operands(recipe, gaussian(1, 128), gaussian(128, 128))
-    problem = gemm.mm_problem(parse_target("sm_90"), a, w, None, BF16)
+    problem = gemm_problems.mm_problem(parse_target("sm_90"), a, w, None, BF16)
     for rows, n in itertools.product((1, 16, 64, 256, 4096), (16, 4096, 128256)):
         sized = problem._replace(row_bucket=rows, n=n, k=4096)
         assert tiles.choose_tile(sized, {1: 14, 2: 14, 3: 0, 4: 0}).cluster <= 2
@@ -218,24 +207,39 @@ def test_a_thread_that_has_made_no_cuda_call_can_multiply():
 
 @pytest.mark.gpu
 @on_hopper
-def test_its_first_call_may_be_captured():
-    a, w = operands("nvfp4_w4a16", uneven(24, 512, dtype=FP16), uneven(96, 512))
-    bias, graph = gaussian(96, dtype=FP32), torch.cuda.CUDAGraph()
-    with lowprec.override(lowprec_backend="scaled_mm=hopper"), torch.cuda.graph(graph):
-        out = lowprec.scaled_mm(a, w, bias)
+def test_a_graph_takes_it_only_once_it_has_passed_its_known_answer():
+    a, w = operands("nvfp4_w4a16", uneven(24, 512), uneven(96, 512))
+    lowprec.reload()
+    graph = torch.cuda.CUDAGraph()
+    with (
+        pytest.warns(lowprec.LowprecWarning, match="hopper is not used.*CUDA graph"),
+        torch.cuda.graph(graph),
+    ):
+        out = lowprec.scaled_mm(a, w)
     graph.replay()
-    assert_rows_close(out, exact_product(a, w, bias))
+    assert_rows_close(out, exact_product(a, w))
+    with lowprec.override(lowprec_backend="scaled_mm=hopper"):
+        with torch.cuda.graph(torch.cuda.CUDAGraph()):
+            a.neg()
+            with pytest.raises(lowprec.LowprecError, match="before you capture"):
+                lowprec.scaled_mm(a, w)
+        expected = lowprec.scaled_mm(a, w)
+        graph, out = captured(lambda: lowprec.scaled_mm(a, w))
+    graph.replay()
+    assert torch.equal(out, expected)
 
 
 @pytest.mark.gpu
 @on_hopper
-@pytest.mark.parametrize("recipe", RECIPES)
-def test_a_layer_replays_its_launches_even_if_its_first_call_was_captured(recipe):
-    layer = lowprec.nn.Linear.from_linear(torch.nn.Linear(256, 128, device=DEVICE, dtype=BF16), recipe)
-    inputs = [uneven(40, 256) for _ in range(4)]
-    with torch.no_grad(), lowprec.override(lowprec_backend="scaled_mm=hopper"):
-        with torch.cuda.graph(torch.cuda.CUDAGraph()):
-            layer(inputs[0])
-        for x in inputs:
-            assert torch.equal(layer(x), layer.checked_forward(x))
-        assert any(isinstance(each, Replay) for each in state.current().replays.values())
+def test_the_known_answer_runs_the_tile_that_the_call_will(monkeypatch):
+    chosen = []
+
+    def choose_tile(*arguments):
+        chosen.append(tiles.choose_tile(*arguments))
+        return chosen[-1]
+
+    monkeypatch.setattr("lowprec.backends.nvidia.hopper.gemm.choose_tile", choose_tile)
+    lowprec.reload()
+    for m in (32, 1024):
+        lowprec.scaled_mm(*operands("nvfp4_w4a16", uneven(m, 4096), uneven(4096, 4096)))
+    assert chosen[0] == chosen[1] != chosen[2] == chosen[3]

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from lowprec.backends.nvidia.hopper.tiles import choose_tile
-from lowprec.ops.gemm import mm_problem
+from lowprec.ops.gemm_problems import mm_problem
 from lowprec.platform import parse_target
 from tests.helpers.support import BF16, FP16, gaussian, needs_nvrtc, operands
 from tests.nvidia.hopper_facts import H100, RECIPES

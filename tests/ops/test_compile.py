@@ -6,7 +6,9 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 import lowprec
 from lowprec.formats.recipes import RECIPES
+from lowprec.ops.gemm_call import Options, encoded
 from lowprec.ops.quantization import checked_request
+from lowprec.packing import packing_of
 from lowprec.tensor import flatten
 from tests.helpers.processes import python
 from tests.helpers.support import (
@@ -181,12 +183,15 @@ def test_opcheck(format):
         )
         torch.library.opcheck(ops.global_scale, (x,))
     torch.library.opcheck(ops.dequantize, (*flatten(q), FP32), test_utils=checks)
-    torch.library.opcheck(ops.scaled_mm, (bias, FP32, *flatten(q), *flatten(q)), test_utils=checks)
+    w = (q.data, q.scale, q.global_scale)
+    for options, a in (
+        (Options(packing_of(q), packing_of(q), None, FP32), w),
+        (Options(packing_of(q), None, q.format), (x, None, None)),
+        (Options(packing_of(q)), (x.clone().requires_grad_(), None, None)),
+    ):
+        torch.library.opcheck(ops.gemm, (encoded(options), *a, *w, bias), test_utils=checks)
     torch.library.opcheck(
-        ops.linear, (bias, FP32, *flatten(q), x, *checked_request(x, format)), test_utils=checks
-    )
-    torch.library.opcheck(
-        ops.linear, (bias, FP32, *flatten(q), x.requires_grad_(), *[None] * 6), test_utils=checks
+        ops.gemm_inference, (encoded(options), x, None, None, *w, None), test_utils=checks[1:]
     )
 
 
@@ -196,19 +201,13 @@ eager_and_compiled = pytest.mark.parametrize(
 
 
 @eager_and_compiled
-@pytest.mark.parametrize("recipe", ["nvfp4_w4a16", "fp8_w8a16"])
-def test_gradients_reach_a_16_bit_input_and_the_bias(recipe, wrap):
-    x, w = operands(recipe, uneven(2, 5, 128).requires_grad_(), uneven(48, 128))
+@pytest.mark.parametrize("recipe", ["nvfp4_w4a16", "fp8_w8a16", "nvfp4_w4a4", "fp8_w8a8"])
+def test_gradients_reach_the_bias_and_pass_straight_through_to_the_input(recipe, wrap):
+    weights, activations = RECIPES[recipe]
+    x, w = uneven(2, 5, 128).requires_grad_(), lowprec.quantize(uneven(48, 128), weights)
     bias, gradient = gaussian(48).requires_grad_(), gaussian(2, 5, 48)
-    wrap(lambda x: lowprec.linear(x, w, bias))(x).backward(gradient)
+    out = wrap(lambda x: lowprec.linear(x, w, bias, activations))(x)
+    assert torch.equal(out, lowprec.linear(x.detach(), w, bias.detach(), activations))
+    out.backward(gradient)
     assert_rows_close(x.grad, float64(gradient) @ float64(w))
     assert_rows_close(bias.grad, float64(gradient).sum((0, 1)))
-
-
-@eager_and_compiled
-def test_quantized_activations_run_forward_and_refuse_backward(wrap):
-    x, w = gaussian(4, 64).requires_grad_(), lowprec.quantize(gaussian(16, 64), "nvfp4")
-    out = wrap(lambda x: lowprec.linear(x, w, activations="nvfp4"))(x)
-    assert torch.equal(out, lowprec.linear(x.detach(), w, activations="nvfp4"))
-    with pytest.raises(lowprec.LowprecError, match=r"No gradient.*nvfp4_w4a16"):
-        out.sum().backward()

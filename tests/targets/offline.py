@@ -14,11 +14,17 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 import lowprec
-from lowprec.backends import triton as portable
+from lowprec.backends.triton import (
+    TritonAttention,
+    TritonDequantizer,
+    TritonKVWriter,
+    TritonMM,
+    TritonQuantizer,
+)
 from lowprec.formats.layouts import AITER_TILES
 from lowprec.formats.recipes import RECIPES
 from lowprec.interfaces import Cache, Sequences
-from lowprec.ops import attention, dequantization, gemm, quantization
+from lowprec.ops import attention_problems, dequantization, gemm_problems, quantization
 from lowprec.tensor import rearranged
 from tests.helpers.support import prepared
 from tests.targets.hazards import disassemble, overwritten_operands
@@ -55,7 +61,7 @@ def empty(rows, dtype=torch.bfloat16):
 
 def quantizer(target, x, format, **options):
     request = quantization.checked_request(x, format, **options)
-    return portable.TritonQuantizer().plan(quantization.quantize_problem(target, x, request))
+    return TritonQuantizer().plan(quantization.quantize_problem(target, x, request))
 
 
 def cases(target):
@@ -72,7 +78,7 @@ def cases(target):
         q = lowprec.quantize(x, format)
         yield (
             f"dequantize {format}",
-            portable.TritonDequantizer().plan(dequantization.dequantize_problem(target, q, x.dtype)),
+            TritonDequantizer().plan(dequantization.dequantize_problem(target, q, x.dtype)),
             (q,),
         )
     for recipe, m, dtype in PRODUCTS:
@@ -83,7 +89,7 @@ def cases(target):
         for each in {
             each.layout: each for each in (w, lowprec.prepare(w), prepared(w) if m == 64 else w)
         }.values():
-            plan = portable.TritonMM().plan(gemm.mm_problem(target, a, each, None, dtype))
+            plan = TritonMM().plan(gemm_problems.mm_problem(target, a, each, None, dtype))
             yield f"{recipe} {m} {dtype} {each.layout}", plan, (a, each, None)
 
 
@@ -96,20 +102,20 @@ def fused_cases(target):
         ("nvfp4", "nvfp4", empty(16), empty(SIDE)),
     ):
         w = lowprec.quantize(w, weights)
-        request = gemm.activation_request(x, w, None, activations, None, None)
-        problem = gemm.linear_problem(target, x, request, w, None, x.dtype)
-        if portable.fuses(problem):
+        request = gemm_problems.activation_request(x, w, activations, None, None)
+        problem = gemm_problems.linear_problem(target, x, request, w, None, x.dtype)
+        if TritonMM().fuses_quantize(problem):
             name = f"fused_{'w4a4' if weights == 'nvfp4' else 'w8a8'} {x.shape[-2]}"
             yield (
                 name,
-                portable.TritonMM().plan(problem),
+                TritonMM().plan(problem),
                 (x, None, w, None, x.new_empty(*x.shape[:-1], w.shape[-2])),
             )
     a, w = (lowprec.quantize(empty(rows), "fp8_token") for rows in (64, SIDE))
     w = rearranged(w, AITER_TILES)
     yield (
         "tiled_w8a8 64",
-        portable.TritonMM().plan(gemm.mm_problem(target, a, w, None, a.dtype)),
+        TritonMM().plan(gemm_problems.mm_problem(target, a, w, None, a.dtype)),
         (a, w, None),
     )
 
@@ -124,11 +130,11 @@ def attention_cases(target):
         query, pages = empty(64).view(64, -1, head_size), empty(SIDE, dtype).view(-1, 16, 4, head_size)
         cache = Cache(pages, pages, *[query.new_empty(4, dtype=torch.float32)] * 2)
         sequences = Sequences(indices.view(2, -1), indices[:2], indices[:3])
-        problem = attention.attention_problem(target, query, cache, sequences, True, None)
-        plan = portable.TritonAttention().plan(problem._replace(fp8_products=fp8_products))
+        problem = attention_problems.attention_problem(target, query, cache, sequences, True, None)
+        plan = TritonAttention().plan(problem._replace(fp8_products=fp8_products))
         yield f"attention{'_w8a8' * fp8_products} {head_size} {dtype}", plan, (query, cache, sequences, 1.0)
         if head_size == 128 and not fp8_products:
-            plan = portable.TritonKVWriter().plan(attention.write_problem(target, cache))
+            plan = TritonKVWriter().plan(attention_problems.write_problem(target, cache))
             yield "quantize kv", plan, (query[:, :4], query[:, :4], cache, indices[:64])
 
 

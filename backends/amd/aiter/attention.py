@@ -15,7 +15,15 @@ from lowprec.backends.common import paged_gather
 from lowprec.backends.common.contiguity import dense
 from lowprec.envconfig.settings import Settings
 from lowprec.formats import as_bits, ceil_div
-from lowprec.interfaces import AttentionPlan, AttentionProblem, Cache, PagedAttention, Sequences, unmet
+from lowprec.interfaces import (
+    AttentionPlan,
+    AttentionProblem,
+    Cache,
+    PagedAttention,
+    Sequences,
+    VendorKernel,
+    unmet,
+)
 from lowprec.platform import is_capturing, made_current
 from lowprec.validation import usable_or_nan
 
@@ -187,7 +195,7 @@ def _entry_point(problem: AttentionProblem) -> tuple[str, Any]:
     )
 
 
-class AiterAttention(PagedAttention):
+class AiterAttention(VendorKernel, PagedAttention):
     def why_not(self, problem: AttentionProblem, settings: Settings) -> list[str]:
         if reasons := aiter.wrong_chip(problem.target) + aiter.switched_off(settings, aiter.MHA):
             return reasons

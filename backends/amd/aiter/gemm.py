@@ -1,5 +1,7 @@
-"""AITER's FP8 products."""
+"""AITER's FP8 GEMMs."""
 
+from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -9,29 +11,18 @@ from lowprec.backends.amd.aiter import package as aiter
 from lowprec.backends.common.contiguity import aligned_rows, dense, row_scales
 from lowprec.envconfig.settings import Settings, forced_backend
 from lowprec.formats import FP8_BLOCK, Format
-from lowprec.formats.layouts import AITER_TILES
-from lowprec.interfaces import FusedPlan, MMPlan, MMProblem, ScaledMM, unmet
-from lowprec.platform import made_current
-from lowprec.tensor import QuantizedTensor
+from lowprec.formats.layouts import AITER_TILES, LINEAR
+from lowprec.interfaces import FusedPlan, MMPlan, MMProblem, ScaledMM, VendorKernel, unmet
+from lowprec.platform import Target, made_current
+from lowprec.tensor import QuantizedTensor, rearranged
 
 _BATCHED = "batched_gemm_a8w8_a_per_token_group_prequant_w_per_batched_tensor_quant"
 _BATCHED_GROUP_SIZES = (32, 64, 128)
 
 
-def takes_tiles(n: int, k: int) -> bool:
+def _takes_tiles(n: int, k: int) -> bool:
     """The kernels for a shuffled weight take whole tiles only, and short rows get wider ones."""
     return n % 128 == 0 and k % 128 == 0 if k >= 512 else n % 256 == 0 and k % 64 == 0 and k >= 192
-
-
-def fuses(problem: MMProblem) -> bool:
-    """The batched product takes floats, and quantizes them by groups."""
-    quantize = problem.quantize
-    return (
-        problem.batched
-        and quantize is not None
-        and quantize.format is Format.FP8_GROUP
-        and not quantize.static
-    )
 
 
 def _entry_point(problem: MMProblem) -> tuple[str, str]:
@@ -44,12 +35,12 @@ def _entry_point(problem: MMProblem) -> tuple[str, str]:
 
 def _batched_limits(problem: MMProblem) -> list[str]:
     if problem.quantize is None:
-        return ["its batched product quantizes the input itself, in linear(..., activations='fp8_group')"]
+        return ["its batched GEMM quantizes the input itself, in linear(..., activations='fp8_group')"]
     return unmet(
-        (problem.quantize.dtype.itemsize == 2, "its batched product takes only 16-bit input"),
+        (problem.quantize.dtype.itemsize == 2, "its batched GEMM takes only 16-bit input"),
         (problem.a.group_size in _BATCHED_GROUP_SIZES, f"its group sizes are {_BATCHED_GROUP_SIZES}"),
         # It reads the first scale and no other, whatever it is given.
-        (problem.format is Format.FP8_TENSOR, "its batched product takes one weight scale for all batches"),
+        (problem.format is Format.FP8_TENSOR, "its batched GEMM takes one weight scale for all batches"),
     )
 
 
@@ -57,7 +48,7 @@ def _matrix_limits(problem: MMProblem) -> list[str]:
     a, n, k = problem.a, problem.n, problem.k
     if problem.format is Format.FP8_BLOCK:
         return unmet(
-            (a.group_size == FP8_BLOCK, "its block product takes activations in groups of 128"),
+            (a.group_size == FP8_BLOCK, "its block GEMM takes activations in groups of 128"),
             (n % 16 == 0 and k % FP8_BLOCK == 0, "N must be a multiple of 16 and K of 128"),
         )
     return unmet(
@@ -119,7 +110,7 @@ def _matrix(
     return out if bias is None else out.add_(bias)
 
 
-class AiterMM(ScaledMM):
+class AiterMM(VendorKernel, ScaledMM):
     """FP8 by FP8 in the chip's own type. Where a kernel takes no bias, that is added after its rounding."""
 
     def why_not(self, problem: MMProblem, settings: Settings) -> list[str]:
@@ -128,9 +119,32 @@ class AiterMM(ScaledMM):
             return reasons
         reasons = (_batched_limits if problem.batched else _matrix_limits)(problem) + unmet(
             (problem.a.dtype == problem.w.dtype == target.fp8_unit, f"it multiplies only {target.fp8_unit}"),
-            (problem.out_dtype.itemsize == 2, "its products have 16-bit output only"),
+            (problem.out_dtype.itemsize == 2, "its GEMMs have 16-bit output only"),
         )
         return reasons or _tuning_limits(problem, settings) or aiter.unavailable(*_entry_point(problem))
+
+    def fuses_quantize(self, problem: MMProblem) -> bool:
+        """The batched GEMM takes floats, and quantizes them by groups."""
+        quantize = problem.quantize
+        return (
+            problem.batched
+            and quantize is not None
+            and quantize.format is Format.FP8_GROUP
+            and not quantize.static
+        )
+
+    def prepared_weight(
+        self, w: QuantizedTensor, target: Target, would_win: Callable[[str], bool]
+    ) -> QuantizedTensor | None:
+        """Only its own kernels read the tiles well, and they would misread padded rows."""
+        if target.vendor != "amd" or len(w.shape) != 2 or w.group_size is not None:
+            return None
+        if w.format is Format.FP8_TOKEN and _takes_tiles(*w.shape) and would_win(AITER_TILES):
+            return rearranged(w, AITER_TILES)
+        if not would_win(LINEAR):
+            return None
+        linear = rearranged(w, LINEAR)
+        return linear if linear.data.is_contiguous() else replace(linear, data=linear.data.contiguous())
 
     def plan(self, problem: MMProblem) -> MMPlan | FusedPlan:
         return partial(

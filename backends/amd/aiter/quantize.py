@@ -11,7 +11,7 @@ from lowprec.envconfig.settings import Settings
 from lowprec.errors import UnsupportedError
 from lowprec.formats import FP8_AMAX_FLOOR, FP8_NAN, Format, scale_shape
 from lowprec.formats.layouts import LINEAR
-from lowprec.interfaces import QuantizePlan, QuantizeProblem, Quantizer, unmet
+from lowprec.interfaces import QuantizePlan, QuantizeProblem, Quantizer, VendorKernel, unmet
 from lowprec.platform import made_current
 from lowprec.tensor import QuantizedTensor
 from lowprec.validation import usable_or_nan
@@ -60,7 +60,7 @@ def _quantize(
     return QuantizedTensor(data.view(x.shape), scale, None, format, LINEAR, group_size, x.dtype)
 
 
-class AiterQuantizer(Quantizer):
+class AiterQuantizer(VendorKernel, Quantizer):
     def why_not(self, problem: QuantizeProblem, settings: Settings) -> list[str]:
         target, format, group = problem.target, problem.format, problem.result.group_size
         if reasons := aiter.wrong_chip(target) + aiter.switched_off(settings):

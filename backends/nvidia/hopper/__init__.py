@@ -1,4 +1,4 @@
-"""The `hopper` backend: products in CUDA C++, for clusters and the copy engine, which Triton does not reach.
+"""The `hopper` backend: GEMMs in CUDA C++, for clusters and TMA multicast, which Triton does not reach.
 
 Its other modules import Triton and CUDA's bindings, so they are imported when a plan is made and no sooner.
 """
@@ -6,13 +6,12 @@ Its other modules import Triton and CUDA's bindings, so they are imported when a
 import importlib
 
 from lowprec.backends.torch_mm import TorchMM
-from lowprec.backends.triton.support import cannot_launch, folds
+from lowprec.backends.triton.support import cannot_launch, dequantizes_weight
 from lowprec.envconfig.settings import Settings
-from lowprec.formats import FN, FP8_BLOCK, Format
+from lowprec.formats import FN, FP8_BLOCK, Format, family
 from lowprec.formats.layouts import LINEAR, PREPARED
 from lowprec.interfaces import FusedPlan, MMPlan, MMProblem, ScaledMM, unmet
 
-NAME = "hopper"
 _LARGE_WEIGHT = 2**26
 _MOST_W8A16_ROWS = 2048
 _LONG_K = 8192
@@ -31,7 +30,7 @@ def _cannot_compile() -> list[str]:
 
 def _operand_limits(problem: MMProblem) -> list[str]:
     a, w = problem.a, problem.w
-    if w.format is Format.NVFP4:
+    if w.family == "nvfp4":
         return unmet(
             (w.layout == PREPARED, "the weight is not prepared for Hopper"),
             (a.format is not Format.FP8_GROUP, "it has no group scales for a beside an NVFP4 weight"),
@@ -49,19 +48,36 @@ def _operand_limits(problem: MMProblem) -> list[str]:
     )
 
 
+def _against_torch(problem: MMProblem, settings: Settings) -> list[str]:
+    """Nothing counts where torch cannot run: the GEMM would fall to Triton, which is slower."""
+    if "torch" in settings.lowprec_disabled_backends or TorchMM().why_not(problem.unfused, settings):
+        return []
+    rows = problem.row_bucket
+    many = 1024 if Format.FP8_TOKEN in (problem.a.format, problem.format) else 256
+    # Our gain is in starting, ending and filling the chip. Over a long K only the last counts.
+    fills_chip = rows >= 256 and rows * problem.n >= 0.9 * _TORCH_TILE * problem.target.processors
+    return unmet(
+        (rows <= many, "torch is faster at so many rows"),
+        (not fills_chip or problem.k <= _LONG_K, "torch is as fast over so long a K"),
+    )
+
+
 class HopperMM(ScaledMM):
     """FP8 by FP8, and 16-bit values by an FP8 or a prepared NVFP4 weight."""
+
+    formats = family("nvfp4", "fp8")
+    quantizes_with = "triton"
 
     def why_not(self, problem: MMProblem, settings: Settings) -> list[str]:
         if problem.target.sm != 90:
             return [f"its kernels are for sm_90, not {problem.target.arch}"]
-        needs_triton = problem.format is Format.NVFP4 and problem.a.format
+        needs_triton = problem.w.family == "nvfp4" and problem.a.format
         return (
             cannot_launch(problem.target)
             + _cannot_compile()
             + _operand_limits(problem)
             + unmet(
-                (not problem.batched, "it has no batched product"),
+                (not problem.batched, "it has no batched GEMM"),
                 (problem.a.dtype.itemsize <= 2, "a is float32"),
                 (problem.out_dtype.itemsize == 2, "its output is 16-bit"),
                 (
@@ -71,43 +87,39 @@ class HopperMM(ScaledMM):
             )
         )
 
+    def drawbacks(self, problem: MMProblem, settings: Settings) -> list[str]:
+        """Where another kernel was measured faster."""
+        rows = problem.row_bucket
+        if problem.w.family == "nvfp4":
+            # It starts and ends more slowly than Triton's thin kernels, which a large weight makes up for.
+            return unmet((rows > (8 if problem.n * problem.k > _LARGE_WEIGHT else 16), _FEW_ROWS))
+        if problem.a.format is None:
+            return unmet(
+                (rows > 8, _FEW_ROWS),
+                (
+                    rows <= _MOST_W8A16_ROWS or not dequantizes_weight(problem),
+                    "triton is faster at so many rows",
+                ),
+            )
+        return unmet((rows > 4, _FEW_ROWS)) + _against_torch(problem, settings)
+
+    def fuses_quantize(self, problem: MMProblem) -> bool:
+        """Emulated NVFP4 needs no codes, and an FP8 GEMM gets ready while its input is quantized."""
+        if problem.quantize is None or problem.target.sm != 90:
+            return False
+        if problem.w.family == "nvfp4":
+            return problem.a.family == "nvfp4"
+        return problem.quantize.format in (*_OUTER_SCALED, Format.FP8_GROUP)
+
+    def needs_known_answer(self, problem: MMProblem) -> bool:
+        """The user's NVRTC compiles it."""
+        return True
+
+    def with_same_kernel(self, small: MMProblem, problem: MMProblem) -> MMProblem:
+        """Each tile is a kernel of its own."""
+        return small._replace(tiled_like=(problem.row_bucket, problem.n, problem.k))
+
     def plan(self, problem: MMProblem) -> MMPlan | FusedPlan:
         from lowprec.backends.nvidia.hopper import gemm
 
         return gemm.plan(problem)
-
-
-def _against_torch(problem: MMProblem, settings: Settings) -> list[str]:
-    """Nothing counts where torch cannot run: the product would fall to Triton, which is slower."""
-    if "torch" in settings.lowprec_disabled_backends or TorchMM().why_not(problem.unfused, settings):
-        return []
-    rows, many = problem.row_bucket, 1024 if Format.FP8_TOKEN in (problem.a.format, problem.format) else 256
-    # Our gain is in starting, ending and filling the chip. Over a long K only the last counts.
-    fills_chip = rows >= 256 and rows * problem.n >= 0.9 * _TORCH_TILE * problem.target.processors
-    return unmet(
-        (rows <= many, "torch is faster at so many rows"),
-        (not fills_chip or problem.k <= _LONG_K, "torch is as fast over so long a K"),
-    )
-
-
-def drawbacks(problem: MMProblem, settings: Settings) -> list[str]:
-    """Where another kernel was measured faster."""
-    rows = problem.row_bucket
-    if problem.format is Format.NVFP4:
-        # It starts and ends more slowly than Triton's thin kernels, which a large weight makes up for.
-        return unmet((rows > (8 if problem.n * problem.k > _LARGE_WEIGHT else 16), _FEW_ROWS))
-    if problem.a.format is None:
-        return unmet(
-            (rows > 8, _FEW_ROWS),
-            (rows <= _MOST_W8A16_ROWS or not folds(problem), "triton is faster at so many rows"),
-        )
-    return unmet((rows > 4, _FEW_ROWS)) + _against_torch(problem, settings)
-
-
-def fuses(problem: MMProblem) -> bool:
-    """Emulated NVFP4 needs no codes, and an FP8 product gets ready while its input is quantized."""
-    if problem.quantize is None or problem.target.sm != 90:
-        return False
-    if problem.format is Format.NVFP4:
-        return problem.quantize.format is Format.NVFP4
-    return problem.quantize.format in (*_OUTER_SCALED, Format.FP8_GROUP)

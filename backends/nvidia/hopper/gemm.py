@@ -1,13 +1,14 @@
 """Handing a GEMM's operands to the kernels."""
 
 import functools
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from lowprec.backends.common.contiguity import aligned_rows, dense
-from lowprec.backends.common.operands import Activations, row_stride
-from lowprec.backends.nvidia.hopper.launch import Kernel, Matrix
+from lowprec.backends.common.operands import Activations, GemmKernel, Multiply, row_stride
+from lowprec.backends.nvidia.hopper.launch import Kernel, Launch, Matrix, Tensor
 from lowprec.backends.nvidia.hopper.nvrtc import machine_code
 from lowprec.backends.nvidia.hopper.tiles import BLOCK_K, LARGEST_CLUSTER, Source, Tile, choose_tile
 from lowprec.backends.triton.gemm.planning import plan_around
@@ -19,8 +20,6 @@ from lowprec.tensor import QuantizedTensor
 _ROW_BYTES = 128
 _WARPGROUP = 128
 _MOST_INPUTS = 5
-# The weight's matrices, and the kernel's arguments from their tensors to the bias.
-_Operands = tuple[tuple[Matrix, ...], tuple[Any, ...]]
 
 
 def specialized(problem: MMProblem, tile: Tile) -> tuple[str, dict[str, object]]:
@@ -65,64 +64,72 @@ def _resident_ctas(problem: MMProblem) -> dict[int, int]:
 
 
 def _rows(values: torch.Tensor, box_rows: int) -> Matrix:
-    (rows, columns), size = values.shape, values.element_size()
+    rows, columns = values.shape
+    size = values.element_size()
     # torch gives a single row any stride.
     stride = values.stride(0) if rows > 1 else columns
     return Matrix(size, (rows, columns), stride * size, (box_rows, _ROW_BYTES // size), swizzled=True)
 
 
-class Gemm:
+class HopperKernel(GemmKernel):
     def __init__(self, problem: MMProblem) -> None:
-        resident, source = _resident_ctas(problem), Source.of(problem)
-        self._problem, self._tile = problem, (tile := choose_tile(problem, resident))
-        self._resident = resident[tile.cluster]
-        self._operands = {
-            Source.W8A8: self._fp8,
-            Source.W8A16: self._fp8_weights,
-            Source.W4A16: self._nvfp4,
-        }[source]
+        resident = _resident_ctas(problem)
+        rows, n, k = problem.tiled_like or (problem.row_bucket, problem.n, problem.k)
+        tile = choose_tile(problem._replace(row_bucket=rows, n=n, k=k), resident)
         name, macros = specialized(problem, tile)
         threads = _WARPGROUP * (tile.warpgroups_m * tile.warpgroups_n * tile.warpgroups_k + 1)
-        block = (problem.device.index, threads, problem.target.shared_memory)
-        self._kernel = _loaded(name, tuple(macros.items()), *block)
+        self._problem = problem
+        self._source = Source.of(problem)
+        self._tile = tile
+        self._resident = resident[tile.cluster]
+        self._kernel = _loaded(
+            name, tuple(macros.items()), problem.device.index, threads, problem.target.shared_memory
+        )
 
-    def _weight_rows(self, codes: torch.Tensor) -> tuple[Matrix]:
-        return (_rows(codes, self._tile.block_n // self._tile.multicast_b),)
+    def readable_values(self, values: torch.Tensor) -> torch.Tensor:
+        return aligned_rows(values)
 
-    def _fp8_weights(self, a: Activations, w: QuantizedTensor) -> _Operands:
-        codes = aligned_rows(w.data)
-        return self._weight_rows(codes), (codes, w.scale, row_stride(w.scale))
+    def readable_weight(self, w: QuantizedTensor) -> QuantizedTensor:
+        if self._source is Source.W4A16:
+            return replace(w, data=dense(w.data), scale=dense(w.scale))
+        return replace(w, data=aligned_rows(w.data))
 
-    def _fp8(self, a: Activations, w: QuantizedTensor) -> _Operands:
-        assert a.scale is not None
-        codes = aligned_rows(w.data)
-        a_scale, w_scale = ((scale, row_stride(scale), scale.stride(-1)) for scale in (a.scale, w.scale))
-        return self._weight_rows(codes), (codes, *a_scale, *w_scale)
-
-    def _nvfp4(self, a: Activations, w: QuantizedTensor) -> _Operands:
-        k, box = self._problem.k, (self._tile.block_n // FRAGMENT_ROWS, BLOCK_K)
+    def _weight_maps(self, w: QuantizedTensor) -> dict[Tensor, Matrix]:
+        tile = self._tile
+        if self._source is not Source.W4A16:
+            return {Tensor.W: _rows(w.data, tile.block_n // tile.multicast_b)}
+        k = self._problem.k
+        shape = (self._problem.n // FRAGMENT_ROWS, k)
+        box = (tile.block_n // FRAGMENT_ROWS, BLOCK_K)
         # One element is what a band of rows has for one column: 8 bytes of codes, or 1 of scales.
-        bands = tuple(
-            Matrix(size, (self._problem.n // FRAGMENT_ROWS, k), k * size, box, False) for size in (8, 1)
-        )
-        outer = (a.scale, row_stride(a.scale), int(a.divides), w.global_scale, row_stride(w.global_scale))
-        return bands, (dense(w.data), dense(w.scale), *outer)
+        sizes = {Tensor.W: 8, Tensor.W_SCALE: 1}
+        return {tensor: Matrix(size, shape, k * size, box, swizzled=False) for tensor, size in sizes.items()}
 
-    def __call__(
-        self, a: Activations, w: QuantizedTensor, bias: torch.Tensor | None, out: torch.Tensor | None = None
-    ) -> torch.Tensor:
-        """An `out` is dense and fresh: only a batched GEMM is given a caller's."""
-        tile, values, n = self._tile, aligned_rows(a.values), self._problem.n
-        m, (matrices, operands) = len(values), self._operands(a, w)
-        out = values.new_empty((m, n), dtype=self._problem.out_dtype) if out is None else out
-        tma_rows, bias = tile.tma_rows(m), None if bias is None else bias.contiguous()
-        self._kernel(
+    def _scales(self, a: Activations, w: QuantizedTensor) -> list[Tensor | int]:
+        """The kernel's parameters between its tensor maps and the bias."""
+        a_scale = [Tensor.A_SCALE, row_stride(a.scale)]
+        w_scale = [Tensor.W_SCALE, row_stride(w.scale)]
+        if self._source is Source.W4A16:
+            return [*a_scale, int(a.divides), Tensor.W_GLOBAL, row_stride(w.global_scale)]
+        if self._source is Source.W8A16:
+            return w_scale
+        assert a.scale is not None
+        return [*a_scale, a.scale.stride(-1), *w_scale, w.scale.stride(-1)]
+
+    def bind(
+        self, a: Activations, w: QuantizedTensor, bias: torch.Tensor | None, out: torch.Tensor
+    ) -> Multiply:
+        """`out` is dense: only a batched GEMM is given a caller's."""
+        tile = self._tile
+        m, n = out.shape
+        tma_rows = tile.tma_rows(m)
+        return Launch(
+            self._kernel,
             min(tile.ctas(m, n), self._resident) if tile.persistent else tile.ctas(m, n),
-            (_rows(values, tma_rows), *matrices),
-            *(values, *operands, bias, out, m, n, self._problem.k, tma_rows),
+            {Tensor.A: _rows(a.values, tma_rows), **self._weight_maps(w)},
+            [*self._scales(a, w), Tensor.BIAS, Tensor.OUT, m, n, self._problem.k, tma_rows],
         )
-        return out
 
 
 def plan(problem: MMProblem) -> MMPlan | FusedPlan:
-    return plan_around(Gemm(problem), problem)
+    return plan_around(HopperKernel(problem), problem)

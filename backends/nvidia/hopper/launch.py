@@ -1,20 +1,37 @@
-"""Loading a compiled kernel on a device, and starting it."""
+"""Loading a compiled kernel on a device, and launching it."""
 
 import ctypes
-import functools
-import itertools
 import struct
-from collections.abc import Callable
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from enum import IntEnum
 from typing import Any, NamedTuple
 
 import torch
 from cuda.bindings import driver
 
 from lowprec.backends.nvidia.hopper.nvrtc import checked
-from lowprec.backends.triton.replay import recording
+from lowprec.torch_shims import stream_getter
 
-_WORD_BYTES, _MAP_BYTES = 8, 128
-_KEPT = 4096
+_WORD_BYTES = 8
+_MAP_BYTES = 128
+_MAP_ALIGNMENT = 64
+
+
+class Tensor(IntEnum):
+    """The tensors of a launch, in the order in which a Multiply takes them."""
+
+    A = 0
+    A_SCALE = 1
+    W = 2
+    W_SCALE = 3
+    W_GLOBAL = 4
+    BIAS = 5
+    OUT = 6
+
+
+_pack_addresses = struct.Struct(f"<{len(Tensor)}Q").pack_into
 
 
 class Matrix(NamedTuple):
@@ -28,18 +45,18 @@ class Matrix(NamedTuple):
 
 
 def _tensor_map(address: int, matrix: Matrix) -> bytes:
-    """It holds these numbers and nothing else, so it stays right when the memory changes hands."""
+    swizzle = "128B" if matrix.swizzled else "NONE"
     encoded = checked(
         driver.cuTensorMapEncodeTiled(
             getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * matrix.element_bytes}"),
-            *(2, address, [driver.cuuint64_t(size) for size in reversed(matrix.shape)]),
+            len(matrix.shape),
+            address,
+            [driver.cuuint64_t(size) for size in reversed(matrix.shape)],
             [driver.cuuint64_t(matrix.row_bytes)],
             [driver.cuuint32_t(size) for size in reversed(matrix.box)],
-            [driver.cuuint32_t(1)] * 2,
+            [driver.cuuint32_t(1)] * len(matrix.shape),
             driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-            getattr(
-                driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{'128B' if matrix.swizzled else 'NONE'}"
-            ),
+            getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}"),
             driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
             driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )
@@ -47,87 +64,115 @@ def _tensor_map(address: int, matrix: Matrix) -> bytes:
     return ctypes.string_at(encoded.getPtr(), _MAP_BYTES)
 
 
-_weight_map = functools.lru_cache(_KEPT)(_tensor_map)
-
-
-@functools.lru_cache(_KEPT)
-def _configuration(blocks: int, threads: int, shared_bytes: int, stream: int) -> Any:
-    overlaps = driver.CUlaunchAttribute()
-    overlaps.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-    overlaps.value.programmaticStreamSerializationAllowed = 1
-    launch = driver.CUlaunchConfig()
-    launch.gridDimX, launch.gridDimY, launch.gridDimZ = blocks, 1, 1
-    launch.blockDimX, launch.blockDimY, launch.blockDimZ = threads, 1, 1
-    launch.sharedMemBytes, launch.hStream = shared_bytes, driver.CUstream(stream)
-    launch.attrs, launch.numAttrs = [overlaps], 1
-    return launch
-
-
-def _arguments(matrices: tuple[Matrix, ...], values: tuple[int, ...]) -> ctypes.Array[ctypes.c_char]:
-    """A list of their addresses, as the driver takes it, and then the arguments themselves.
-
-    Each number has a whole word. For a 32-bit parameter the driver reads its first half, the low one.
-    """
-    parts = [_tensor_map(values[0], matrices[0]), *map(_weight_map, values[1:], matrices[1:])]
-    parts += (struct.pack("<q", value) for value in values[len(matrices) :])
-    *starts, size = itertools.accumulate(map(len, parts), initial=len(parts) * _WORD_BYTES)
-    buffer = ctypes.create_string_buffer(size)
-    addresses = (struct.pack("<Q", ctypes.addressof(buffer) + start) for start in starts)
-    buffer.raw = b"".join((*addresses, *parts))
-    return buffer
-
-
-# torch's allocator gives a layer the same addresses again and again, and packing takes longer than a launch.
-_replayed_arguments = functools.lru_cache(_KEPT)(_arguments)
-_Packer = Callable[[tuple[Matrix, ...], tuple[int, ...]], Any]
-
-
 class Kernel:
-    """The function `gemm` of some machine code. It takes tensor maps, and then pointers and integers."""
+    """The function `gemm` of some machine code, loaded on one GPU."""
 
-    def __init__(self, code: bytes, device: int, threads: int, shared_bytes: int) -> None:
-        self._device, self._block = device, (threads, shared_bytes)
-        self._context = checked(driver.cuDevicePrimaryCtxRetain(checked(driver.cuDeviceGet(device))))
-        self._function = self._in_context(self._load, code)
+    def __init__(self, code: bytes, gpu: int, threads: int, shared_bytes: int) -> None:
+        self.gpu = gpu
+        self._threads = threads
+        self._shared_bytes = shared_bytes
+        self.context = checked(driver.cuDevicePrimaryCtxRetain(checked(driver.cuDeviceGet(gpu))))
+        with self._in_context():
+            self.function = checked(
+                driver.cuModuleGetFunction(checked(driver.cuModuleLoadData(code)), b"gemm")
+            )
+            limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            checked(driver.cuFuncSetAttribute(self.function, limit, shared_bytes))
 
-    def _in_context(self, call: Callable[..., Any], *arguments: Any) -> Any:
+    @contextmanager
+    def _in_context(self) -> Iterator[None]:
         """A thread may have another device's context, or none yet."""
-        checked(driver.cuCtxPushCurrent(self._context))
+        checked(driver.cuCtxPushCurrent(self.context))
         try:
-            return call(*arguments)
+            yield
         finally:
             driver.cuCtxPopCurrent()
 
-    def _load(self, code: bytes) -> Any:
-        function = checked(driver.cuModuleGetFunction(checked(driver.cuModuleLoadData(code)), b"gemm"))
-        limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-        checked(driver.cuFuncSetAttribute(function, limit, self._block[1]))
-        return function
+    def configuration(self, ctas: int) -> Any:
+        """For the default stream, with programmatic dependent launch."""
+        pdl = driver.CUlaunchAttribute()
+        pdl.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        pdl.value.programmaticStreamSerializationAllowed = 1
+        launch = driver.CUlaunchConfig()
+        launch.gridDimX, launch.gridDimY, launch.gridDimZ = ctas, 1, 1
+        launch.blockDimX, launch.blockDimY, launch.blockDimZ = self._threads, 1, 1
+        launch.sharedMemBytes = self._shared_bytes
+        launch.hStream = driver.CUstream(0)
+        launch.attrs = [pdl]
+        launch.numAttrs = 1
+        return launch
 
     def clusters_at_once(self, size: int) -> int:
         """How many of its clusters, which are of `size` CTAs, the device can hold."""
-        launch = _configuration(size, *self._block, 0)
-        return checked(self._in_context(driver.cuOccupancyMaxActiveClusters, self._function, launch))
+        with self._in_context():
+            return checked(driver.cuOccupancyMaxActiveClusters(self.function, self.configuration(size)))
 
-    def _launch(
-        self, launch: Any, pack: _Packer, matrices: tuple[Matrix, ...], values: tuple[int, ...]
+
+class _Arguments:
+    """A launch's arguments as the driver takes them: a list of pointers, each to one value.
+
+        [tensor maps] [the tensors' addresses] [the integers] [the list]
+
+    Each number has a whole word. For a 32-bit parameter the driver reads its first half, the low one.
+    """
+
+    def __init__(
+        self, maps: dict[Tensor, Matrix], parameters: Sequence[Tensor | int], addresses: Sequence[int]
     ) -> None:
-        arguments = pack(matrices, values)
-        checked(driver.cuLaunchKernelEx(launch, self._function, ctypes.addressof(arguments), 0))
+        encoded = b"".join(_tensor_map(addresses[tensor], matrix) for tensor, matrix in maps.items())
+        words = len(Tensor) + 2 * len(parameters) + len(maps)
+        self.buffer = ctypes.create_string_buffer(_MAP_ALIGNMENT + len(encoded) + words * _WORD_BYTES)
+        skipped = -ctypes.addressof(self.buffer) % _MAP_ALIGNMENT
+        start = ctypes.addressof(self.buffer) + skipped
+        first_address = start + len(encoded)
+        first_integer = first_address + len(Tensor) * _WORD_BYTES
+        pointers = [start + index * _MAP_BYTES for index in range(len(maps))]
+        self.maps = [
+            (int(tensor), driver.CUtensorMap(_ptr=at)) for tensor, at in zip(maps, pointers, strict=True)
+        ]
+        for index, value in enumerate(parameters):
+            is_tensor = isinstance(value, Tensor)
+            pointers.append(
+                first_address + value * _WORD_BYTES if is_tensor else first_integer + index * _WORD_BYTES
+            )
+        numbers = (*addresses, *parameters, *pointers)
+        content = encoded + struct.pack(f"<{len(numbers)}q", *numbers)
+        ctypes.memmove(start, content, len(content))
+        self.addresses_offset = skipped + len(encoded)
+        self.list = first_integer + len(parameters) * _WORD_BYTES
 
-    def _start(
-        self, blocks: int, pack: _Packer, matrices: tuple[Matrix, ...], *values: int, stream: int
+
+class Launch:
+    """A kernel with all but its tensors. It takes a tensor map for each of `maps`, then `parameters`."""
+
+    def __init__(
+        self, kernel: Kernel, ctas: int, maps: dict[Tensor, Matrix], parameters: Sequence[Tensor | int]
     ) -> None:
-        self._in_context(self._launch, _configuration(blocks, *self._block, stream), pack, matrices, values)
+        self._kernel = kernel
+        self._ctas = ctas
+        self._maps = maps
+        self._parameters = parameters
+        self._stream = stream_getter(kernel.gpu)
+        # The driver reads the arguments with the interpreter's lock released, so each thread has its own.
+        self._own = threading.local()
 
-    def __call__(self, blocks: int, matrices: tuple[Matrix, ...], *values: torch.Tensor | int | None) -> None:
-        """Run in the device's current stream.
+    def _prepared(self, addresses: Sequence[int]) -> tuple[_Arguments, Any]:
+        self._own.state = (
+            _Arguments(self._maps, self._parameters, addresses),
+            self._kernel.configuration(self._ctas),
+        )
+        return self._own.state
 
-        The first values are the tensors that `matrices` describe: the input, and then the weight's.
-        """
-        given = [0 if each is None else each for each in values]
-        numbers = (each.data_ptr() if isinstance(each, torch.Tensor) else each for each in given)
-        stream = torch._C._cuda_getCurrentRawStream(self._device)
-        self._start(blocks, _arguments, matrices, *numbers, stream=stream)
-        if (record := recording.get()) is not None:
-            record.note(functools.partial(self._start, blocks, _replayed_arguments, matrices), given)
+    def __call__(self, *tensors: torch.Tensor | None) -> None:
+        addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
+        # As `_in_context` does, less a generator's microseconds.
+        checked(driver.cuCtxPushCurrent(self._kernel.context))
+        try:
+            arguments, configuration = getattr(self._own, "state", None) or self._prepared(addresses)
+            for tensor, tensor_map in arguments.maps:
+                checked(driver.cuTensorMapReplaceAddress(tensor_map, addresses[tensor]))
+            _pack_addresses(arguments.buffer, arguments.addresses_offset, *addresses)
+            configuration.hStream = self._stream()
+            checked(driver.cuLaunchKernelEx(configuration, self._kernel.function, arguments.list, 0))
+        finally:
+            driver.cuCtxPopCurrent()

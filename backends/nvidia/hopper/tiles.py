@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from enum import Enum
 from typing import NamedTuple
 
-from lowprec.formats import NVFP4_BLOCK, Format, ceil_div
+from lowprec.formats import ceil_div
 from lowprec.interfaces import MMProblem
 
 BLOCK_K = 128
@@ -57,7 +57,7 @@ class Source(Enum):
 
     @classmethod
     def of(cls, problem: MMProblem) -> "Source":
-        if problem.format is Format.NVFP4:
+        if problem.w.family == "nvfp4":
             return cls.W4A16
         return cls.W8A16 if problem.a.format is None else cls.W8A8
 
@@ -151,7 +151,7 @@ def _microseconds(problem: MMProblem, tile: Tile, resident_ctas: int) -> float:
     waves = ceil_div(ctas, resident_ctas)
 
     a_bytes = BLOCK_K * tile.block_m * (1 if source is Source.W8A8 else 2)
-    b_bytes = BLOCK_K * tile.block_n * (0.5 + 1 / NVFP4_BLOCK if source is Source.W4A16 else 1)
+    b_bytes = BLOCK_K * tile.block_n * problem.w.spec.packed_bytes_per_value
     loaded_bytes = a_bytes / tile.multicast_a + b_bytes / tile.multicast_b
     l2 = ctas / waves * loaded_bytes * _PER_L2_BYTE
     dram = ctas / waves * b_bytes / ceil_div(m, tile.block_m) * _PER_DRAM_BYTE

@@ -16,7 +16,7 @@ from lowprec.backends.triton.codecs.numerics import (
     narrow,
     quantize_along,
 )
-from lowprec.backends.triton.gemm.mainloop import add_fp8_product, add_product
+from lowprec.backends.triton.gemm.mainloop import add_dot, add_fp8_dot
 from lowprec.backends.triton.launch import wait_for_previous_kernel
 
 COUNTS = ["table_stride", "sequences", "tokens", "capacity", "splits"]
@@ -40,7 +40,7 @@ def _fp8_step(
     step_max = tl.maximum(tl.max(scores, 1) * factor, NO_SCORE)
     probs = tl.exp2(scores * factor[:, None] - step_max[:, None]) * (E4M3_MAX / 2 if FNUZ else E4M3_MAX)
     codes = encode_e4m3(probs, FNUZ, SM)
-    part = add_fp8_product(codes.to(v.dtype, bitcast=True), v, tl.zeros_like(acc), FNUZ, FNUZ, SM)
+    part = add_fp8_dot(codes.to(v.dtype, bitcast=True), v, tl.zeros_like(acc), FNUZ, FNUZ, SM)
     new_base = tl.maximum(base, step_max)
     rescale = tl.exp2(base - new_base)
     share = tl.exp2(step_max - new_base)
@@ -52,7 +52,7 @@ def _fp8_step(
 def _add_values(probs: tl.tensor, v: tl.tensor, acc: tl.tensor, rescale: tl.tensor) -> tl.tensor:
     if v.dtype != probs.dtype:
         v = narrow(v.to(tl.float32), probs.dtype)
-    return add_product(probs, v, acc * rescale[:, None])
+    return add_dot(probs, v, acc * rescale[:, None])
 
 
 @triton.jit
@@ -101,14 +101,14 @@ def _mainloop(
         k = tl.load(k_pointers, mask=inside, other=0.0)
         v = tl.load(v_pointers, mask=inside, other=0.0)
         if S.fp8_mma:
-            scores = add_fp8_product(q, k.T, tl.zeros((BLOCK_M, BLOCK_N), tl.float32), S.fnuz, S.fnuz, SM)
+            scores = add_fp8_dot(q, k.T, tl.zeros((BLOCK_M, BLOCK_N), tl.float32), S.fnuz, S.fnuz, SM)
         elif PAIRED:
             k, k_odd = decode_e4m3_pairs(k.T, S.fnuz, SM)
             scores = tl.dot(q_odd, k_odd, tl.dot(q, k))
         elif QUANTIZED:
             scores = tl.dot(q, decode_e4m3(k, S.fnuz, SM).T)
         else:
-            scores = add_product(q, k.T, tl.zeros((BLOCK_M, BLOCK_N), tl.float32))
+            scores = add_dot(q, k.T, tl.zeros((BLOCK_M, BLOCK_N), tl.float32))
         scores = steps.masked(scores, work, rows, first, lanes, end, S)
         if S.fp8_mma:
             base, row_sum, acc = _fp8_step(scores, v, factor, base, row_sum, acc, S.fnuz, SM)

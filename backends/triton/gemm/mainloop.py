@@ -1,6 +1,6 @@
-"""The steps that the product kernels share.
+"""The steps that the GEMM kernels share.
 
-They compute w @ a.T, the transpose of the result: the weights then lie on the matrix unit's long side,
+They compute w @ a.T, the transpose of the result: the weights then lie on the tensor core's long side,
 and a few rows of activations waste little of it. A tile of several slices is [slices, ...], and each
 warp sums its own slice of K.
 """
@@ -15,22 +15,25 @@ _BAND = tl.constexpr(8)
 
 @triton.jit
 def tile_of_program(
-    m: tl.tensor, n: tl.tensor, TOKENS: tl.constexpr, CHANNELS: tl.constexpr, BATCHED: tl.constexpr = False
+    m: tl.tensor, n: tl.tensor, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BATCHED: tl.constexpr = False
 ) -> tuple[tl.tensor, tl.tensor]:
     """Which tile along M and along N. Neighbours share a band of token tiles, which then stays in cache."""
-    across = tl.cdiv(n, CHANNELS)
+    across = tl.cdiv(n, BLOCK_N)
     if BATCHED:
-        down, along = tl.program_id(0) // across % tl.cdiv(m, TOKENS), tl.program_id(0) % across
+        down = tl.program_id(0) // across % tl.cdiv(m, BLOCK_M)
+        along = tl.program_id(0) % across
     else:
-        first, within = tl.program_id(0) // (_BAND * across) * _BAND, tl.program_id(0) % (_BAND * across)
-        height = tl.minimum(tl.cdiv(m, TOKENS) - first, _BAND)
-        down, along = first + within % height, within // height
+        first = tl.program_id(0) // (_BAND * across) * _BAND
+        within = tl.program_id(0) % (_BAND * across)
+        height = tl.minimum(tl.cdiv(m, BLOCK_M) - first, _BAND)
+        down = first + within % height
+        along = within // height
     return down, along
 
 
 @triton.jit
-def batch_of_program(m: tl.tensor, n: tl.tensor, TOKENS: tl.constexpr, CHANNELS: tl.constexpr) -> tl.tensor:
-    return (tl.program_id(0) // tl.cdiv(n, CHANNELS) // tl.cdiv(m, TOKENS)).to(tl.int64)
+def batch_of_program(m: tl.tensor, n: tl.tensor, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr) -> tl.tensor:
+    return (tl.program_id(0) // tl.cdiv(n, BLOCK_N) // tl.cdiv(m, BLOCK_M)).to(tl.int64)
 
 
 @triton.jit
@@ -45,11 +48,11 @@ def tiled_columns(columns: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def zero_sums(SLICES: tl.constexpr, CHANNELS: tl.constexpr, TOKENS: tl.constexpr) -> tl.tensor:
+def zero_sums(SLICES: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_M: tl.constexpr) -> tl.tensor:
     if SLICES == 1:
-        sums = tl.zeros((CHANNELS, TOKENS), tl.float32)
+        sums = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
     else:
-        sums = tl.zeros((SLICES, CHANNELS, TOKENS), tl.float32)
+        sums = tl.zeros((SLICES, BLOCK_N, BLOCK_M), tl.float32)
     return sums
 
 
@@ -60,13 +63,13 @@ def load_rows(
     step: tl.tensor,
     SPAN: tl.constexpr,
     K: tl.constexpr,
-    RAGGED: tl.constexpr,
+    RAGGED_K: tl.constexpr,
     TILED: tl.constexpr = False,
 ) -> tl.tensor:
-    """The `step`th SPAN columns of the rows. Zeros where a row is not `real` or, with RAGGED, past K."""
+    """The `step`th SPAN columns of the rows. Zeros where a row is not `real` or, with RAGGED_K, past K."""
     columns = (step * SPAN + tl.arange(0, SPAN))[None, :]
     inside = real[:, None]
-    if RAGGED:
+    if RAGGED_K:
         inside &= columns < K
     if TILED:
         columns = tiled_columns(columns)
@@ -84,9 +87,9 @@ def as_right_operand(a: tl.tensor, SLICES: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def finish_step(SLICES: tl.constexpr, SM: tl.constexpr) -> None:
-    """Wait for Hopper's matrix unit to read the weights that were decoded into registers.
+    """Wait for Hopper's tensor cores to read the weights that were decoded into registers.
 
-    Triton lets it run on into the next step, which reuses those registers. Now and then that spoils a sum.
+    Triton lets them run on into the next step, which reuses those registers. Now and then that spoils a sum.
     """
     if SM == 90 and SLICES == 1:
         tl.inline_asm_elementwise("wgmma.wait_group.sync.aligned 0; // $0", "=r", [], tl.int32, False, 1)
@@ -100,7 +103,7 @@ def _dot_16(w: tl.tensor, a: tl.tensor, sums: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def add_product(w: tl.tensor, a: tl.tensor, sums: tl.tensor) -> tl.tensor:
+def add_dot(w: tl.tensor, a: tl.tensor, sums: tl.tensor) -> tl.tensor:
     """sums + w @ a for 16-bit w. A float32 `a` is cut into three bfloat16 parts, which hold all its bits."""
     if a.dtype == tl.float32:
         for _ in tl.static_range(3):
@@ -113,12 +116,12 @@ def add_product(w: tl.tensor, a: tl.tensor, sums: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def add_fp8_product(
+def add_fp8_dot(
     w: tl.tensor, a: tl.tensor, sums: tl.tensor, A_FNUZ: tl.constexpr, W_FNUZ: tl.constexpr, SM: tl.constexpr
 ) -> tl.tensor:
-    """Operands with an FP8 type go to the FP8 unit. Those given as bytes are decoded for the 16-bit unit."""
+    """Operands with an FP8 type go to the FP8 tensor cores. Those given as bytes are decoded to 16 bits."""
     if w.dtype.is_fp8():
-        # Ada's and Hopper's FP8 units keep about 14 bits of a sum, so each step's is added in float32.
+        # Ada's and Hopper's FP8 tensor cores keep about 14 bits of a sum, so each step's is added in float32.
         if SM == 90:
             sums = tl.dot(w, a, sums, max_num_imprecise_acc=w.shape[-1])
         elif SM == 89:  # the option has no effect here, but stops Triton from merging the two
@@ -131,7 +134,7 @@ def add_fp8_product(
             a = decode_e4m3(a, A_FNUZ, SM)
         elif a.dtype != tl.float16:
             w = narrow(w.to(tl.float32), tl.bfloat16)
-        sums = add_product(w, a, sums)
+        sums = add_dot(w, a, sums)
     return sums
 
 

@@ -1,79 +1,100 @@
-"""Which kernels make up a product, for each pair of operands."""
+"""Which kernels make up a GEMM, for each pair of operands."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 
-from lowprec.backends.common.operands import Activations
-from lowprec.backends.triton.gemm import fp8, w4a4, w4a16
-from lowprec.backends.triton.gemm.tiles import SHALLOWEST_TILE, choose_tile
-from lowprec.backends.triton.quantize import fp8 as quantize_fp8
+from lowprec.backends.common.contiguity import adjacent
+from lowprec.backends.common.operands import GemmKernel
+from lowprec.backends.triton.gemm.feeds import Feed, bind_feed, fed_operand, feed_for
+from lowprec.backends.triton.gemm.fp8 import Fp8Kernel
+from lowprec.backends.triton.gemm.tiles import choose_tile
+from lowprec.backends.triton.gemm.w4a4 import W4A4Gemm
+from lowprec.backends.triton.gemm.w4a16 import W4A16Kernel
 from lowprec.backends.triton.quantize.dequantize_fp8 import widen_codes
 from lowprec.backends.triton.quantize.dequantize_nvfp4 import unpack
-from lowprec.backends.triton.quantize.fake_nvfp4 import round_activations
-from lowprec.backends.triton.support import folds, uses_fp4_unit
-from lowprec.formats import Format
-from lowprec.interfaces import FusedPlan, MMPlan, MMProblem, Operand
-from lowprec.platform import Target
+from lowprec.backends.triton.support import dequantizes_weight, uses_fp4_mma
+from lowprec.binding import BindableGemm, BoundGemm, GemmOperands, Part, meta
+from lowprec.interfaces import FusedPlan, MMPlan, MMProblem
+from lowprec.platform import Target, made_current
 from lowprec.tensor import QuantizedTensor
+from lowprec.torch_shims import allocator
+
+_KERNELS = {"nvfp4": W4A16Kernel, "fp8": Fp8Kernel}
 
 
-def dequantize(q: QuantizedTensor, dtype: torch.dtype, target: Target) -> torch.Tensor:
-    if q.format is Format.NVFP4:
-        return unpack(q, dtype, target, q.global_scale, exact=True)
+class Gemm(BindableGemm):
+    """A kernel, and the step that feeds it."""
+
+    def __init__(self, problem: MMProblem, kernel: GemmKernel) -> None:
+        self._problem = problem
+        self._kernel = kernel
+        self._feed = feed_for(problem)
+
+    def readable(self, operands: GemmOperands) -> GemmOperands:
+        a, w, bias, static_scale = operands
+        if self._feed in (Feed.FLOATS, Feed.QUANTIZED_INSIDE):
+            a = self._kernel.readable_values(a)
+        elif self._feed is Feed.CODES:
+            a = replace(a, data=self._kernel.readable_values(a.data))
+        elif self._problem.quantize is not None:
+            a = adjacent(a) if a.ndim == 2 else a.contiguous()
+        bias = None if bias is None else bias.contiguous()
+        static_scale = None if static_scale is None else static_scale.contiguous()
+        return GemmOperands(a, self._kernel.readable_weight(w), bias, static_scale)
+
+    def bind_readable(self, operands: GemmOperands, shape: Sequence[int]) -> BoundGemm:
+        matrix = meta((*operands.a.shape[:-1], self._problem.n), self._problem.out_dtype)
+        return self._bound(operands, matrix, allocator(matrix.view(shape), operands.w.device))
+
+    def _bound(self, operands: GemmOperands, like: torch.Tensor, allocate: Any) -> BoundGemm:
+        activations, feed = bind_feed(self._problem, operands.a, operands.static_scale)
+        multiply = self._kernel.bind(activations, operands.w, operands.bias, like)
+
+        def run(a: torch.Tensor, a_scale: Part, a_global: Part, *weight_and_bias: Part) -> torch.Tensor:
+            values, scale = feed(a, a_scale, a_global)
+            out = allocate()
+            multiply(values, scale, *weight_and_bias, out)
+            return out
+
+        return run
+
+
+class FusedGemm(Gemm):
+    """The same as a FusedPlan."""
+
+    def __call__(  # type: ignore[override]
+        self, x: torch.Tensor, static_scale: Part, w: QuantizedTensor, bias: Part, out: torch.Tensor
+    ) -> torch.Tensor:
+        with made_current(w.device):
+            operands = self.readable(GemmOperands(x, w, bias, static_scale))
+            return self._bound(operands, out, lambda: out)(*operands.tensors())
+
+
+def plan_around(kernel: GemmKernel, problem: MMProblem) -> MMPlan | FusedPlan:
+    return Gemm(problem, kernel) if problem.quantize is None else FusedGemm(problem, kernel)
+
+
+def dequantize(q: QuantizedTensor, dtype: torch.dtype, target: Target, exact: bool = True) -> torch.Tensor:
+    if q.format.spec.family == "nvfp4":
+        return unpack(q, dtype, target, q.global_scale, exact)
     return widen_codes(q, dtype, target)
 
 
-def activation_reader(problem: MMProblem) -> tuple[Operand, Callable[[Any], Activations]]:
-    """What the kernel will read in place of `a`, and the step that makes it. No step rounds."""
-    a, target = problem.a, problem.target
-    if a.format is None:
-        return a, Activations
-    if a.format is Format.NVFP4:
-        return Operand(None, torch.bfloat16), lambda q: Activations(
-            unpack(q, torch.bfloat16, target), q.global_scale, divides=True
-        )
-    if problem.format is not Format.NVFP4 and (a.group_size or 0) % SHALLOWEST_TILE == 0:
-        return a, lambda q: Activations(q.data, q.scale, group_size=q.group_size)
-    if a.group_size is None:
-        return Operand(None, torch.bfloat16), lambda q: Activations(
-            widen_codes(q, torch.bfloat16, target, scaled=False), q.scale
-        )
-    return Operand(None, torch.float32), lambda q: Activations(widen_codes(q, torch.float32, target))
-
-
-def plan_around(multiply: Callable[..., torch.Tensor], problem: MMProblem) -> MMPlan | FusedPlan:
-    """For a kernel that takes Activations. A quantize that it takes over gets a launch of its own."""
-    (_, read), quantize = activation_reader(problem), problem.quantize
-    if quantize is None:
-        return lambda a, w, bias: multiply(read(a), w, bias)
-    if quantize.format is Format.NVFP4:
-        return lambda x, given, *rest: multiply(round_activations(x, given, quantize), *rest)
-    encode = quantize_fp8.plan(quantize, releases=True)
-    return lambda x, given, *rest: multiply(read(encode(x, given)), *rest)
-
-
-def _folded(a: Any, w: QuantizedTensor, bias: torch.Tensor | None, target: Target) -> torch.Tensor:
-    if w.format is Format.NVFP4:
-        weights = unpack(w, torch.bfloat16, target, w.global_scale)
-    else:
-        weights = widen_codes(w, torch.bfloat16, target)
-    # With out=, autocast leaves the product alone.
+def _on_dequantized_weight(a: Any, w: QuantizedTensor, bias: Part, target: Target) -> torch.Tensor:
+    weights = dequantize(w, torch.bfloat16, target, exact=False)
+    # With out=, autocast leaves the GEMM alone.
     out = weights.new_empty(len(a), len(weights))
     return torch.mm(a, weights.t(), out=out) if bias is None else torch.addmm(bias, a, weights.t(), out=out)
 
 
 def plan(problem: MMProblem) -> MMPlan | FusedPlan:
-    if uses_fp4_unit(problem):
-        return w4a4.plan(problem)
-    if folds(problem):
-        return partial(_folded, target=problem.target)
-    operand, quantize = activation_reader(problem)[0], problem.quantize
-    kernel = w4a16 if problem.format is Format.NVFP4 else fp8
-    multiply = partial(kernel.multiply, problem, choose_tile(problem._replace(a=operand)))
-    if quantize is None or quantize.format is Format.NVFP4:
-        return plan_around(multiply, problem)
-    floats = partial(Activations, group_size=operand.group_size, quantize_to=operand.dtype)
-    return lambda x, given, *rest: multiply(floats(x), *rest)
+    if uses_fp4_mma(problem):
+        return W4A4Gemm(problem)
+    if dequantizes_weight(problem):
+        return partial(_on_dequantized_weight, target=problem.target)
+    tile = choose_tile(problem._replace(a=fed_operand(problem)))
+    return plan_around(_KERNELS[str(problem.w.family)](problem, tile), problem)

@@ -1,4 +1,4 @@
-"""How a product is cut into programs. Chosen by rule from the problem, never by timing.
+"""How a GEMM is cut into programs. Chosen by rule from the problem, never by timing.
 
 The rules were fitted on an H100. Other chips get the same ones, within their shared memory.
 """
@@ -6,31 +6,37 @@ The rules were fitted on an H100. Other chips get the same ones, within their sh
 import math
 from typing import NamedTuple
 
-from lowprec.formats import NVFP4_BLOCK, Format, ceil_div
+from lowprec.formats import Format, ceil_div
 from lowprec.formats.layouts import PREPARED
 from lowprec.interfaces import MMProblem, in_last_bucket
 
-SHALLOWEST_TILE = 32
-_DEPTH = 128
-STEP_DEPTHS = (SHALLOWEST_TILE, 64, _DEPTH)
+SMALLEST_BLOCK_K = 32
+_BLOCK_K = 128
+BLOCK_KS = (SMALLEST_BLOCK_K, 64, _BLOCK_K)
 _SLICES = 4
 _MOST_SPLITS = 8
 _FEWEST_STEPS = 4
+_MOST_ROWS_SLICED = {"nvfp4": 8, "fp8": 16}
 
 
 class Tile(NamedTuple):
-    tokens: int  # rows of a
-    channels: int  # rows of w
-    depth: int  # columns of one slice in one step
+    block_m: int  # rows of a
+    block_n: int  # rows of w
+    block_k: int  # columns of one slice in one step
     slices: int  # parts of K that the warps of one program sum side by side
-    splits: int  # parts of K that go to different programs
+    split_k: int  # parts of K that go to different programs
     warps: int
     stages: int
-    fp8_unit: bool = False
+    fp8_mma: bool = False
 
 
 def _count(problem: MMProblem, tokens: int, channels: int) -> int:
     return problem.batch_bucket * ceil_div(problem.row_bucket, tokens) * ceil_div(problem.n, channels)
+
+
+def _scales_each_step(problem: MMProblem) -> bool:
+    """FP8's group scales are applied to each step's sum. NVFP4's are decoded with the weight."""
+    return problem.w.family == "fp8" and bool(problem.a.group_size or problem.w.group_size)
 
 
 def _sliced(problem: MMProblem, depth: int) -> Tile:
@@ -42,32 +48,34 @@ def _sliced(problem: MMProblem, depth: int) -> Tile:
 
 
 def _split(problem: MMProblem, tile: Tile, resident: int) -> Tile:
-    """Split K for as long as all the programs run at once, `resident` on each processor."""
+    """Split K for as long as all the programs run at once, `resident` on each SM."""
     # The parts are indexed in 32 bits, which the last bucket could pass.
     if problem.batched or in_last_bucket(problem.row_bucket):
         return tile
-    room = resident * problem.target.processors // _count(problem, tile.tokens, tile.channels)
-    limit = max(min(room, problem.k // (_FEWEST_STEPS * tile.depth), _MOST_SPLITS), 1)
-    return tile._replace(splits=1 << (limit.bit_length() - 1))
+    room = resident * problem.target.processors // _count(problem, tile.block_m, tile.block_n)
+    limit = max(min(room, problem.k // (_FEWEST_STEPS * tile.block_k), _MOST_SPLITS), 1)
+    return tile._replace(split_k=1 << (limit.bit_length() - 1))
 
 
-def fp4_unit_tile(problem: MMProblem) -> Tile:
+def fp4_mma_tile(problem: MMProblem) -> Tile:
     """With fewer than 128 rows on either side, Triton may fail to compile or emulate in 16 bits."""
-    return _split(problem, Tile(128, 128, _DEPTH, 1, 1, 4 if problem.target.sm < 120 else 8, 3), resident=1)
+    return _split(problem, Tile(128, 128, _BLOCK_K, 1, 1, 4 if problem.target.sm < 120 else 8, 3), resident=1)
 
 
-def _for_fp8_unit(problem: MMProblem, depth: int) -> Tile:
-    tokens, grouped = min(max(problem.row_bucket, 16), 64), problem.a.group_size or problem.w.group_size
+def _for_fp8_mma(problem: MMProblem, depth: int) -> Tile:
+    tokens = min(max(problem.row_bucket, 16), 64)
+    grouped = _scales_each_step(problem)
     if problem.row_bucket > 256 and not grouped:
-        return Tile(128, 128, depth, 1, 1, 8, 4, fp8_unit=True)
+        return Tile(128, 128, depth, 1, 1, 8, 4, fp8_mma=True)
     stages = 4 if grouped or problem.row_bucket > 64 else 6
-    return _split(problem, Tile(tokens, 64, depth, 1, 1, 4, stages, fp8_unit=True), resident=1)
+    return _split(problem, Tile(tokens, 64, depth, 1, 1, 4, stages, fp8_mma=True), resident=1)
 
 
-def _for_16_bit_unit(problem: MMProblem, depth: int) -> Tile:
+def _for_16_bit_mma(problem: MMProblem, depth: int) -> Tile:
     # Only Hopper's large tiles were measured. Extra parts of an operand or of a sum need the registers.
-    grouped = problem.format is not Format.NVFP4 and (problem.a.group_size or problem.w.group_size)
-    most_tokens = 64 if grouped or problem.a.dtype.itemsize != 2 else 256 if problem.target.sm == 90 else 128
+    most_tokens = 256 if problem.target.sm == 90 else 128
+    if _scales_each_step(problem) or problem.a.dtype.itemsize != 2:
+        most_tokens = 64
     tokens = min(max(problem.row_bucket, 16), most_tokens)
     if _count(problem, tokens, 128) >= (0.7 if tokens == 256 else 1.4) * problem.target.processors:
         return Tile(tokens, 128, depth, 1, 1, 4 if tokens == 16 else 8, 4 if tokens <= 32 else 3)
@@ -75,14 +83,15 @@ def _for_16_bit_unit(problem: MMProblem, depth: int) -> Tile:
     return _split(problem, tile, resident=3 if tokens <= 64 else 2)
 
 
-def _quantizing(problem: MMProblem, depth: int, fp8_unit: bool) -> Tile:
-    """For a batch of short products that quantize their input: the largest tile that fills the chip."""
-    rows, one_step = problem.row_bucket, problem.k <= depth
+def _quantizing(problem: MMProblem, depth: int, fp8_mma: bool) -> Tile:
+    """For a batch of short GEMMs that quantize their input: the largest tile that fills the chip."""
+    rows = problem.row_bucket
+    one_step = problem.k <= depth
     stages = 1 if one_step else 3
     if problem.target.vendor != "amd" and rows <= 8:
         if rows <= 2 and problem.k >= _SLICES * depth:
             return Tile(rows, 32, depth, _SLICES, 1, _SLICES, 2)
-        return Tile(8, 64, depth, 1, 1, 4, stages, fp8_unit)
+        return Tile(8, 64, depth, 1, 1, 4, stages, fp8_mma)
     sizes = [(64, 128, 8), (32, 128, 4), (16, 128, 4)] if one_step else [(64, 128, 4), (32, 128, 4)]
     fits = (
         size
@@ -90,51 +99,53 @@ def _quantizing(problem: MMProblem, depth: int, fp8_unit: bool) -> Tile:
         if size[0] <= max(rows, 16) and _count(problem, *size[:2]) >= 0.9 * problem.target.processors
     )
     tokens, channels, warps = next(fits, (16, 32, 2) if one_step else (16, 64, 4))
-    return Tile(tokens, channels, depth, 1, 1, warps, stages, fp8_unit)
+    return Tile(tokens, channels, depth, 1, 1, warps, stages, fp8_mma)
 
 
 def _shared_bytes(problem: MMProblem, tile: Tile) -> float:
-    span, a_bytes = tile.slices * tile.depth, problem.a.dtype.itemsize
+    span = tile.slices * tile.block_k
+    a_bytes = problem.a.dtype.itemsize
     if problem.quantize and problem.a.format is Format.FP8_GROUP:
         a_bytes = problem.quantize.dtype.itemsize
-    w_bytes = 0.5 + 1 / NVFP4_BLOCK if problem.format is Format.NVFP4 else 1
-    loads = tile.stages * span * (tile.tokens * a_bytes + tile.channels * w_bytes)
-    if tile.fp8_unit:
-        return loads + (span * tile.tokens if problem.quantize else 0)
+    w_bytes = problem.w.spec.packed_bytes_per_value
+    loads = tile.stages * span * (tile.block_m * a_bytes + tile.block_n * w_bytes)
+    if tile.fp8_mma:
+        return loads + (span * tile.block_m if problem.quantize else 0)
     if problem.target.sm == 90 and problem.w.layout == PREPARED and a_bytes == 2:
         return loads
     # Decoded operands may pass through shared memory too; float32 does so in three parts.
-    return loads + 2 * span * (tile.channels + tile.tokens * {1: 1, 2: 0, 4: 3}[a_bytes])
+    return loads + 2 * span * (tile.block_n + tile.block_m * {1: 1, 2: 0, 4: 3}[a_bytes])
 
 
 def _fitted(problem: MMProblem, tile: Tile, least_depth: int) -> Tile:
     while _shared_bytes(problem, tile) > problem.target.shared_memory:
-        if tile.stages > 3 or (tile.stages > 2 and tile.depth <= least_depth):
+        if tile.stages > 3 or (tile.stages > 2 and tile.block_k <= least_depth):
             tile = tile._replace(stages=tile.stages - 1)
-        elif tile.depth > least_depth:
-            tile = tile._replace(depth=tile.depth // 2)
-        elif tile.tokens == 1 or (tile.tokens <= 16 and tile.channels > 32):
-            tile = tile._replace(channels=tile.channels // 2)
+        elif tile.block_k > least_depth:
+            tile = tile._replace(block_k=tile.block_k // 2)
+        elif tile.block_m == 1 or (tile.block_m <= 16 and tile.block_n > 32):
+            tile = tile._replace(block_n=tile.block_n // 2)
         else:
-            tile = tile._replace(tokens=tile.tokens // 2)
+            tile = tile._replace(block_m=tile.block_m // 2)
     return tile
 
 
 def choose_tile(problem: MMProblem) -> Tile:
-    nvfp4, target = problem.format is Format.NVFP4, problem.target
+    target = problem.target
     # A step must not cross from one scale group into the next.
-    depth = _DEPTH if nvfp4 else math.gcd(_DEPTH, problem.a.group_size or 0, problem.w.group_size or 0)
+    groups = (problem.a.group_size or 0, problem.w.group_size or 0) if _scales_each_step(problem) else ()
+    depth = math.gcd(_BLOCK_K, *groups)
     precise_enough = problem.out_dtype.itemsize == 2 or not target.fp8_sums_are_coarse
-    fp8_unit = problem.a.dtype == problem.w.dtype == target.fp8_unit and precise_enough
+    fp8_mma = problem.a.dtype == problem.w.dtype == target.fp8_unit and precise_enough
     quantizes = problem.quantize is not None and problem.a.format is Format.FP8_GROUP
     if quantizes:
-        tile = _quantizing(problem, depth, fp8_unit)
-    elif target.vendor != "amd" and problem.row_bucket <= (8 if nvfp4 else 16):
+        tile = _quantizing(problem, depth, fp8_mma)
+    elif target.vendor != "amd" and problem.row_bucket <= _MOST_ROWS_SLICED[str(problem.w.family)]:
         tile = _sliced(problem, depth)
-    elif fp8_unit:
-        tile = _for_fp8_unit(problem, depth)
+    elif fp8_mma:
+        tile = _for_fp8_mma(problem, depth)
     else:
-        tile = _for_16_bit_unit(problem, depth)
+        tile = _for_16_bit_mma(problem, depth)
     if target.vendor == "amd":
         # Its compiler pipelines through registers, and a CDNA wave is two warps wide.
         tile = tile._replace(stages=2, warps=max(tile.warps * 32 // target.warp_size, 4))

@@ -1,14 +1,16 @@
 """Float activations by packed NVFP4 weights."""
 
+from dataclasses import dataclass, replace
+
 import torch
 import triton
 import triton.language as tl
 
 from lowprec.backends.common.contiguity import adjacent, dense
-from lowprec.backends.common.operands import Activations, readable, row_stride
+from lowprec.backends.common.operands import Activations, GemmKernel, Multiply, readable, row_stride
 from lowprec.backends.triton.codecs.nvfp4_decode import TILE_FACTOR, in_fours, load_nvfp4
 from lowprec.backends.triton.gemm import mainloop
-from lowprec.backends.triton.gemm.split_k import BatchStrides, launch_product
+from lowprec.backends.triton.gemm.split_k import BatchStrides, batches_of, bind_tiles
 from lowprec.backends.triton.gemm.tiles import Tile
 from lowprec.backends.triton.launch import wait_for_previous_kernel
 from lowprec.formats.layouts import LINEAR
@@ -33,37 +35,40 @@ def _mm_nvfp4_kernel(
     batches: BatchStrides,
     K: tl.constexpr,
     STEPS: tl.constexpr,
-    RAGGED: tl.constexpr,
-    TOKENS: tl.constexpr,
-    CHANNELS: tl.constexpr,
-    DEPTH: tl.constexpr,
+    RAGGED_K: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
     SLICES: tl.constexpr,
     SM: tl.constexpr,
     A_DIVIDES: tl.constexpr,
     LAYOUT: tl.constexpr,
 ) -> None:
-    """One program computes TOKENS by CHANNELS results over STEPS steps of K, decoding w in registers."""
+    """One program computes BLOCK_M by BLOCK_N results over STEPS steps of K, decoding w in registers."""
     DTYPE: tl.constexpr = tl.float16 if a.dtype.element_ty == tl.float16 else tl.bfloat16
     # Hopper and data-centre Blackwell have a better instruction than mma.sync, but not for batched dots.
     IN_FOURS: tl.constexpr = LAYOUT == "prepared" and (SLICES > 1 or SM < 90 or SM >= 120)
     out_stride = n
     if batches is not None:
-        batch = mainloop.batch_of_program(m, n, TOKENS, CHANNELS)
-        a, w, w_scale = a + batch * batches.a, w + batch * batches.w, w_scale + batch * batches.w_scale
-        out, out_stride = out + batch * batches.out, batches.out_rows
+        batch = mainloop.batch_of_program(m, n, BLOCK_M, BLOCK_N)
+        a += batch * batches.a
+        w += batch * batches.w
+        w_scale += batch * batches.w_scale
+        out += batch * batches.out
+        out_stride = batches.out_rows
         w_global += batch * batches.w_global
         if a_scale is not None:
             a_scale += batch * batches.a_scale
         if bias is not None:
             bias += batch * batches.bias
-    token_tile, channel_tile = mainloop.tile_of_program(m, n, TOKENS, CHANNELS, batches is not None)
-    tokens = token_tile.to(tl.int64) * TOKENS + tl.arange(0, TOKENS)
-    channels = channel_tile.to(tl.int64) * CHANNELS + tl.arange(0, CHANNELS)
+    token_tile, channel_tile = mainloop.tile_of_program(m, n, BLOCK_M, BLOCK_N, batches is not None)
+    tokens = token_tile.to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)
+    channels = channel_tile.to(tl.int64) * BLOCK_N + tl.arange(0, BLOCK_N)
     wait_for_previous_kernel(SM)
     a_outer = mainloop.outer_scale(a_scale, tokens, m, a_scale_stride, A_DIVIDES)
     w_outer = mainloop.outer_scale(w_global, channels, n, w_global_stride, True) * TILE_FACTOR
 
-    sums = mainloop.zero_sums(SLICES, CHANNELS, TOKENS)
+    sums = mainloop.zero_sums(SLICES, BLOCK_N, BLOCK_M)
     for done in range(STEPS):
         step = tl.program_id(1) * STEPS + done
         weights = load_nvfp4(
@@ -73,48 +78,60 @@ def _mm_nvfp4_kernel(
             step,
             n,
             K,
-            CHANNELS,
-            DEPTH,
+            BLOCK_N,
+            BLOCK_K,
             SLICES,
-            RAGGED,
+            RAGGED_K,
             LAYOUT,
             IN_FOURS,
             DTYPE,
             SM,
         )
-        inputs = mainloop.load_rows(a + tokens * a_stride, tokens < m, step, SLICES * DEPTH, K, RAGGED)
+        inputs = mainloop.load_rows(a + tokens * a_stride, tokens < m, step, SLICES * BLOCK_K, K, RAGGED_K)
         if SLICES > 1:
-            weights = weights.reshape(SLICES, CHANNELS, DEPTH)
+            weights = weights.reshape(SLICES, BLOCK_N, BLOCK_K)
         elif SM >= 100 and not IN_FOURS:
             # Triton 3.6 to 3.8 crash if they can fold the tile's reshapes into the tcgen05 operand.
             weights += 0.0
         if IN_FOURS:
             inputs = in_fours(inputs)
-        sums = mainloop.add_product(weights, mainloop.as_right_operand(inputs, SLICES), sums)
+        sums = mainloop.add_dot(weights, mainloop.as_right_operand(inputs, SLICES), sums)
         mainloop.finish_step(SLICES, SM)
     mainloop.store_result(sums, a_outer, w_outer, bias, out, out_stride, tokens, channels, m, n)
 
 
-def multiply(
-    problem: MMProblem,
-    tile: Tile,
-    a: Activations,
-    w: QuantizedTensor,
-    bias: torch.Tensor | None,
-    out: torch.Tensor | None = None,
-) -> torch.Tensor:
-    values, w = adjacent(a.values), rearranged(w, LINEAR) if problem.batched else readable(w)
-    data, scale = dense(w.data), dense(w.scale).view(torch.uint8)
-    parts = (a.scale, data, scale, w.global_scale)
-    return launch_product(
-        _mm_nvfp4_kernel,
-        problem,
-        tile,
-        bias,
-        out,
-        parts,
-        *(values, values.stride(-2), a.scale, row_stride(a.scale)),
-        *(data, scale, w.global_scale, row_stride(w.global_scale)),
-        A_DIVIDES=a.divides,
-        LAYOUT=w.layout,
-    )
+@dataclass(frozen=True)
+class W4A16Kernel(GemmKernel):
+    problem: MMProblem
+    tile: Tile
+
+    def readable_values(self, values: torch.Tensor) -> torch.Tensor:
+        return adjacent(values)
+
+    def readable_weight(self, w: QuantizedTensor) -> QuantizedTensor:
+        w = rearranged(w, LINEAR) if self.problem.batched else readable(w)
+        return replace(w, data=dense(w.data), scale=dense(w.scale))
+
+    def bind(
+        self, a: Activations, w: QuantizedTensor, bias: torch.Tensor | None, out: torch.Tensor
+    ) -> Multiply:
+        pointers: dict[str, torch.dtype | None] = {
+            "a": None,
+            "a_scale": torch.float32,
+            "w": torch.uint8,
+            "w_scale": torch.uint8,
+            "w_global": torch.float32,
+        }
+        return bind_tiles(
+            _mm_nvfp4_kernel,
+            self.problem,
+            self.tile,
+            a.values.shape[-2],
+            batches_of(a, w, bias, out),
+            pointers,
+            a_stride=a.values.stride(-2),
+            a_scale_stride=row_stride(a.scale),
+            w_global_stride=row_stride(w.global_scale),
+            A_DIVIDES=a.divides,
+            LAYOUT=w.layout,
+        )

@@ -1,6 +1,7 @@
-"""NVFP4 by NVFP4 on Blackwell's FP4 unit."""
+"""NVFP4 by NVFP4 on Blackwell's FP4 tensor cores."""
 
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 import triton
@@ -10,12 +11,23 @@ from lowprec.backends.common.contiguity import dense
 from lowprec.backends.common.operands import readable, row_stride
 from lowprec.backends.triton.codecs.nvfp4_decode import load_block_scales
 from lowprec.backends.triton.gemm import mainloop
-from lowprec.backends.triton.gemm.split_k import launch_product
-from lowprec.backends.triton.gemm.tiles import fp4_unit_tile
+from lowprec.backends.triton.gemm.split_k import bind_tiles
+from lowprec.backends.triton.gemm.tiles import fp4_mma_tile
 from lowprec.backends.triton.launch import wait_for_previous_kernel
+from lowprec.binding import BindableGemm, BoundGemm, GemmOperands, meta
 from lowprec.formats.layouts import LINEAR, SWIZZLED
-from lowprec.interfaces import MMPlan, MMProblem
+from lowprec.interfaces import MMProblem
 from lowprec.tensor import QuantizedTensor
+from lowprec.torch_shims import allocator
+
+_POINTERS: dict[str, torch.dtype | None] = {
+    "a": torch.uint8,
+    "a_scale": torch.uint8,
+    "a_global": torch.float32,
+    "w": torch.uint8,
+    "w_scale": torch.uint8,
+    "w_global": torch.float32,
+}
 
 
 @triton.jit
@@ -26,13 +38,13 @@ def _load(
     count: tl.tensor,
     step: tl.tensor,
     K: tl.constexpr,
-    DEPTH: tl.constexpr,
-    RAGGED: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    RAGGED_K: tl.constexpr,
     LAYOUT: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    codes = mainloop.load_rows(data + rows * (K // 2), rows < count, step, DEPTH // 2, K // 2, RAGGED)
+    codes = mainloop.load_rows(data + rows * (K // 2), rows < count, step, BLOCK_K // 2, K // 2, RAGGED_K)
     real = tl.minimum(rows, count - 1)
-    scales = load_block_scales(scale, real, step * (DEPTH // 16), DEPTH // 16, K // 16, RAGGED, LAYOUT)
+    scales = load_block_scales(scale, real, step * (BLOCK_K // 16), BLOCK_K // 16, K // 16, RAGGED_K, LAYOUT)
     return codes, scales.to(tl.float8e4nv, bitcast=True)
 
 
@@ -53,43 +65,64 @@ def _mm_fp4_kernel(
     batches: None,
     K: tl.constexpr,
     STEPS: tl.constexpr,
-    RAGGED: tl.constexpr,
-    TOKENS: tl.constexpr,
-    CHANNELS: tl.constexpr,
-    DEPTH: tl.constexpr,
+    RAGGED_K: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
     SLICES: tl.constexpr,
     SM: tl.constexpr,
     A_LAYOUT: tl.constexpr,
     W_LAYOUT: tl.constexpr,
 ) -> None:
-    """One program computes TOKENS by CHANNELS results over STEPS steps of K, from packed operands."""
+    """One program computes BLOCK_M by BLOCK_N results over STEPS steps of K, from packed operands."""
     wait_for_previous_kernel(SM)
-    token_tile, channel_tile = mainloop.tile_of_program(m, n, TOKENS, CHANNELS)
-    tokens = token_tile.to(tl.int64) * TOKENS + tl.arange(0, TOKENS)
-    channels = channel_tile.to(tl.int64) * CHANNELS + tl.arange(0, CHANNELS)
-    sums = mainloop.zero_sums(SLICES, CHANNELS, TOKENS)
+    token_tile, channel_tile = mainloop.tile_of_program(m, n, BLOCK_M, BLOCK_N)
+    tokens = token_tile.to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)
+    channels = channel_tile.to(tl.int64) * BLOCK_N + tl.arange(0, BLOCK_N)
+    sums = mainloop.zero_sums(SLICES, BLOCK_N, BLOCK_M)
     for done in range(STEPS):
         step = tl.program_id(1) * STEPS + done
-        weights, w_blocks = _load(w, w_scale, channels, n, step, K, DEPTH, RAGGED, W_LAYOUT)
-        inputs, a_blocks = _load(a, a_scale, tokens, m, step, K, DEPTH, RAGGED, A_LAYOUT)
+        weights, w_blocks = _load(w, w_scale, channels, n, step, K, BLOCK_K, RAGGED_K, W_LAYOUT)
+        inputs, a_blocks = _load(a, a_scale, tokens, m, step, K, BLOCK_K, RAGGED_K, A_LAYOUT)
         sums = tl.dot_scaled(weights, w_blocks, "e2m1", inputs.T, a_blocks, "e2m1", sums)
     a_outer = mainloop.outer_scale(a_global, tokens, m, a_global_stride, True)
     w_outer = mainloop.outer_scale(w_global, channels, n, w_global_stride, True)
     mainloop.store_result(sums, a_outer, w_outer, bias, out, n, tokens, channels, m, n)
 
 
-def _arguments(q: QuantizedTensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None, int]:
-    return dense(q.data), dense(q.scale).view(torch.uint8), q.global_scale, row_stride(q.global_scale)
+def _readable(q: QuantizedTensor) -> QuantizedTensor:
+    q = readable(q, (LINEAR, SWIZZLED))
+    return replace(q, data=dense(q.data), scale=dense(q.scale))
 
 
-def plan(problem: MMProblem) -> MMPlan:
-    tile = fp4_unit_tile(problem)
+class W4A4Gemm(BindableGemm):
+    def __init__(self, problem: MMProblem) -> None:
+        self._problem = problem
+        self._tile = fp4_mma_tile(problem)
 
-    def run(a: Any, w: QuantizedTensor, bias: torch.Tensor | None) -> torch.Tensor:
-        a, w = (readable(q, (LINEAR, SWIZZLED)) for q in (a, w))
-        operands = (*_arguments(a), *_arguments(w))
-        return launch_product(
-            _mm_fp4_kernel, problem, tile, bias, None, (), *operands, A_LAYOUT=a.layout, W_LAYOUT=w.layout
+    def readable(self, operands: GemmOperands) -> GemmOperands:
+        a, w, bias, _ = operands
+        return GemmOperands(_readable(a), _readable(w), None if bias is None else bias.contiguous())
+
+    def bind_readable(self, operands: GemmOperands, shape: Sequence[int]) -> BoundGemm:
+        a, w = operands.a, operands.w
+        allocate = allocator(meta(shape, self._problem.out_dtype), w.device)
+        multiply = bind_tiles(
+            _mm_fp4_kernel,
+            self._problem,
+            self._tile,
+            a.shape[0],
+            None,
+            _POINTERS,
+            a_global_stride=row_stride(a.global_scale),
+            w_global_stride=row_stride(w.global_scale),
+            A_LAYOUT=a.layout,
+            W_LAYOUT=w.layout,
         )
 
-    return run
+        def run(*tensors: torch.Tensor | None) -> torch.Tensor:
+            out = allocate()
+            multiply(*tensors, out)
+            return out
+
+        return run

@@ -1,25 +1,28 @@
 """The scale of a whole tensor, from its largest finite magnitude."""
 
+from collections.abc import Callable
+
 import torch
 import triton
 import triton.language as tl
 
 from lowprec.backends.triton.codecs.numerics import finite_magnitude, load_input
-from lowprec.backends.triton.launch import launch, tile_columns, wait_for_previous_kernel
+from lowprec.backends.triton.launch import Launch, tile_columns, wait_for_previous_kernel
+from lowprec.binding import meta
 from lowprec.formats import (
     FP8_AMAX_FLOOR,
     FP8_MAX,
     NVFP4_AMAX_FLOOR,
     NVFP4_MAX,
-    Format,
     ceil_div,
     next_power_of_2,
 )
 from lowprec.interfaces import QuantizeProblem, in_last_bucket, row_bucket
+from lowprec.torch_shims import allocator
 
 _TILE = 4096
 # As many as run at once, so that they sweep the tensor together.
-_PROGRAMS_PER_PROCESSOR = 6
+_PROGRAMS_PER_SM = 6
 # Up to here, one program takes less time than a second launch.
 _TILES_FOR_ONE_PROGRAM = 4
 
@@ -63,26 +66,47 @@ def _amax_kernel(
     tl.store(out + tl.program_id(0), result)
 
 
-def tensor_scale(x: torch.Tensor, problem: QuantizeProblem) -> torch.Tensor:
-    """NVFP4's global scale, or FP8's one scale, of the matrix x; of shape [1]."""
-    nvfp4 = problem.format is Format.NVFP4
-    floor, limit = (NVFP4_AMAX_FLOOR, NVFP4_MAX) if nvfp4 else (FP8_AMAX_FLOOR, FP8_MAX[problem.result.dtype])
-    m, k = len(x), problem.k
+def bind_tensor_scale(
+    x: torch.Tensor, problem: QuantizeProblem, shape: tuple[int, ...]
+) -> Callable[[torch.Tensor], torch.Tensor]:
+    """Finds NVFP4's global scale, or FP8's one scale, of a matrix like x. `shape` holds that one value."""
+    is_divisor = problem.result.spec.has_global_scale
+    m = len(x)
+    k = problem.k
     # One row is never cut into narrow tiles, which would take it another launch.
     columns = min(next_power_of_2(k), _TILE) if m == 1 else tile_columns(k, _TILE)
-    tiles = ceil_div(m, _TILE // columns) * ceil_div(k, columns)
+    rows = _TILE // columns
     # The launches depend on the bucket alone, so that a new row count in it compiles nothing.
-    bucket_tiles = ceil_div(row_bucket(m), _TILE // columns) * ceil_div(k, columns)
-    most, unbounded = _PROGRAMS_PER_PROCESSOR * problem.target.processors, in_last_bucket(m)
-    final = bucket_tiles <= _TILES_FOR_ONE_PROGRAM and not unbounded
-    programs = 1 if final else most if unbounded else min(bucket_tiles, most)
-    out = x.new_empty(programs, dtype=torch.float32)
-    launch(
+    bucket_tiles = ceil_div(row_bucket(m), rows) * ceil_div(k, columns)
+    final = bucket_tiles <= _TILES_FOR_ONE_PROGRAM and not in_last_bucket(m)
+    programs = 1 if final else _PROGRAMS_PER_SM * problem.target.processors
+    if not in_last_bucket(m):
+        programs = min(programs, bucket_tiles)
+    like = meta(shape if final else (1, programs), torch.float32)
+    allocate = allocator(like, problem.device)
+    sweep = Launch(
         _amax_kernel,
         (programs,),
         problem.target,
-        *(x, out, m, k, x.stride(0), k if problem.gated else None, tiles),
-        *(_TILE // columns, columns, final, floor, limit, nvfp4),
+        dict.fromkeys(("x", "out")),
+        m=m,
+        k=k,
+        row_stride=x.stride(0),
+        up_offset=k if problem.gated else None,
+        tiles=ceil_div(m, rows) * ceil_div(k, columns),
+        ROWS=rows,
+        COLUMNS=columns,
+        FINAL=final,
+        FLOOR=NVFP4_AMAX_FLOOR if is_divisor else FP8_AMAX_FLOOR,
+        LIMIT=NVFP4_MAX if is_divisor else FP8_MAX[problem.result.dtype],
+        INVERT=is_divisor,
         num_warps=8,
     )
-    return out if final else tensor_scale(out[None], problem._replace(k=programs, gated=False))
+    finish = None if final else bind_tensor_scale(like, problem._replace(k=programs, gated=False), shape)
+
+    def run(x: torch.Tensor) -> torch.Tensor:
+        out = allocate()
+        sweep(x, out)
+        return out if finish is None else finish(out)
+
+    return run

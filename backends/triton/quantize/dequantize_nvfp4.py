@@ -37,7 +37,8 @@ def _dequantize_nvfp4_kernel(
     """One program writes ROWS by COLUMNS values of code * scale, over `divisor` unless that is None."""
     wait_for_previous_kernel(SM)
     ACROSS: tl.constexpr = (K + COLUMNS - 1) // COLUMNS
-    down, across = tl.program_id(0) // ACROSS, tl.program_id(0) % ACROSS
+    down = tl.program_id(0) // ACROSS
+    across = tl.program_id(0) % ACROSS
     tile = load_nvfp4(
         data, scale, down, across, n, K, ROWS, COLUMNS, 1, K % COLUMNS != 0, LAYOUT, False, tl.bfloat16, SM
     )
@@ -67,15 +68,23 @@ def unpack(
     q = readable(q)
     out = q.data.new_empty(q.shape, dtype=dtype)
     k = out.shape[-1]
-    n, columns = out.numel() // k, max(tile_columns(k, _WIDEST_TILE), FRAGMENT_COLUMNS)
-    divisor_stride = int(divisor is not None and divisor.ndim > 0)
+    n = out.numel() // k
+    columns = max(tile_columns(k, _WIDEST_TILE), FRAGMENT_COLUMNS)
     launch(
         _dequantize_nvfp4_kernel,
         (ceil_div(n, _ROWS) * ceil_div(k, columns),),
         target,
-        *(dense(q.data), dense(q.scale).view(torch.uint8)),
-        *(None if divisor is None else divisor.contiguous(), out, n),
-        *(divisor_stride, k, _ROWS, columns, q.layout, exact),
+        data=dense(q.data),
+        scale=dense(q.scale).view(torch.uint8),
+        divisor=None if divisor is None else divisor.contiguous(),
+        out=out,
+        n=n,
+        DIVISOR_STRIDE=int(divisor is not None and divisor.ndim > 0),
+        K=k,
+        ROWS=_ROWS,
+        COLUMNS=columns,
+        LAYOUT=q.layout,
+        EXACT=exact,
         num_warps=_WARPS,
     )
     return out

@@ -17,18 +17,21 @@ from lowprec.backends.triton.codecs.numerics import (
     usable_or_nan,
     widen,
 )
-from lowprec.backends.triton.launch import launch, tile_columns, wait_for_previous_kernel
-from lowprec.backends.triton.quantize.amax import tensor_scale
-from lowprec.formats import FNUZ, FP8_BLOCK, Format, ceil_div, next_power_of_2, scale_shape
+from lowprec.backends.triton.launch import Launch, tile_columns, wait_for_previous_kernel
+from lowprec.backends.triton.quantize.amax import bind_tensor_scale
+from lowprec.backends.triton.quantize.base import RowQuantizer
+from lowprec.binding import BoundQuantizer, Part, meta
+from lowprec.formats import FNUZ, FP8_BLOCK, Format, ceil_div, next_power_of_2
 from lowprec.formats.layouts import LINEAR
-from lowprec.interfaces import QuantizePlan, QuantizeProblem
+from lowprec.interfaces import QuantizeProblem
 from lowprec.tensor import QuantizedTensor
+from lowprec.torch_shims import allocator
 
 _TILE = 2048
 _WIDEST_TILE = 16384
 _MOST_THREADS = 512
 _VALUES_PER_THREAD = 16
-# A block is read in halves, the second twice. Holding it whole leaves too few programs on a processor.
+# A block is read in halves, the second twice. Holding it whole leaves too few programs on an SM.
 _BLOCK_WIDTH, _BLOCK_THREADS = 64, 256
 
 
@@ -37,7 +40,7 @@ def _quantize_fp8_kernel(
     x: tl.tensor,
     data: tl.tensor,
     scale: tl.tensor,
-    given: tl.tensor,
+    static_scale: tl.tensor,
     m: tl.tensor,
     row_stride: tl.tensor,
     K: tl.constexpr,
@@ -48,40 +51,49 @@ def _quantize_fp8_kernel(
     EXTENT: tl.constexpr,
     COLUMN_MAJOR: tl.constexpr,
     FNUZ: tl.constexpr,
-    RELEASES: tl.constexpr,
+    PDL_TRIGGER: tl.constexpr,
     SM: tl.constexpr,
 ) -> None:
     """One program quantizes RUNS runs of GROUP values, WIDTH columns at a time.
 
-    EXTENT says what shares a scale. "run": each run has its own. "tensor": all have the given one.
+    EXTENT says what shares a scale. "run": each run has its own. "tensor": all have the static one.
     "block": the program's runs lie one above the other in a matrix of m rows, and have one.
     """
     wait_for_previous_kernel(SM)
-    if RELEASES and SM:
+    if PDL_TRIGGER and SM:
         tl.extra.cuda.gdc_launch_dependents()
     ACROSS: tl.constexpr = (K + GROUP - 1) // GROUP
-    program, lanes = tl.program_id(0).to(tl.int64), tl.arange(0, RUNS)[:, None]
+    program = tl.program_id(0).to(tl.int64)
+    lanes = tl.arange(0, RUNS)[:, None]
     if EXTENT == "block":
         # In 32 bits: the loads wait for these divisions.
-        band, bands = tl.program_id(0) // ACROSS, tl.cdiv(m, RUNS).to(tl.int32)
+        band = tl.program_id(0) // ACROSS
+        bands = tl.cdiv(m, RUNS).to(tl.int32)
         row = (band % bands).to(tl.int64) * RUNS + lanes
-        real, row, group = row < m, (band // bands).to(tl.int64) * m + row, tl.program_id(0) % ACROSS
-        slot, leads = program + 0 * lanes, lanes == 0
+        real = row < m
+        row = (band // bands).to(tl.int64) * m + row
+        group = tl.program_id(0) % ACROSS
+        slot = program + 0 * lanes
+        leads = lanes == 0
     else:
         # Dividing the program's first run in 64 bits leaves 32 for each thread.
         ahead = (program * RUNS % ACROSS).to(tl.int32) + lanes
-        row, group = program * RUNS // ACROSS + ahead // ACROSS, ahead % ACROSS
+        row = program * RUNS // ACROSS + ahead // ACROSS
+        group = ahead % ACROSS
         real = row < m
-        slot, leads = program * RUNS + lanes, real
+        slot = program * RUNS + lanes
+        leads = real
         if EXTENT == "tensor":
-            slot, leads = 0 * lanes, slot == 0
+            leads = slot == 0
+            slot = 0 * lanes
     within = tl.arange(0, WIDTH)[None, :]
     columns = group * GROUP + within
-    source, destination = x + row * row_stride + columns, data + row * K + columns
+    source = x + row * row_stride + columns
+    destination = data + row * K + columns
     inside = real & (within < GROUP) & (columns < K)
     values = load_input(source, inside, UP, SM)
 
-    if given is None:
+    if static_scale is None:
         magnitudes = finite_magnitude(values, SM)
         for start in range(WIDTH, GROUP, WIDTH):
             more = load_input(source + start, real & (within + start < GROUP) & (columns + start < K), UP, SM)
@@ -89,17 +101,17 @@ def _quantize_fp8_kernel(
         amax = tl.max(magnitudes) if EXTENT == "block" else tl.max(magnitudes, 1, keep_dims=True)
         s = fp8_scale(amax, FNUZ)
     elif EXTENT == "tensor":
-        s = usable_or_nan(tl.load(given))
+        s = usable_or_nan(tl.load(static_scale))
     else:
-        s = usable_or_nan(tl.load(given + slot, mask=real, other=1.0))
+        s = usable_or_nan(tl.load(static_scale + slot, mask=real, other=1.0))
     if scale is not None:
         tl.store(scale + (group.to(tl.int64) * m + row if COLUMN_MAJOR else slot), s, mask=leads)
 
-    tl.store(destination, _encode(values, s, given is None, FNUZ, SM), mask=inside)
+    tl.store(destination, _encode(values, s, static_scale is None, FNUZ, SM), mask=inside)
     for start in range(WIDTH, GROUP, WIDTH):
         rest = real & (within + start < GROUP) & (columns + start < K)
         more = load_input(source + start, rest, UP, SM)
-        tl.store(destination + start, _encode(more, s, given is None, FNUZ, SM), mask=rest)
+        tl.store(destination + start, _encode(more, s, static_scale is None, FNUZ, SM), mask=rest)
 
 
 @triton.jit
@@ -113,42 +125,76 @@ def _encode(
     return codes
 
 
-def plan(problem: QuantizeProblem, releases: bool = False) -> QuantizePlan:
-    """With `releases`, on Hopper, the next kernel gets ready while this one runs."""
-    k, target, (format, dtype, _, group_size) = problem.k, problem.target, problem.result
-    assert format is not None
-    extent = {Format.FP8_TENSOR: "tensor", Format.FP8_BLOCK: "block"}.get(format, "run")
-    group = tile_columns(k, _TILE) if extent == "tensor" else min(group_size or k, k)
-    widest, threads = (_BLOCK_WIDTH, _BLOCK_THREADS) if extent == "block" else (_WIDEST_TILE, _MOST_THREADS)
-    width = min(next_power_of_2(group), widest)
-    runs = FP8_BLOCK if extent == "block" else max(_TILE // width, 1)
-    warps = max(min(runs * width // _VALUES_PER_THREAD, threads) // target.warp_size, 1)
-    column_major = problem.prefers_column_major and format is Format.FP8_GROUP
+class Fp8Quantizer(RowQuantizer):
+    def __init__(self, problem: QuantizeProblem, pdl_trigger: bool = False) -> None:
+        """With `pdl_trigger`, on Hopper, the next kernel gets ready while this one runs."""
+        super().__init__(problem)
+        self._pdl_trigger = pdl_trigger
+        self._extent = {None: "tensor", 1: "run", FP8_BLOCK: "block"}[problem.result.spec.block_rows]
+        self._column_major = problem.prefers_column_major and problem.format is Format.FP8_GROUP
 
-    def run(x: torch.Tensor, given: torch.Tensor | None) -> QuantizedTensor:
-        rows, shape = as_rows(x), (*x.shape[:-1], k)
-        data = x.new_empty(shape, dtype=torch.uint8)
-        if given is None and extent == "tensor":
-            scale = given = tensor_scale(rows, problem)
-            written = None
+    def _result(self, x: torch.Tensor, m: int) -> QuantizedTensor:
+        format, dtype, _, group_size = self.problem.result
+        assert format is not None
+        shape = (*x.shape[:-1], self.problem.k)
+        scale = meta(format.spec.scale_shape(shape, group_size), torch.float32)
+        if self._column_major:
+            scale = scale.view(-1, m).t().view(scale.shape)
+        return QuantizedTensor(meta(shape, dtype), scale, None, format, LINEAR, group_size, x.dtype)
+
+    def _launch(self, x: torch.Tensor, rows: torch.Tensor, result: QuantizedTensor) -> Launch:
+        k = self.problem.k
+        group = tile_columns(k, _TILE) if self._extent == "tensor" else min(result.group_size or k, k)
+        if self._extent == "block":
+            width = min(next_power_of_2(group), _BLOCK_WIDTH)
+            runs = FP8_BLOCK
+            most_threads = _BLOCK_THREADS
+            m = math.prod(x.shape[-2:-1])
+            programs = result.scale.numel()
         else:
-            scale = written = x.new_empty(scale_shape(format, shape, group_size), dtype=torch.float32)
-        if extent == "block":
-            m, programs = math.prod(x.shape[-2:-1]), scale.numel()
-        else:
-            m, programs = len(rows), ceil_div(len(rows) * ceil_div(k, group), runs)
-        launch(
+            width = min(next_power_of_2(group), _WIDEST_TILE)
+            runs = max(_TILE // width, 1)
+            most_threads = _MOST_THREADS
+            m = len(rows)
+            programs = ceil_div(m * ceil_div(k, group), runs)
+        threads = min(runs * width // _VALUES_PER_THREAD, most_threads)
+        return Launch(
             _quantize_fp8_kernel,
             (programs,),
-            target,
-            *(rows, data, written, None if given is None else given.contiguous(), m, rows.stride(0)),
-            *(k, k if problem.gated else None, group, runs, width, extent, column_major, dtype == FNUZ),
-            RELEASES=releases,
-            num_warps=warps,
+            self.problem.target,
+            {"x": None, "data": torch.uint8, "scale": None, "static_scale": None},
+            m=m,
+            row_stride=rows.stride(0),
+            K=k,
+            UP=k if self.problem.gated else None,
+            GROUP=group,
+            RUNS=runs,
+            WIDTH=width,
+            EXTENT=self._extent,
+            COLUMN_MAJOR=self._column_major,
+            FNUZ=result.data.dtype == FNUZ,
+            PDL_TRIGGER=self._pdl_trigger,
+            num_warps=max(threads // self.problem.target.warp_size, 1),
             enable_fp_fusion=False,
         )
-        if column_major:
-            scale = scale.view(-1, len(rows)).t().view(scale.shape)
-        return QuantizedTensor(data.view(dtype), scale, None, format, LINEAR, group_size, x.dtype)
 
-    return run
+    def bind_readable(self, x: torch.Tensor, static_scale: Part) -> BoundQuantizer:
+        rows = as_rows(x)
+        result = self._result(x, len(rows))
+        quantize = self._launch(x, rows, result)
+        allocate_data = allocator(result.data, x.device)
+        allocate_scale = allocator(result.scale, x.device)
+        needs_amax = static_scale is None and self._extent == "tensor"
+        find_scale = bind_tensor_scale(rows, self.problem, (1,)) if needs_amax else None
+
+        def run(x: torch.Tensor, static_scale: Part) -> tuple[torch.Tensor, torch.Tensor, None]:
+            data = allocate_data()
+            if find_scale is None:
+                scale = allocate_scale()
+                quantize(x, data, scale, static_scale)
+            else:
+                scale = find_scale(x)
+                quantize(x, data, None, scale)
+            return data, scale, None
+
+        return BoundQuantizer(run, result)

@@ -9,12 +9,14 @@ from lowprec.backends.triton.codecs.numerics import FN_NAN, is_usable_scale, loa
 from lowprec.backends.triton.codecs.nvfp4_decode import scale_offsets
 from lowprec.backends.triton.codecs.nvfp4_encode import block_amax, block_scale, encode_words
 from lowprec.backends.triton.codecs.nvfp4_search import best_scale
-from lowprec.backends.triton.launch import launch, tile_columns, wait_for_previous_kernel
-from lowprec.backends.triton.quantize.amax import tensor_scale
-from lowprec.formats import NVFP4_BLOCK, Format, ceil_div, part_shapes
+from lowprec.backends.triton.launch import Launch, tile_columns, wait_for_previous_kernel
+from lowprec.backends.triton.quantize.amax import bind_tensor_scale
+from lowprec.backends.triton.quantize.base import RowQuantizer
+from lowprec.binding import BoundQuantizer, Part, meta
+from lowprec.formats import FN, NVFP4_BLOCK, Format, ceil_div, part_shapes
 from lowprec.formats.layouts import LINEAR, SCALE_TILE_COLUMNS
-from lowprec.interfaces import QuantizePlan, QuantizeProblem
 from lowprec.tensor import QuantizedTensor, nvfp4_tensor
+from lowprec.torch_shims import allocator
 
 _WIDEST_TILE = 128  # in blocks
 
@@ -24,7 +26,7 @@ def _quantize_nvfp4_kernel(
     x: tl.tensor,
     data: tl.tensor,
     scale: tl.tensor,
-    given: tl.tensor,
+    static_scale: tl.tensor,
     global_scale: tl.tensor,
     m: tl.tensor,
     padded_m: tl.tensor,
@@ -34,7 +36,7 @@ def _quantize_nvfp4_kernel(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     LAYOUT: tl.constexpr,
-    CONVERTS: tl.constexpr,
+    HAS_FP4_CVT: tl.constexpr,
     SEARCHES: tl.constexpr,
     SM: tl.constexpr,
 ) -> None:
@@ -45,17 +47,20 @@ def _quantize_nvfp4_kernel(
     """
     wait_for_previous_kernel(SM)
     ACROSS: tl.constexpr = (BLOCKS + COLUMNS - 1) // COLUMNS
-    tile, index = tl.program_id(0), tl.arange(0, ROWS * COLUMNS)
+    tile = tl.program_id(0)
+    index = tl.arange(0, ROWS * COLUMNS)
     row = (tile // ACROSS).to(tl.int64) * ROWS + index // COLUMNS
     column = tile % ACROSS * COLUMNS + index % COLUMNS
-    inside, in_data, in_scales = row < m, row < padded_m, row < padded_m
+    inside = row < m
+    in_data = row < padded_m
+    in_scales = row < padded_m
     if BLOCKS % COLUMNS:
         inside &= column < BLOCKS
         in_data &= column < BLOCKS
         in_scales &= column < (BLOCKS if LAYOUT == "linear" else (BLOCKS + 3) // 4 * 4)
     first = (x + row * row_stride + column * 16)[:, None] + tl.arange(0, 8)[None, :]
     low, high = load_input(first, inside[:, None], UP, SM), load_input(first + 8, inside[:, None], UP, SM)
-    g = tl.load(given)
+    g = tl.load(static_scale)
     if global_scale is not None:
         tl.store(global_scale, usable_or_nan(g), mask=tile == 0)
     # An unusable scale spoils every block, and leaves the padding zero.
@@ -67,8 +72,8 @@ def _quantize_nvfp4_kernel(
     codes, _, multiplier = block_scale(amax, g, SM)
     if SEARCHES:
         codes, multiplier = best_scale(low, high, codes, g, SM)
-    packed = encode_words(high, multiplier, CONVERTS, SM).to(tl.uint64) << 32
-    packed |= encode_words(low, multiplier, CONVERTS, SM).to(tl.uint64)
+    packed = encode_words(high, multiplier, HAS_FP4_CVT, SM).to(tl.uint64) << 32
+    packed |= encode_words(low, multiplier, HAS_FP4_CVT, SM).to(tl.uint64)
 
     if LAYOUT == "128x4_shuffled":
         row = (row & ~31) | (row & 3) << 3 | (row & 31) >> 2
@@ -80,34 +85,55 @@ def _quantize_nvfp4_kernel(
     tl.store(scales, tl.where(finite, codes, FN_NAN), mask=in_scales)
 
 
-def plan(problem: QuantizeProblem) -> QuantizePlan:
-    k, layout, target = problem.k, problem.result.layout or LINEAR, problem.target
-    blocks = k // NVFP4_BLOCK
-    columns = max(tile_columns(k, _WIDEST_TILE * NVFP4_BLOCK) // NVFP4_BLOCK, SCALE_TILE_COLUMNS)
-    # More blocks a thread hide the scattered stores of tiled scales, where there are registers for them.
-    threads = _WIDEST_TILE if problem.gated else _WIDEST_TILE // 2
-    tile_blocks = _WIDEST_TILE if problem.gated or problem.searches else 2 * _WIDEST_TILE
-    tile_rows, converts = tile_blocks // columns, bool(sm_of(target)) and target.has_fp4_unit
-
-    def run(x: torch.Tensor, given: torch.Tensor | None) -> QuantizedTensor:
-        rows, shape = as_rows(x), (*x.shape[:-1], k)
-        data, scale = (
-            x.new_empty(size, dtype=torch.uint8) for size in part_shapes(Format.NVFP4, shape, layout)
-        )
-        if given is None:
-            given, copy = tensor_scale(rows, problem).view(()), None
-        else:
-            copy = torch.empty_like(given)
-        padded_m = scale.numel() // scale.shape[-1]
-        launch(
+class Nvfp4Quantizer(RowQuantizer):
+    def _launch(self, rows: torch.Tensor, result: QuantizedTensor) -> Launch:
+        problem = self.problem
+        blocks = problem.k // NVFP4_BLOCK
+        columns = max(tile_columns(problem.k, _WIDEST_TILE * NVFP4_BLOCK) // NVFP4_BLOCK, SCALE_TILE_COLUMNS)
+        # More blocks a thread hide the scattered stores of tiled scales, where there are registers for them.
+        threads = _WIDEST_TILE if problem.gated else _WIDEST_TILE // 2
+        tile_blocks = _WIDEST_TILE if problem.gated or problem.searches else 2 * _WIDEST_TILE
+        tile_rows = tile_blocks // columns
+        padded_m = result.scale.numel() // result.scale.shape[-1]
+        return Launch(
             _quantize_nvfp4_kernel,
             (ceil_div(padded_m, tile_rows) * ceil_div(blocks, columns),),
-            target,
-            *(rows, data, scale, given, copy, len(rows), padded_m, rows.stride(0)),
-            *(blocks, k if problem.gated else None, tile_rows, columns, layout, converts, problem.searches),
-            num_warps=threads // target.warp_size,
+            problem.target,
+            {"x": None, "data": None, "scale": torch.uint8, "static_scale": None, "global_scale": None},
+            m=len(rows),
+            padded_m=padded_m,
+            row_stride=rows.stride(0),
+            BLOCKS=blocks,
+            UP=problem.k if problem.gated else None,
+            ROWS=tile_rows,
+            COLUMNS=columns,
+            LAYOUT=result.layout,
+            HAS_FP4_CVT=bool(sm_of(problem.target)) and problem.target.has_fp4_unit,
+            SEARCHES=problem.searches,
+            num_warps=threads // problem.target.warp_size,
             enable_fp_fusion=False,
         )
-        return nvfp4_tensor(data, scale, given if copy is None else copy, layout, shape, x.dtype)
 
-    return run
+    def bind_readable(self, x: torch.Tensor, static_scale: Part) -> BoundQuantizer:
+        rows = as_rows(x)
+        layout = self.problem.result.layout or LINEAR
+        shape = (*x.shape[:-1], self.problem.k)
+        data_shape, scale_shape = part_shapes(Format.NVFP4, shape, layout)
+        parts = (meta(data_shape, torch.uint8), meta(scale_shape, FN), meta((), torch.float32))
+        result = nvfp4_tensor(*parts, layout, shape, x.dtype)
+        quantize = self._launch(rows, result)
+        allocate_data, allocate_scale, allocate_global = (allocator(part, x.device) for part in parts)
+        find_scale = bind_tensor_scale(rows, self.problem, ()) if static_scale is None else None
+
+        def run(x: torch.Tensor, static_scale: Part) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+            data = allocate_data()
+            scale = allocate_scale()
+            if find_scale is None:
+                global_scale = allocate_global()
+                quantize(x, data, scale, static_scale, global_scale)
+            else:
+                global_scale = find_scale(x)
+                quantize(x, data, scale, global_scale, None)
+            return data, scale, global_scale
+
+        return BoundQuantizer(run, result)

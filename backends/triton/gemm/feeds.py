@@ -1,0 +1,103 @@
+"""What a GEMM kernel reads in place of `a`, and the step that makes it."""
+
+from collections.abc import Callable
+from enum import Enum, auto
+from typing import Any, NamedTuple
+
+import torch
+
+from lowprec.backends.common.operands import Activations
+from lowprec.backends.triton.gemm.tiles import SMALLEST_BLOCK_K
+from lowprec.backends.triton.quantize.dequantize_fp8 import widen_codes
+from lowprec.backends.triton.quantize.dequantize_nvfp4 import unpack
+from lowprec.backends.triton.quantize.fake_nvfp4 import bind_rounding
+from lowprec.backends.triton.quantize.fp8 import Fp8Quantizer
+from lowprec.binding import Part, meta, operand_viewer
+from lowprec.interfaces import MMProblem, Operand
+
+
+class Feed(Enum):
+    FLOATS = auto()
+    CODES = auto()  # FP8, as it is
+    # These three widen a quantized input in a launch of their own. None rounds.
+    UNPACKED_NVFP4 = auto()
+    WIDENED_CODES = auto()
+    DEQUANTIZED = auto()
+    # These three take over the quantize.
+    ROUNDED_TO_NVFP4 = auto()
+    QUANTIZED_BEFORE = auto()
+    QUANTIZED_INSIDE = auto()
+
+
+_WIDENED_TO = {
+    Feed.UNPACKED_NVFP4: torch.bfloat16,
+    Feed.WIDENED_CODES: torch.bfloat16,
+    Feed.DEQUANTIZED: torch.float32,
+    Feed.ROUNDED_TO_NVFP4: torch.bfloat16,
+}
+
+
+class BoundFeed(NamedTuple):
+    activations: Activations  # on meta, where each call makes its own
+    run: Callable[[torch.Tensor, Part, Part], tuple[torch.Tensor, Part]]  # a's parts -> values and scale
+
+
+def feed_for(problem: MMProblem) -> Feed:
+    a = problem.a
+    if a.format is None:
+        return Feed.FLOATS
+    if a.family == "nvfp4":
+        return Feed.UNPACKED_NVFP4 if problem.quantize is None else Feed.ROUNDED_TO_NVFP4
+    if problem.quantize is not None:
+        return Feed.QUANTIZED_INSIDE if problem.batched else Feed.QUANTIZED_BEFORE
+    if problem.w.family == "fp8" and (a.group_size or 0) % SMALLEST_BLOCK_K == 0:
+        return Feed.CODES
+    return Feed.WIDENED_CODES if a.group_size is None else Feed.DEQUANTIZED
+
+
+def fed_operand(problem: MMProblem) -> Operand:
+    feed = feed_for(problem)
+    return Operand(None, _WIDENED_TO[feed]) if feed in _WIDENED_TO else problem.a
+
+
+def _as_given(values: torch.Tensor, scale: Part, global_scale: Part) -> tuple[torch.Tensor, Part]:
+    return values, scale
+
+
+def _widening(feed: Feed, problem: MMProblem, a: Any) -> BoundFeed:
+    dtype = _WIDENED_TO[feed]
+    view = operand_viewer(a)
+
+    def widen(*parts: Any) -> tuple[torch.Tensor, Part]:
+        q = view(*parts)
+        if feed is Feed.UNPACKED_NVFP4:
+            return unpack(q, dtype, problem.target), q.global_scale
+        scaled = feed is Feed.DEQUANTIZED
+        return widen_codes(q, dtype, problem.target, scaled), None if scaled else q.scale
+
+    scale = {Feed.UNPACKED_NVFP4: a.global_scale, Feed.WIDENED_CODES: a.scale}.get(feed)
+    return BoundFeed(Activations(meta(a.shape, dtype), scale, divides=feed is Feed.UNPACKED_NVFP4), widen)
+
+
+def bind_feed(problem: MMProblem, a: Any, static_scale: Part) -> BoundFeed:
+    feed = feed_for(problem)
+    if feed is Feed.FLOATS:
+        return BoundFeed(Activations(a), _as_given)
+    if feed is Feed.CODES:
+        return BoundFeed(Activations(a.data, a.scale, group_size=a.group_size), _as_given)
+    if problem.quantize is None:
+        return _widening(feed, problem, a)
+    if feed is Feed.QUANTIZED_INSIDE:
+        return BoundFeed(
+            Activations(a, group_size=problem.a.group_size, quantize_to=problem.a.dtype), _as_given
+        )
+    if feed is Feed.ROUNDED_TO_NVFP4:
+        rounded = Activations(meta(a.shape, _WIDENED_TO[feed]), meta((), torch.float32), divides=True)
+        round_values = bind_rounding(a, static_scale is not None, problem.quantize)
+        return BoundFeed(
+            rounded, lambda x, scale, global_scale: round_values(x, global_scale if scale is None else scale)
+        )
+    quantize, q = Fp8Quantizer(problem.quantize, pdl_trigger=True).bind_readable(a, static_scale)
+    return BoundFeed(
+        Activations(q.data, q.scale, group_size=q.group_size), lambda x, scale, _: quantize(x, scale)[:2]
+    )

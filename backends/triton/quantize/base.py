@@ -1,0 +1,17 @@
+"""What the quantizers' plans share."""
+
+import torch
+
+from lowprec.backends.common.contiguity import as_rows
+from lowprec.binding import BindableQuantizer, Part
+from lowprec.interfaces import QuantizeProblem
+
+
+class RowQuantizer(BindableQuantizer):
+    """Its kernel reads x as rows of one stride with adjacent columns, and a contiguous static scale."""
+
+    def __init__(self, problem: QuantizeProblem) -> None:
+        self.problem = problem
+
+    def readable(self, x: torch.Tensor, static_scale: Part) -> tuple[torch.Tensor, Part]:
+        return as_rows(x).view(x.shape), None if static_scale is None else static_scale.contiguous()

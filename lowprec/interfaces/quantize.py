@@ -1,0 +1,68 @@
+"""The interfaces of quantizing and dequantizing."""
+
+from collections.abc import Callable
+from typing import ClassVar, NamedTuple
+
+import torch
+
+from lowprec.formats import Format
+from lowprec.interfaces.base import Implementation, Operand
+from lowprec.platform import Target
+from lowprec.tensor import QuantizedTensor
+
+QuantizePlan = Callable[[torch.Tensor, torch.Tensor | None], QuantizedTensor]
+DequantizePlan = Callable[[QuantizedTensor], torch.Tensor]
+
+
+class QuantizeProblem(NamedTuple):
+    device: torch.device
+    target: Target
+    dtype: torch.dtype
+    result: Operand
+    k: int
+    static: bool  # the caller gives the scale
+    gated: bool = False  # quantize silu(x[..., :k]) * x[..., k:]; a Quantizer is never asked that
+    prefers_column_major: bool = False  # a hint: the GEMM that follows reads group scales that way
+    searches: bool = False  # by method="search"; asked only of a Quantizer whose `searches` is true
+
+    @property
+    def operation(self) -> str:
+        return SiluMulQuantizer.operation if self.gated else Quantizer.operation
+
+    @property
+    def format(self) -> Format | None:
+        return self.result.format
+
+
+class DequantizeProblem(NamedTuple):
+    device: torch.device
+    target: Target
+    source: Operand
+    out_dtype: torch.dtype
+
+    @property
+    def operation(self) -> str:
+        return Dequantizer.operation
+
+    @property
+    def format(self) -> Format | None:
+        return self.source.format
+
+
+class Quantizer(Implementation[QuantizeProblem, QuantizePlan]):
+    """Plans `run(x, scale) -> QuantizedTensor`. `scale` is the caller's (global, for NVFP4) or None."""
+
+    operation = "quantize"
+    searches: ClassVar[bool] = False
+
+
+class SiluMulQuantizer(Implementation[QuantizeProblem, QuantizePlan]):
+    """Plans the same for an x of width 2K, gate first."""
+
+    operation = "silu_mul_quantize"
+
+
+class Dequantizer(Implementation[DequantizeProblem, DequantizePlan]):
+    """Plans `run(q) -> Tensor`."""
+
+    operation = "dequantize"

@@ -1,0 +1,232 @@
+"""The one path of every GEMM, from a layer, a function or a compiled graph.
+
+A call is its Options and seven tensors: a, a_scale, a_global, w, w_scale, w_global and bias. Beside a float
+`a`, its two scales are the static ones that quantize it.
+"""
+
+import ast
+import functools
+import operator
+from typing import Any, NamedTuple
+
+import torch
+
+from lowprec import torch_shims, validation
+from lowprec.binding import BindableGemm, BoundGemm, GemmOperands, TwoSteps, are_views, bind_gemm
+from lowprec.dispatch import plan_for
+from lowprec.formats import Format, parse_format
+from lowprec.interfaces import MMProblem
+from lowprec.ops import calls
+from lowprec.ops.gemm_problems import Gemm, activation_request, as_matrix, check_operands, resolve_out_dtype
+from lowprec.ops.library import define, is_watched, refuse_tangents
+from lowprec.ops.operation import Operator
+from lowprec.packing import Packing, check_parts, unpacked
+from lowprec.platform import Target, real_target
+from lowprec.tensor import QuantizedTensor
+
+
+class Options(NamedTuple):
+    w: Packing
+    a: Packing | None = None  # None: floats
+    activations: Format | None = None  # what to quantize those to
+    out_dtype: torch.dtype | None = None  # None: a's
+    group_size: int | None = None  # of the activations; None: w's
+
+
+class Tensors(NamedTuple):
+    a: Any
+    a_scale: Any
+    a_global: Any
+    w: Any
+    w_scale: Any
+    w_global: Any
+    bias: Any
+
+
+def _checked(options: Options, *given: Any) -> Gemm:
+    tensors = Tensors(*given)
+    a = tensors.a
+    if options.a is None:
+        validation.check_float_tensor("x", a)
+    out_dtype = resolve_out_dtype(a, options.out_dtype)
+    if options.a is not None:
+        a = unpacked(options.a, a, tensors.a_scale, tensors.a_global, out_dtype)
+    w = unpacked(options.w, tensors.w, tensors.w_scale, tensors.w_global, out_dtype)
+    check_operands("x" if options.out_dtype is None else "a", a, w, tensors.bias)
+    request = None
+    if options.a is None:
+        static = (tensors.a_scale, tensors.a_global)
+        request = activation_request(a, w, options.activations, *static, options.group_size)
+    return Gemm(a, request, w, tensors.bias, out_dtype)
+
+
+def problem(target: Target, options: Options, *tensors: Any) -> MMProblem:
+    return _checked(options, *tensors).problem(target)
+
+
+def run_plan(plan: Any, gemm: Gemm, out: torch.Tensor | None = None) -> torch.Tensor:
+    """Unbound. A fused plan writes into `out`, if there is one. Others return a tensor of their own."""
+    a, request, w, bias, out_dtype = gemm
+    if request is None:
+        result = plan(as_matrix(a, w), w, bias)
+    elif isinstance(plan, TwoSteps):
+        result = plan.gemm(as_matrix(plan.quantize(a, request.given), w), w, bias)
+    else:
+        out = a.new_empty(gemm.shape, dtype=out_dtype) if out is None else out
+        plan(as_matrix(a, w), request.given, w, bias, as_matrix(out, w))
+        return out
+    return result if result.ndim == len(gemm.shape) else result.view(gemm.shape)
+
+
+def _of_nothing(gemm: Gemm) -> torch.Tensor:
+    out = gemm.w.data.new_zeros(gemm.shape, dtype=gemm.out_dtype)
+    return out if gemm.bias is None else out.copy_(gemm.bias)
+
+
+def _bound_in_place(plan: Any, gemm: Gemm, problem: MMProblem, tensors: Tensors) -> BoundGemm | None:
+    """None if each call needs a copy of an operand, or a look at its values."""
+    static_scale = None if gemm.request is None else gemm.request.given
+    operands = GemmOperands(as_matrix(gemm.a, gemm.w), gemm.w, gemm.bias, static_scale)
+    if gemm.request is not None and tensors.a_global is not None:
+        tensors = tensors._replace(a_scale=tensors.a_global, a_global=None)
+    if not are_views(operands.tensors(), tensors):
+        return None
+    if problem.quantize is None:
+        return bind_gemm(plan, operands, gemm.shape)
+    is_as_quantized = problem.a == problem.quantize.result
+    bound = (
+        plan.bind(operands, gemm.shape)
+        if is_as_quantized and isinstance(plan, BindableGemm | TwoSteps)
+        else None
+    )
+    if bound is None or static_scale is None or not static_scale.is_cpu:
+        return bound
+
+    def with_scale_checked(x: torch.Tensor, scale: Any, global_scale: Any, *rest: Any) -> torch.Tensor:
+        validation.check_scale_values("input_scale", scale)
+        validation.check_scale_values("input_global_scale", global_scale)
+        return bound(x, scale, global_scale, *rest)
+
+    return with_scale_checked
+
+
+def _bind(options: Options, *tensors: Any) -> BoundGemm:
+    gemm = _checked(options, *tensors)
+    check_parts("w", gemm.w)
+    if isinstance(gemm.a, QuantizedTensor):
+        check_parts("a", gemm.a)
+    if gemm.is_empty:
+        return lambda *tensors: _of_nothing(_checked(options, *tensors))
+    described = gemm.problem(real_target(gemm.w.device))
+    plan = plan_for(described)
+    bound = _bound_in_place(plan, gemm, described, Tensors(*tensors))
+    return bound or (lambda *tensors: run_plan(plan, _checked(options, *tensors)))
+
+
+def _literal(packing: Packing | None) -> tuple[Any, ...] | None:
+    """`operator.index` makes a traced integer a constant."""
+    if packing is None:
+        return None
+    group_size = None if packing.group_size is None else operator.index(packing.group_size)
+    shape = None if packing.shape is None else tuple([operator.index(size) for size in packing.shape])
+    return packing.format.value, packing.layout, group_size, shape
+
+
+def encoded(options: Options) -> str:
+    """One string, because each argument of an operator costs host time."""
+    activations = None if options.activations is None else options.activations.value
+    out_dtype = None if options.out_dtype is None else str(options.out_dtype)
+    group_size = None if options.group_size is None else operator.index(options.group_size)
+    return str((_literal(options.w), _literal(options.a), activations, out_dtype, group_size))
+
+
+@functools.lru_cache(calls.MOST_CALLS)
+def _decoded(text: str) -> Options:
+    w, a, activations, out_dtype, group_size = ast.literal_eval(text)
+    return Options(
+        Packing(parse_format(w[0]), *w[1:]),
+        a and Packing(parse_format(a[0]), *a[1:]),
+        activations and parse_format(activations),
+        out_dtype and getattr(torch, out_dtype.removeprefix("torch.")),
+        group_size,
+    )
+
+
+def _body(text: str, *tensors: Any) -> torch.Tensor:
+    if torch_shims.has_dual_level():
+        refuse_tangents(_WHAT, tensors)
+    options = _decoded(text)
+    return calls.bound_for(calls.key_of(options, tensors), _bind, options, tensors)(*tensors)
+
+
+def _fake(text: str, *tensors: Any) -> torch.Tensor:
+    options = _decoded(text)
+    a, _, _, w, *_ = tensors
+    leading = a.shape[:-1] if options.a is None or options.a.shape is None else options.a.shape[:-1]
+    n = (options.w.shape or w.shape)[-2]
+    return a.new_empty((*leading, n), dtype=options.out_dtype or a.dtype)
+
+
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
+    text, *given = inputs
+    tensors = Tensors(*given)
+    if tensors.a.requires_grad:
+        ctx.save_for_backward(tensors.w, tensors.w_scale, tensors.w_global)
+    ctx.packing = _decoded(text).w
+    ctx.input_dtype = tensors.a.dtype
+    ctx.bias = None if tensors.bias is None else (tensors.bias.shape, tensors.bias.dtype)
+
+
+def _backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    """To the bias and a float input. It passes straight through the input's quantize."""
+    needed = Tensors(*ctx.needs_input_grad[1:])
+    results = Tensors(*[None] * len(needed))
+    if needed.bias:
+        shape, dtype = ctx.bias
+        results = results._replace(bias=gradient.float().sum_to_size(shape).to(dtype))
+    if needed.a:
+        data, scale, global_scale = ctx.saved_tensors
+        w = unpacked(ctx.packing, data, scale, global_scale, ctx.input_dtype)
+        results = results._replace(a=gradient.to(ctx.input_dtype) @ w.dequantize(ctx.input_dtype))
+    return None, *results
+
+
+_WHAT = "a quantized GEMM"
+_SCHEMA = (
+    "(str options, Tensor a, Tensor? a_scale, Tensor? a_global, Tensor w, Tensor w_scale, Tensor? w_global, "
+    "Tensor? bias) -> Tensor"
+)
+OPERATOR = Operator("gemm", _SCHEMA, _body, _fake)
+torch.library.register_autograd("lowprec::gemm", _backward, setup_context=_remember)
+# The same with no autograd, whose wrapper takes as long as the rest of a call.
+define("gemm_inference", _SCHEMA, _body, _fake)
+
+
+def _is_compiled_for_inference(tensors: tuple[Any, ...]) -> bool:
+    """torch.compile guards on what needs a gradient. Another tracer's graph may be trained later."""
+    if not torch.compiler.is_dynamo_compiling() or torch.compiler.is_exporting():
+        return False
+    may_train = torch_shims.is_transformed() or any(
+        each is not None and each.requires_grad for each in tensors
+    )
+    return not (may_train and torch.is_grad_enabled())
+
+
+def _through_operator(options: Options, *given: Any) -> torch.Tensor:
+    # The TorchScript tracer cannot record the checks' views. The operator's body checks again.
+    request = None if torch.jit.is_tracing() else _checked(options, *given).request
+    tensors = Tensors(*given)
+    if request is not None:
+        name = "a_scale" if tensors.a_global is None else "a_global"
+        tensors = tensors._replace(**{name: request.given})
+    refuse_tangents(_WHAT, tensors)
+    if _is_compiled_for_inference(tensors):
+        return torch.ops.lowprec.gemm_inference.default(encoded(options), *tensors)
+    return torch.ops.lowprec.gemm.default(encoded(options), *tensors)
+
+
+def multiply(options: Options, *tensors: Any) -> torch.Tensor:
+    key = None if is_watched() else calls.key_of(options, tensors, torch.is_grad_enabled())
+    if key is None:
+        return _through_operator(options, *tensors)
+    return calls.bound_for(key, _bind, options, tensors)(*tensors)

@@ -1,0 +1,13 @@
+"""Every operation. A new one is a file beside this, and a line here."""
+
+from lowprec.ops import attention, dequantization, gemm, quantization
+
+OPERATIONS = (
+    quantization.QUANTIZE,
+    quantization.SILU_MUL_QUANTIZE,
+    dequantization.DEQUANTIZE,
+    gemm.LINEAR_OPERATION,
+    gemm.SCALED_MM,
+    attention.WRITE_KV,
+    attention.PAGED_ATTENTION,
+)

@@ -1,0 +1,74 @@
+"""The private names of torch that lowprec uses, each with its reason. tests/core/test_shims.py holds them."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+from torch._subclasses.fake_tensor import DynamicOutputShapeException
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.autograd import forward_ad
+
+__all__ = ["DynamicOutputShapeException", "FunctionalTensor"]
+
+FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
+
+_dispatch_modes = torch._C._len_torch_dispatch_stack
+_function_modes = torch._C._len_torch_function_stack
+_is_jit_tracing = torch._C._is_tracing
+
+
+def is_transformed() -> bool:
+    """Whether the call is under torch.func's vmap, grad or jvp."""
+    return torch._C._are_functorch_transforms_active()
+
+
+def has_dual_level() -> bool:
+    """Whether forward-mode AD is on."""
+    return forward_ad._current_level >= 0
+
+
+def is_intercepted() -> bool:
+    """Whether a tracer, a mode or a transform watches torch's operators, and so would miss a bare launch."""
+    return bool(
+        _dispatch_modes() or _function_modes() or _is_jit_tracing() or is_transformed() or has_dual_level()
+    )
+
+
+def may_have_tangent(tensor: torch.Tensor) -> bool:
+    """One transform's wrapper can hide another's tangent."""
+    is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+    return is_wrapped or forward_ad.unpack_dual(tensor).tangent is not None
+
+
+def is_any_autocast_on() -> bool:
+    """The public question needs the device's type, which takes longer to fetch than this takes to answer."""
+    return torch._C._is_any_autocast_enabled()
+
+
+def untraced(function: FunctionT) -> FunctionT:
+    """`torch.compiler.assume_constant_result`, less its slow import of the compiler."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def current_gpu_getter() -> Callable[[], int]:
+    """`torch.cuda.current_device` for a process that has a GPU tensor, less its check for a first use."""
+    return torch._C._cuda_getDevice
+
+
+def stream_getter(gpu: int) -> Callable[[], int]:
+    """The handle of the current stream. The public way builds a Stream, in a launch's own time."""
+    return partial(torch._C._cuda_getCurrentRawStream, gpu)
+
+
+def allocator(like: torch.Tensor, device: torch.device) -> Callable[[], torch.Tensor]:
+    """Makes empty tensors of `like`'s shape, strides and dtype. A GPU must be the current one.
+
+    Inductor's own allocation passes by the dispatcher, and takes a third of `torch.empty`'s time.
+    """
+    if device.type == "cuda":
+        return partial(
+            torch._C._dynamo.guards._empty_strided_cuda, tuple(like.shape), like.stride(), like.dtype
+        )
+    return partial(torch.empty_strided, like.shape, like.stride(), dtype=like.dtype, device=device)
