@@ -119,7 +119,8 @@ class QuantizedTensor:
         if layout != self.layout:
             check_layout(layout, self.format)
             if torch.compiler.is_compiling() and len(self.format.spec.layouts) > 1:
-                return _with_parts(self, *torch.ops.lowprec.rearrange(*flatten(self), layout), layout)
+                data, scale = torch.ops.lowprec.rearrange(*flatten(self), layout)
+                return _with_parts(self, data, scale, layout)
         return rearranged(self, layout)
 
     def shard(self, dim: int, rank: int, world_size: int) -> "QuantizedTensor":
@@ -174,7 +175,7 @@ def _refuse_assignment(self: QuantizedTensor, name: str, value: object) -> NoRet
 
 
 # A frozen dataclass may not define this itself, and its own message names no way out.
-QuantizedTensor.__setattr__ = _refuse_assignment  # type: ignore[method-assign]
+QuantizedTensor.__setattr__ = _refuse_assignment  # type: ignore[method-assign,assignment]
 
 
 def check_weight(w: object) -> None:

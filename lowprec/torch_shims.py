@@ -15,7 +15,7 @@ FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
 
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _function_modes = torch._C._len_torch_function_stack
-_is_jit_tracing = torch._C._is_tracing
+is_jit_tracing = torch._C._is_tracing
 
 
 def is_transformed() -> bool:
@@ -31,7 +31,7 @@ def has_dual_level() -> bool:
 def is_intercepted() -> bool:
     """Whether a tracer, a mode or a transform watches torch's operators, and so would miss a bare launch."""
     return bool(
-        _dispatch_modes() or _function_modes() or _is_jit_tracing() or is_transformed() or has_dual_level()
+        _dispatch_modes() or _function_modes() or is_jit_tracing() or is_transformed() or has_dual_level()
     )
 
 
@@ -68,7 +68,6 @@ def allocator(like: torch.Tensor, device: torch.device) -> Callable[[], torch.Te
     Inductor's own allocation passes by the dispatcher, and takes a third of `torch.empty`'s time.
     """
     if device.type == "cuda":
-        return partial(
-            torch._C._dynamo.guards._empty_strided_cuda, tuple(like.shape), like.stride(), like.dtype
-        )
+        empty = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+        return partial(empty, tuple(like.shape), like.stride(), like.dtype)
     return partial(torch.empty_strided, like.shape, like.stride(), dtype=like.dtype, device=device)

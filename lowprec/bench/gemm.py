@@ -1,4 +1,4 @@
-"""The products, beside bf16, torch's FP8 and Humming."""
+"""The GEMMs, beside bf16, torch's FP8 and Humming."""
 
 import copy
 from collections.abc import Iterator, Sequence
@@ -12,10 +12,11 @@ from lowprec.bench import peers
 from lowprec.bench.results import (
     BF16,
     HUMMING,
+    OTHER_ROUNDING,
     OURS,
     TORCH,
     W4A16,
-    ProductResult,
+    GemmResult,
     checked_error,
     gaussian,
 )
@@ -31,8 +32,6 @@ SHAPES = ((6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336))
 ROWS = (1, 16, 64, 256, 4096)
 
 _HUMMING_RECIPES = ("nvfp4_w4a16", "fp8_w8a8", "fp8_w8a8_block")
-# A peer's own quantizer may round an input the other way.
-_OTHER_ROUNDING = 3e-2
 
 
 def _torch_can_run(a: QuantizedTensor, w: QuantizedTensor) -> bool:
@@ -40,12 +39,12 @@ def _torch_can_run(a: QuantizedTensor, w: QuantizedTensor) -> bool:
         fits = ops.explain(ops.scaled_mm, a, w).backend is not None
     return (
         fits
-        and w.global_scale is None
+        and w.format.spec.family == "fp8"
         and (w.format is not Format.FP8_BLOCK or (a.shape[0] % 4 == 0 and a.shape[1] % 512 == 0))
     )
 
 
-def results(recipe: str, n: int, k: int, rows: Sequence[int]) -> Iterator[ProductResult]:
+def results(recipe: str, n: int, k: int, rows: Sequence[int]) -> Iterator[GemmResult]:
     """`linear` from a bfloat16 x, so with its quantize. An NVFP4 input has a static scale."""
     weight_format, format = RECIPES[recipe]
     floats = [gaussian(n, k) for _ in range(copies_past_cache(2 * n * k))]
@@ -56,7 +55,8 @@ def results(recipe: str, n: int, k: int, rows: Sequence[int]) -> Iterator[Produc
     humming = peers.humming_layers(w, len(weights)) if has_humming else []
     exact_weight = w.dequantize().double()
     for m in rows:
-        x, case = gaussian(m, k), f"{recipe} at M={m}, N={n}, K={k}"
+        x = gaussian(m, k)
+        case = f"{recipe} at M={m}, N={n}, K={k}"
         a = None if format is None else ops.quantize(x, format)
         options: dict[str, Any] = {"activations": format, "input_global_scale": a and a.global_scale}
         rivals: dict[str, list[Any]] = {OURS: [partial(ops.linear, x, each, **options) for each in weights]}
@@ -66,13 +66,14 @@ def results(recipe: str, n: int, k: int, rows: Sequence[int]) -> Iterator[Produc
         errors = {name: checked_error(name, case, calls[-1](), expected) for name, calls in rivals.items()}
         if humming:
             rivals[HUMMING] = [partial(layer, x) for layer in humming]
-            checked_error(HUMMING, case, rivals[HUMMING][-1](), expected, _OTHER_ROUNDING if format else 0)
-        if format is Format.NVFP4:
+            checked_error(HUMMING, case, rivals[HUMMING][-1](), expected, OTHER_ROUNDING if format else 0)
+        if format is not None and format.spec.values_per_byte > 1:
             rivals[W4A16] = [partial(ops.linear, x, each) for each in weights]
         rivals[BF16] = [partial(F.linear, x, each) for each in floats]
         checked_error(BF16, case, rivals[BF16][0](), x.double() @ floats[0].double().T)
-        backend, size = ops.explain(ops.linear, x, weights[0], **options).backend, weights[0].nbytes
+        backend = ops.explain(ops.linear, x, weights[0], **options).backend
+        size = weights[0].nbytes
         floor = (size + x.nbytes + 2 * m * n) / copy_bytes_per_microsecond()
-        yield ProductResult(
+        yield GemmResult(
             recipe, m, n, k, backend, median_microseconds(rivals), errors[OURS], 8 * size / (n * k), floor
         )

@@ -1,27 +1,21 @@
-"""Layers as a model uses them: the host's time for an eager call, and a whole model's decode."""
+"""A whole model's decode step."""
 
 import copy
 import importlib.util
 import inspect
-import itertools
-import statistics
-import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
 from lowprec.bench.results import BF16, OURS, Comparison, checked_error, gaussian
-from lowprec.bench.timing import REPLAYS, median_microseconds
+from lowprec.bench.timing import median_microseconds
 from lowprec.envconfig.state import override
 from lowprec.nn import Linear
-from lowprec.ops import explain, linear
+from lowprec.ops import explain
 from lowprec.ptq.convert import quantize_model
 
 RECIPES = ("nvfp4_w4a16", "fp8_w8a8")
-# On Hopper these rows reach different backends, which launch in their own ways.
-HOST_CASES = tuple(itertools.product(RECIPES, (1, 64)))
-_SIDE, _CALLS = 4096, 200
 _CONTEXT = 512
 _MODEL_BYTES = 44 * 2**30
 _LLAMA_3_8B = {
@@ -34,31 +28,11 @@ _LLAMA_3_8B = {
 }
 
 
-def _checked(case: str, layer: Linear, x: torch.Tensor) -> tuple[str | None, float]:
+def checked_layer(case: str, layer: Linear, x: torch.Tensor) -> tuple[str | None, float]:
     with override(lowprec_backend="reference"):
         expected = layer(x).double()
     error = max(checked_error(OURS, case, layer(x), expected) for _ in range(3))
-    return explain(linear, x, layer.weight, activations=layer.activations).backend, error
-
-
-def _host_microseconds(layer: torch.nn.Module, x: torch.Tensor) -> float:
-    """The launches fit in the GPU's queue, so the host never waits."""
-    torch.cuda.synchronize()
-    start = time.perf_counter()
-    for _ in range(_CALLS):
-        layer(x)
-    return 1e6 * (time.perf_counter() - start) / _CALLS
-
-
-def host_times() -> Iterator[Comparison]:
-    plain = torch.nn.Linear(_SIDE, _SIDE, bias=False, device="cuda", dtype=torch.bfloat16)
-    for recipe, rows in HOST_CASES:
-        case = f"host time, {recipe}" + f", {rows} rows" * (rows > 1)
-        layer, x = Linear.from_linear(plain, recipe), gaussian(rows, _SIDE)
-        backend, error = _checked(case, layer, x)
-        rounds = [(_host_microseconds(layer, x), _host_microseconds(plain, x)) for _ in range(REPLAYS)]
-        ours, theirs = map(statistics.median, zip(*rounds, strict=True))
-        yield Comparison(case, (case,), backend, {OURS: ours, BF16: theirs}, error)
+    return explain(layer, x).backend, error
 
 
 def cannot_decode() -> str | None:
@@ -89,8 +63,9 @@ def decodes() -> Iterator[Comparison]:
     with torch.device("cuda"):
         original = AutoModelForCausalLM.from_config(LlamaConfig(**_LLAMA_3_8B), dtype=torch.bfloat16).eval()
     for recipe in RECIPES:
-        case, model = f"Llama-3-8B decode, {recipe}", quantize_model(copy.deepcopy(original), recipe)
+        case = f"Llama-3-8B decode, {recipe}"
+        model = quantize_model(copy.deepcopy(original), recipe)
         layer = model.model.layers[-1].mlp.down_proj
-        backend, error = _checked(case, layer, gaussian(1, layer.in_features))
+        backend, error = checked_layer(case, layer, gaussian(1, layer.in_features))
         times = median_microseconds({OURS: [_decode_step(model)], BF16: [_decode_step(original)]})
         yield Comparison(case, (case,), backend, times, error)

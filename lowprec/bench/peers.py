@@ -20,7 +20,7 @@ _FLASHINFER_WORKSPACE_BYTES = 2**27
 
 
 def torch_fp8(a: QuantizedTensor, w: QuantizedTensor) -> Callable[[], torch.Tensor]:
-    """torch's FP8 product of the same bytes. Block scales need M in fours and K in 512s."""
+    """torch's FP8 GEMM of the same bytes. Block scales need M in fours and K in 512s."""
     if w.format is Format.FP8_BLOCK:
         scales = (a.scale.t().contiguous().t(), F.ScalingType.BlockWise1x128, w.scale.t())
         return partial(F.scaled_mm, a.data, w.data.t(), *scales, F.ScalingType.BlockWise128x128)
@@ -28,7 +28,7 @@ def torch_fp8(a: QuantizedTensor, w: QuantizedTensor) -> Callable[[], torch.Tens
 
 
 def quantize_then_torch(x: torch.Tensor, format: Format, w: QuantizedTensor) -> torch.Tensor:
-    """Our quantizer, which writes group scales in the order that torch reads, and torch's product."""
+    """Our quantizer, which writes group scales in the order that torch reads, and torch's GEMM."""
     problem = quantize_problem(real_target(x.device), x, checked_request(x, format))
     return torch_fp8(plan_for(problem._replace(prefers_column_major=True))(x, None), w)()
 

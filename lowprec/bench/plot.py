@@ -5,21 +5,21 @@ from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
-from lowprec.bench.results import BF16, HUMMING, TORCH, W4A16, ProductResult
-from lowprec.bench.speedups import PRODUCT_PEERS, speedups
+from lowprec.bench.results import BF16, HUMMING, TORCH, W4A16, GemmResult
+from lowprec.bench.speedups import GEMM_PEERS, speedups
 from lowprec.formats import ceil_div
 
 _COLOURS = {BF16: "tab:blue", TORCH: "tab:orange", HUMMING: "tab:green", W4A16: "tab:red"}
 
 
-def _memory_limits(products: Sequence[ProductResult]) -> list[tuple[int, float]]:
+def _memory_limits(products: Sequence[GemmResult]) -> list[tuple[int, float]]:
     ratios = defaultdict(list)
     for result in products:
         ratios[result.m].append(result.microseconds[BF16] / result.memory_microseconds)
     return sorted((m, statistics.geometric_mean(each)) for m, each in ratios.items())
 
 
-def draw(products: Sequence[ProductResult], title: str, path: Path) -> None:
+def draw(products: Sequence[GemmResult], title: str, path: Path) -> None:
     from matplotlib.figure import Figure
 
     results = speedups(products)
@@ -30,7 +30,7 @@ def draw(products: Sequence[ProductResult], title: str, path: Path) -> None:
     figure.suptitle(title)
     for index, recipe in enumerate(recipes, start=1):
         axes = figure.add_subplot(rows, columns, index, title=recipe, xscale="log", xlabel="rows (M)")
-        for peer in PRODUCT_PEERS:
+        for peer in GEMM_PEERS:
             if points := sorted(
                 (s.m, s.geometric_mean) for s in results if (s.recipe, s.peer) == (recipe, peer)
             ):

@@ -8,14 +8,14 @@ from typing import Any
 from rich import box
 from rich.table import Table
 
-from lowprec.bench.results import OURS, Comparison, ProductResult, QuantizeResult
-from lowprec.bench.speedups import PRODUCT_PEERS, group_speedups, speedups
+from lowprec.bench.results import OURS, Comparison, GemmResult, QuantizeResult
+from lowprec.bench.speedups import GEMM_PEERS, group_speedups, speedups
 
 
 def as_json(
     machine: dict[str, Any],
     quantizers: Sequence[QuantizeResult],
-    products: Sequence[ProductResult],
+    products: Sequence[GemmResult],
     comparisons: Sequence[Comparison],
 ) -> dict[str, Any]:
     sections: dict[str, Sequence[Any]] = {
@@ -42,7 +42,7 @@ def comparison_tables(comparisons: Sequence[Comparison]) -> Iterator[Table]:
     yield table
 
 
-def tables(quantizers: Sequence[QuantizeResult], products: Sequence[ProductResult]) -> Iterator[Table]:
+def tables(quantizers: Sequence[QuantizeResult], products: Sequence[GemmResult]) -> Iterator[Table]:
     table = Table("case", "backend", "us", "TB/s", "of a copy", title="Quantize", box=box.SIMPLE_HEAD)
     for q in quantizers:
         table.add_row(
@@ -55,11 +55,11 @@ def tables(quantizers: Sequence[QuantizeResult], products: Sequence[ProductResul
     yield table
 
     table = Table(
-        "recipe", "N x K", "M", "backend", OURS, *PRODUCT_PEERS, title="Products, us", box=box.SIMPLE_HEAD
+        "recipe", "N x K", "M", "backend", OURS, *GEMM_PEERS, title="GEMMs, us", box=box.SIMPLE_HEAD
     )
     for p in products:
         times = (
-            f"{p.microseconds[name]:.1f}" if name in p.microseconds else "" for name in (OURS, *PRODUCT_PEERS)
+            f"{p.microseconds[name]:.1f}" if name in p.microseconds else "" for name in (OURS, *GEMM_PEERS)
         )
         table.add_row(p.recipe, f"{p.n}x{p.k}", str(p.m), p.backend, *times)
     yield table
@@ -68,7 +68,7 @@ def tables(quantizers: Sequence[QuantizeResult], products: Sequence[ProductResul
     for s in speedups(products):
         cells[s.recipe, s.m][s.peer] = f"{s.geometric_mean:.2f} ({s.worst:.2f})"
     title = "Our speed over each peer's: geometric mean (worst shape)"
-    table = Table("recipe", "M", *PRODUCT_PEERS, title=title, box=box.SIMPLE_HEAD)
+    table = Table("recipe", "M", *GEMM_PEERS, title=title, box=box.SIMPLE_HEAD)
     for (recipe, m), row in cells.items():
-        table.add_row(recipe, str(m), *(row.get(peer, "") for peer in PRODUCT_PEERS))
+        table.add_row(recipe, str(m), *(row.get(peer, "") for peer in GEMM_PEERS))
     yield table

@@ -12,6 +12,8 @@ FLASHINFER = "flashinfer"
 _ROW_ERROR = 5e-3
 # Peers may round twice. This only has to show that they compute the same thing.
 _PEER_ROW_ERROR = 2e-2
+# Another quantizer may round an input the other way.
+OTHER_ROUNDING = 3e-2
 
 
 @dataclass(frozen=True)
@@ -24,7 +26,7 @@ class QuantizeResult:
 
 
 @dataclass(frozen=True)
-class ProductResult:
+class GemmResult:
     recipe: str
     m: int
     n: int

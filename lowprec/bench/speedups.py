@@ -7,9 +7,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from lowprec.bench.results import BF16, HUMMING, OURS, TORCH, W4A16, Comparison, ProductResult
+from lowprec.bench.results import BF16, HUMMING, OURS, TORCH, W4A16, Comparison, GemmResult
 
-PRODUCT_PEERS = (BF16, TORCH, HUMMING, W4A16)
+GEMM_PEERS = (BF16, TORCH, HUMMING, W4A16)
 
 
 @dataclass(frozen=True)
@@ -37,10 +37,10 @@ def _summaries(cases: Iterable[tuple[tuple[Any, ...], dict[str, float]]]) -> Ite
     return ((*key, statistics.geometric_mean(each), min(each)) for key, each in ratios.items())
 
 
-def speedups(products: Sequence[ProductResult]) -> list[Speedup]:
+def speedups(products: Sequence[GemmResult]) -> list[Speedup]:
     cases = (
         ((result.recipe, result.m, peer), result.microseconds)
-        for result, peer in itertools.product(products, PRODUCT_PEERS)
+        for result, peer in itertools.product(products, GEMM_PEERS)
         if peer in result.microseconds
     )
     return [Speedup(*summary) for summary in _summaries(cases)]

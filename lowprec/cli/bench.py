@@ -11,13 +11,14 @@ from typing import Annotated, Any
 import torch
 import typer
 
-from lowprec.bench import attention, batched, gemm, layers, plot, quantizers, report
+from lowprec.bench import attention, batched, gemm, host, layers, operations, plot, quantizers, report
 from lowprec.cli import output
 from lowprec.errors import ArgumentError, UnsupportedError, suggest
 from lowprec.formats import NVFP4_BLOCK
 from lowprec.formats.recipes import RECIPES, parse_recipe
+from lowprec.ops import OPERATIONS
 
-_SECTIONS = ("quantize", "products", "batched", "attention", "host", "model")
+_SECTIONS = ("quantize", "products", "batched", "attention", "operations", "host", "model")
 
 
 def _parse_shape(text: str) -> tuple[int, int]:
@@ -49,7 +50,7 @@ def bench(
     for name in recipes:
         parse_recipe(name)
     shapes = [_parse_shape(text) for text in shape] if shape else gemm.SHAPES
-    # An option that chooses among the products leaves out what it cannot narrow.
+    # An option that chooses among the GEMMs leaves out what it cannot narrow.
     sections = only or _SECTIONS[: 2 if recipe or shape or rows else None]
     if unknown := [name for name in sections if name not in _SECTIONS]:
         raise ArgumentError(f"Unknown --only {unknown[0]!r}: {suggest(unknown[0], _SECTIONS)}")
@@ -69,7 +70,9 @@ def bench(
         ]
         comparisons = run("batched", batched.comparisons(), len(batched.CASES))
         comparisons += run("attention", attention.comparisons(), len(attention.CASES))
-        comparisons += run("host", layers.host_times(), len(layers.HOST_CASES))
+        for some in run("operations", map(operations.comparisons, OPERATIONS), len(OPERATIONS)):
+            comparisons += some
+        comparisons += run("host", host.comparisons(), len(host.CASES))
         if "model" in sections and (obstacle := layers.cannot_decode()):
             print(f"The whole model is not timed: {obstacle}.", file=sys.stderr)
         else:

@@ -214,7 +214,8 @@ def _is_compiled_for_inference(tensors: tuple[Any, ...]) -> bool:
 
 def _through_operator(options: Options, *given: Any) -> torch.Tensor:
     # The TorchScript tracer cannot record the checks' views. The operator's body checks again.
-    request = None if torch.jit.is_tracing() else _checked(options, *given).request
+    is_jit = not torch.compiler.is_compiling() and torch_shims.is_jit_tracing()
+    request = None if is_jit else _checked(options, *given).request
     tensors = Tensors(*given)
     if request is not None:
         name = "a_scale" if tensors.a_global is None else "a_global"

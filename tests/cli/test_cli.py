@@ -8,7 +8,7 @@ import torch
 
 import lowprec
 from lowprec.bench import attention, batched, gemm, plot, quantizers, speedups
-from lowprec.bench.results import Comparison, ProductResult
+from lowprec.bench.results import Comparison, GemmResult
 from lowprec.evaluation.texts import read_text
 from tests.helpers.commands import TEXT
 from tests.helpers.support import DEVICE, Sevens, needs_triton
@@ -137,7 +137,7 @@ def test_bench_says_that_it_needs_a_gpu(fail, monkeypatch):
 
 def test_speedups_are_geometric_means_of_the_peers_time_over_ours(tmp_path):
     times = [{"lowprec": 1.0, "bf16": 2.0}, {"lowprec": 2.0, "bf16": 16.0}]
-    results = [ProductResult("fp8_w8a8", 1, 16, 16, "triton", each, 0.0, 8.0, 0.5) for each in times]
+    results = [GemmResult("fp8_w8a8", 1, 16, 16, "triton", each, 0.0, 8.0, 0.5) for each in times]
     (speedup,) = speedups.speedups(results)
     assert (speedup.peer, speedup.geometric_mean, speedup.worst) == ("bf16", pytest.approx(4), 2)
     plot.draw(results, "title", tmp_path / "plot.png")
