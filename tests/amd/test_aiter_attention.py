@@ -179,7 +179,7 @@ def test_under_capture_no_size_depends_on_the_lengths(aiter, monkeypatch, query_
         ({"head_size": 20}, {}, {}, "multiples of 8"),
         ({"head_size": 264}, {}, {}, "up to 256"),
         ({}, {"window": 1}, {}, "window of one key"),
-        ({}, {}, {"vllm_rocm_fp8_mfma_page_attn": True}, "asks for FP8 products"),
+        ({}, {}, {"vllm_rocm_fp8_mfma_page_attn": True}, "asks for FP8 GEMMs"),
     ],
 )
 def test_what_aiter_cannot_attend_is_refused_with_the_reason(aiter, shape, options, flags, reason):
