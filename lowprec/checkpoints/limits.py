@@ -13,8 +13,7 @@ LAYERS = 4096
 LABELS = 2**18
 COMPUTED_BUFFER_BYTES = 4 * 2**30
 PATTERNS = 4096  # globs and regular expressions; plain names are looked up in a table
-PATTERN_LENGTH = 16_384
-PATTERN_REPEATS = 10_000
+PATTERN_CHARACTERS = 2**17
 PATTERN_SECONDS = 1.0
 
 # The config classes of transformers loop over these fields as they are built.

@@ -11,9 +11,10 @@ from typing import Any
 import torch
 
 from lowprec.checkpoints.dialects.base import Scheme
-from lowprec.checkpoints.dialects.compressed_tensors import CompressedTensors, describe
+from lowprec.checkpoints.dialects.compressed_tensors import CompressedTensors, describe, describe_group
 from lowprec.checkpoints.files import require
 from lowprec.errors import ArgumentError
+from lowprec.formats import Format
 from lowprec.nn.joined import joined_groups
 from lowprec.nn.kv_scales import attention_layers
 from lowprec.nn.linear import Linear
@@ -21,6 +22,7 @@ from lowprec.nn.linear import Linear
 STATE_DICT = "For lowprec alone, store model.state_dict() with torch.save."
 # vLLM asks for the scheme of expert 0's layers, under names of its own.
 _EXPERTS = r"re:.*experts\.\d+\."
+_NO_EXPERTS = "re:no_experts_are_quantized$"
 _CROSS_ATTENTION = re.compile(r"cross|encoder_attn|EncDec")
 
 
@@ -125,4 +127,9 @@ def quantization_config(
 
     if len(targets) == 1:
         targets[next(iter(targets))] = ["Linear"]
-    return describe(targets, list(dict.fromkeys(plain)), _cache_strategy(model))
+    config = describe(targets, list(dict.fromkeys(plain)), _cache_strategy(model))
+    if experts and any(scheme.weights.spec.values_per_byte > 1 for scheme in targets):
+        # transformers passes 16-bit experts through only if the group that mentions experts is an FP8 one.
+        # This group fits no layer.
+        config["config_groups"]["plain_experts"] = describe_group(Scheme(Format.FP8_TOKEN), [_NO_EXPERTS])
+    return config

@@ -99,7 +99,9 @@ def _check_against_config(
             )
 
 
-def _stored_state(model: Any, plain: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+def _stored_state(
+    model: Any, layers: dict[str, Linear], plain: dict[str, torch.Tensor]
+) -> dict[str, torch.Tensor]:
     """Under the names, and with the experts apart, as in the published model: vLLM skips others unsaid."""
     if empty := [name for name, tensor in plain.items() if tensor.is_meta]:
         raise ArgumentError(f"{empty[0]} is on the meta device; load the model without offloading.")
@@ -107,7 +109,7 @@ def _stored_state(model: Any, plain: dict[str, torch.Tensor]) -> dict[str, torch
     state = require("transformers.modeling_utils").remove_tied_weights_from_state_dict(dict(plain), model)
     # On the CPU, since taking experts apart copies them.
     state = {name: tensor.cpu() for name, tensor in state.items()} | quantized
-    if not renaming.rearranged_on_save(model, quantized):
+    if not renaming.rearranged_on_save(model, (f"{name}.weight" for name in layers)):
         return require("transformers.core_model_loading").revert_weight_conversion(model, state)
     # Quantized layers cannot be joined or permuted as plain ones are, so the model's own names are stored.
     if again := renaming.rearrangements(model, state):
@@ -156,7 +158,7 @@ def save(model: Any, path: str | os.PathLike[str], *, overwrite: bool = False, t
             carried = carry_over.unused_tensors(
                 source, model, {*plain, *(f"{name}.weight" for name in layers)}
             )
-        state = _stored_state(model, plain)
+        state = _stored_state(model, layers, plain)
         _write_weights(state, carried, folder)
         stored = renaming.stored_names(model, state)
         quantization = other_readers.quantization_config(model, schemes, stored, carried)

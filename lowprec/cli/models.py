@@ -13,11 +13,13 @@ from lowprec.checkpoints.dialects import declares_quantization
 from lowprec.checkpoints.files import (
     CONFIG,
     MODELOPT_CONFIG,
+    Tensors,
     local_folder,
     read_config,
     require,
     weight_files,
 )
+from lowprec.checkpoints.skeleton import skeleton
 from lowprec.errors import ArgumentError, LowprecError
 
 
@@ -78,6 +80,9 @@ def _own_class(config: Any) -> Any:
 def original(name: str, device: torch.device, to_save: bool = False) -> Any:
     """The whole model, in its own architecture."""
     kind = _own_class(_config(name))
+    if kind and (folder := local_folder(name)) and weight_files(folder):
+        # Its limits come first, since transformers allocates whatever the config describes.
+        skeleton(folder, read_config(folder), None, len(Tensors(folder).entries))
     model, loading = _load(
         kind.__name__ if kind else "AutoModelForCausalLM", name, dtype="auto", output_loading_info=True
     )

@@ -98,6 +98,14 @@ def test_a_first_parameter_in_float32_does_not_widen_the_rest(tmp_path, monkeypa
     assert_same_model(lowprec.load(tmp_path), model)
 
 
+def test_layers_that_transformers_stores_joined_round_trip_with_their_biases(tmp_path):
+    if not hasattr(transformers, name := "QianfanOCRForConditionalGeneration"):
+        pytest.skip("this version of transformers lacks it")
+    model = lowprec.quantize_model(tiny(name), "nvfp4_w4a16")
+    lowprec.save(model, tmp_path)
+    assert_same_model(lowprec.load(tmp_path), model)
+
+
 def test_positions_that_transformers_does_not_store_are_computed(tmp_path):
     model = lowprec.quantize_model(tiny("MarianMTModel"), "fp8_w8a16")
     lowprec.save(model, tmp_path)

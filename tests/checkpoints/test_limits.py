@@ -9,6 +9,7 @@ import lowprec
 from lowprec.checkpoints import files, limits
 from tests.checkpoints.conftest import SAMPLES
 from tests.checkpoints.support import assert_same_model
+from tests.helpers.tiny_models import tiny_llama
 
 
 def assert_refused(checkpoint, message):
@@ -31,6 +32,13 @@ def test_a_config_that_asks_for_too_much_is_refused(sample, changes, message):
     with checkpoint.config() as config:
         config |= changes
     assert_refused(checkpoint, message)
+
+
+def test_quantize_builds_no_layers_that_the_checkpoint_cannot_fill(fail, tmp_path):
+    model = tiny_llama()
+    model.config.num_hidden_layers = 4096
+    model.save_pretrained(source := str(tmp_path / "in"))
+    assert "far more than" in fail("quantize", source, str(tmp_path / "out"), "--recipe", "fp8_w8a8")
 
 
 def test_the_commands_have_the_same_limits(sample, fail, tmp_path):
@@ -67,8 +75,8 @@ def test_too_many_tensors_are_refused(sample, monkeypatch, is_split):
     ("patterns", "message"),
     [
         ([r"re:(.|..|.?.|\w)+(.|.)+\1\2[#%]"], "simplify it"),
-        (["re:((a{1000}){1000}){1000}"], "repeats past the limit"),
-        (["re:" + "a" * 20_000], "longer than the limit"),
+        (["re:((a{1000}){1000}){1000}"], "past the limit"),
+        (["re:" + "a" * 200_000], "past the limit"),
         ([f"{number}*" for number in range(5000)], "5,000 patterns"),
     ],
     ids=["backtracking", "repeats", "length", "count"],

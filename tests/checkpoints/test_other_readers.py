@@ -57,6 +57,19 @@ def test_routers_and_experts_are_ignored_and_stored_as_published(tmp_path, archi
     assert f"{expert}.weight" in safetensors.load_file(tmp_path / "model.safetensors")
 
 
+@pytest.mark.parametrize("recipe", ["nvfp4_w4a16", "fp8_w8a16"])
+def test_transformers_reads_the_experts_beside_quantized_layers(tmp_path, recipe):
+    pytest.importorskip("compressed_tensors")
+    model = lowprec.quantize_model(tiny("Qwen3MoeForCausalLM").to(BF16), recipe)
+    lowprec.save(model, tmp_path)
+    theirs, report = type(model).from_pretrained(tmp_path, output_loading_info=True)
+    assert not any(report.values()), report
+    name = "model.layers.1.mlp.experts.gate_up_proj"
+    assert theirs.get_parameter(name).equal(model.get_parameter(name))
+    tokens = TOKENS + 1  # the padding token's logits are all zero
+    assert_rows_close(theirs(tokens).logits, model(tokens).logits, 0.2)
+
+
 def test_a_quantized_conv1d_is_refused(tmp_path):
     assert_refused(quantized("nvfp4_w4a16", tiny_gpt2), tmp_path, r"c_attn.*Conv1D.*state_dict")
 

@@ -65,7 +65,7 @@ class _Numbers(BaseModel):
 
 
 class _Group(BaseModel):
-    targets: Patterns
+    targets: list[str]  # checked together with the other groups'
     weights: _Numbers
     input_activations: _Numbers | None = None
     output_activations: Annotated[Any, absent("quantized outputs")] = None
@@ -170,7 +170,7 @@ def _packing(scheme: Scheme) -> str:
     return {"nvfp4": "nvfp4-pack-quantized", "fp8": fp8}[scheme.weights.spec.family]
 
 
-def _group(scheme: Scheme, targets: list[str]) -> dict[str, Any]:
+def describe_group(scheme: Scheme, targets: list[str]) -> dict[str, Any]:
     weights, activations, static, block = scheme
     inputs = None
     if activations:
@@ -191,7 +191,7 @@ def describe(
     targets: Mapping[Scheme, list[str]], ignore: list[str], cache_strategy: str | None
 ) -> dict[str, Any]:
     """The `quantization_config` for these layers."""
-    groups = [_group(scheme, names) for scheme, names in targets.items()]
+    groups = [describe_group(scheme, names) for scheme, names in targets.items()]
     formats = {group["format"] for group in groups}
     cache = {"type": "float", "num_bits": 8, "strategy": cache_strategy, "symmetric": True, "dynamic": False}
     return {

@@ -19,16 +19,14 @@ _COUNTED_REPEAT = re.compile(r"\{(\d+)")
 _FREE_SECONDS_PER_MATCH = 5e-5
 
 
+def _size(pattern: str) -> float:
+    """At least its length with every counted repeat written out, which is how it is compiled."""
+    return len(pattern) * math.prod(max(float(count), 1) for count in _COUNTED_REPEAT.findall(pattern))
+
+
 def _compiled(pattern: str, expression: str) -> Any:
-    """`regex`, unlike `re`, can give up on a match. It unrolls counted repeats, so those are limited."""
+    """`regex`, unlike `re`, can give up on a match."""
     regex = require("regex")
-    if len(pattern) > limits.PATTERN_LENGTH:
-        raise ValueError(f"{pattern!r:.80} is longer than the limit of {limits.PATTERN_LENGTH:,} characters")
-    repeats = math.prod(max(float(count), 1) for count in _COUNTED_REPEAT.findall(expression))
-    if repeats > limits.PATTERN_REPEATS:
-        raise ValueError(
-            f"the regular expression {pattern!r:.80} repeats past the limit of {limits.PATTERN_REPEATS:,}"
-        )
     try:
         re.compile(expression)  # the syntax is `re`'s
         return regex.compile(expression)
@@ -51,18 +49,26 @@ class PatternList:
         patterns = [each for each in self._places if each.startswith(REGEX_PREFIX) or _WILDCARD.search(each)]
         if len(patterns) > limits.PATTERNS:
             raise ValueError(f"it has {len(patterns):,} patterns, and the limit is {limits.PATTERNS:,}")
+        if sum(map(_size, patterns)) > limits.PATTERN_CHARACTERS:
+            raise ValueError(
+                f"its globs and regular expressions, such as {max(patterns, key=_size)!r:.80}, are past "
+                f"the limit of {limits.PATTERN_CHARACTERS:,} characters with their repeats written out"
+            )
         self._globs = [each for each in patterns if not each.startswith(REGEX_PREFIX)]
         self._expressions = {
             each: _compiled(each, each.removeprefix(REGEX_PREFIX))
             for each in patterns
             if each.startswith(REGEX_PREFIX)
         }
-        self._whole_globs = {each: _compiled(each, fnmatch.translate(each)) for each in self._globs}
         self._seconds_left = limits.PATTERN_SECONDS
 
     @cached_property
+    def _whole_globs(self) -> dict[str, Any]:
+        return {each: _compiled(each, fnmatch.translate(each)) for each in self._globs}
+
+    @cached_property
     def _inner_globs(self) -> dict[str, Any]:
-        return {each: _compiled(each[:80], fnmatch.translate(f"*.{each}.*")) for each in self._globs}
+        return {each: _compiled(each, fnmatch.translate(f"*.{each}.*")) for each in self._globs}
 
     def _matching(self, patterns: dict[str, Any], name: str) -> list[str]:
         found = []
