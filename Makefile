@@ -1,28 +1,44 @@
 PYTHON ?= python3
 VENV ?= .venv
-BIN := $(VENV)/bin
+BIN ?= $(VENV)/bin
+JOBS ?= auto
+# More for pytest, as in `make test ARGS="-m amd -x"`.
+ARGS ?=
+# With BIN set, the tools in that folder are used as they are, and nothing is installed.
+INSTALLED := $(if $(filter $(VENV)/bin,$(BIN)),$(VENV)/installed)
+PYTEST := -m pytest -n $(JOBS) --dist worksteal --durations 10
 
-.PHONY: demo test test-without-triton test-oldest test-installs lint
+.PHONY: demo test test-slow test-gpu test-without-triton test-oldest test-installs lint
 
-demo: $(VENV)/installed
+demo: $(INSTALLED)
 	$(BIN)/lowprec compare HuggingFaceTB/SmolLM2-135M-Instruct
 
-test: $(VENV)/installed
-	$(BIN)/python -m pytest -n auto
+test: $(INSTALLED)
+	$(BIN)/python $(PYTEST) -m "not slow" $(ARGS)
 
-test-without-triton: $(VENV)/installed
+test-slow: $(INSTALLED)
+	$(BIN)/python $(PYTEST) -m slow $(ARGS)
+
+# A GPU machine brings its own torch, so this installs nothing.
+test-gpu:
+	$(PYTHON) -c "import sys, torch; torch.cuda.is_available() or sys.exit('torch sees no GPU.')"
+	$(PYTHON) $(PYTEST) -m "not slow" $(ARGS)
+
+# The other folders behave alike with Triton and without.
+test-without-triton: $(INSTALLED)
 	scratch=$$(mktemp -d) && trap 'rm -r "$$scratch"' EXIT && \
 		$(BIN)/python .ci/borrow.py "$$scratch" triton flashinfer && \
-		"$$scratch/venv/bin/python" -m pytest -n auto
+		"$$scratch/venv/bin/python" $(PYTEST) -m "not slow" $(ARGS) \
+			tests/cli tests/core tests/nn tests/project/test_main_job.py lowprec/testing/suite
 
 # The interpreter of that torch's Triton fails on a later NumPy.
 test-oldest:
-	$(MAKE) test VENV=$(VENV)/oldest TORCH='"torch==2.11.*" "numpy<2.4"'
+	$(MAKE) test test-slow VENV=$(VENV)/oldest TORCH='"torch==2.11.*" "numpy<2.4"'
 
-test-installs: $(VENV)/installed
+test-installs: $(INSTALLED)
 	$(BIN)/python .ci/check_installs.py
 
-lint: $(VENV)/installed
+lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy

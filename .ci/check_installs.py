@@ -21,6 +21,8 @@ LIBRARY_TESTS = [
     "tests/project/test_public_api.py",
     "tests/checkpoints/test_bad_checkpoints.py",
 ]
+# What docs/check.md tells users to run.
+SUITE = ["-p", "lowprec.testing.plugin", "--pyargs", "lowprec.testing.suite", "-m", "amd", "--chip", "gfx942"]
 
 
 def run(*command: str | Path, cwd: Path) -> str:
@@ -48,7 +50,19 @@ def lower_bounds(wheel: Path) -> list[str]:
     return [each.replace(">=", "==") for each in required if not each.startswith("torch")]
 
 
-def check(folder: Path, clone: Path, requirements: list[str], tests: list[str]) -> str:
+def check_suite(python: Path, folder: Path) -> str:
+    """From an empty folder, so that no file or setting of the checkout helps."""
+    folder.mkdir()
+    if "--chip" in run(python, "-m", "pytest", "--help", cwd=folder):
+        sys.exit("Installing lowprec turned its pytest plug-in on.")
+    output = run(python, "-m", "pytest", "--quiet", "--strict-markers", *SUITE, "-k", "ties", cwd=folder)
+    summary = output.splitlines()[-1]
+    if "passed" not in summary or "skipped" in summary:
+        sys.exit(f"The installed suite did not run its cases: {summary}")
+    return summary
+
+
+def check(folder: Path, clone: Path, requirements: list[str], tests: list[str], runs_suite: bool) -> str:
     python = borrow(folder, "lowprec")
     run(python, "-m", "pip", "install", *requirements, cwd=folder)
 
@@ -60,6 +74,8 @@ def check(folder: Path, clone: Path, requirements: list[str], tests: list[str]) 
         sys.exit(f"Only in the checkout or only in {requirements[0]}: {sorted(map(str, different))}")
 
     run(python.with_name("lowprec"), "info", cwd=folder)
+    if runs_suite:
+        print(f"The installed suite: {check_suite(python, folder / 'anywhere')}", flush=True)
     shutil.copytree(clone / "tests", folder / "tests")
     shutil.copy(clone / "pyproject.toml", folder)
     summary = run(python, "-m", "pytest", "--quiet", *tests, cwd=folder).splitlines()[-1]
@@ -73,13 +89,14 @@ def main(scratch: Path) -> None:
     (wheel,), (sdist,) = dist.glob("*.whl"), dist.glob("*.tar.gz")
     bounds = lower_bounds(wheel)
     ways = {
-        "wheel": ([f"{wheel}[models]"], MAIN_JOB),
+        "wheel": ([f"{wheel}[models,test]"], MAIN_JOB),
         "sdist": ([f"{sdist}[models]"], MAIN_JOB),
         "git": ([f"git+{clone.as_uri()}"], MAIN_JOB),
         f"wheel with {', '.join(bounds)}": ([str(wheel), *bounds], MAIN_JOB + LIBRARY_TESTS),
     }
     for index, (name, (requirements, tests)) in enumerate(ways.items()):
-        print(f"{name}: {check(scratch / str(index), clone, requirements, tests)}", flush=True)
+        summary = check(scratch / str(index), clone, requirements, tests, runs_suite=name == "wheel")
+        print(f"{name}: {summary}", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,17 +1,22 @@
-"""A tiny problem that a kernel must get right before its first use on a device.
+"""A tiny problem that a kernel must get right, in each row and each column, before its first use on a device.
 
 Vendor kernels can fail in silence: FlashInfer's FP4 quantizer returns uninitialised memory on Hopper.
+The inputs, comparisons and bounds are those of `lowprec check`. Here they go to a plan, below dispatch.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch.utils import _pytree as pytree
 
+from lowprec.accuracy import bounds, paged
+from lowprec.accuracy import values as v
+from lowprec.accuracy.comparisons import Mismatch, columns_close, row_errors, rows_close
 from lowprec.backends import reference
 from lowprec.backends.amd.padding import with_gaps
-from lowprec.formats import FNUZ, Format, ceil_div
+from lowprec.formats import FNUZ, FP8_DTYPES
 from lowprec.formats.layouts import LINEAR
 from lowprec.interfaces import (
     AttentionProblem,
@@ -27,11 +32,9 @@ from lowprec.platform import Target
 from lowprec.tensor import QuantizedTensor
 
 _ROWS, _SIDE, _BATCHES = 16, 256, 2
-# Vendors may round twice, and their approximate reciprocals may move a rare code by one step.
-_PRODUCT_ERROR, _QUANTIZE_ERROR = 2e-2, 5e-2
-# A quantizer that reaches 240 in fnuz rounds every value differently, and the two errors add up.
-_FUSED_ERROR = 6e-2
-_KV_LENS, _QUERY_STARTS = (300, 75), (0, 2, 72)
+# A column's quantization error is steady only over many values.
+_QUANTIZED_ROWS = 128
+_KV_LENS, _QUERY_LENS = (300, 75), (2, 70)
 
 
 def small(problem: Problem) -> Problem:
@@ -40,14 +43,6 @@ def small(problem: Problem) -> Problem:
         quantize = problem.quantize and problem.quantize._replace(k=_SIDE)
         return problem._replace(n=_SIDE, k=_SIDE, row_bucket=_ROWS, quantize=quantize)
     return problem._replace(k=_SIDE) if isinstance(problem, QuantizeProblem) else problem
-
-
-def _values(generator: torch.Generator, *shape: int) -> torch.Tensor:
-    """Magnitudes differ by row and by column, so that a misread scale shows."""
-    rows, columns = (torch.linspace(1, 4, size, device="cpu", dtype=torch.float32) for size in shape[-2:])
-    return (
-        torch.randn(shape, generator=generator, device="cpu", dtype=torch.float32) * rows[:, None] * columns
-    )
 
 
 def _operand(values: torch.Tensor, operand: Operand) -> Any:
@@ -62,83 +57,97 @@ def _moved(value: Any, device: torch.device | str) -> Any:
     return pytree.tree_map_only(torch.Tensor, lambda part: part.to(device), value)
 
 
-def _own_scale(q: QuantizedTensor) -> torch.Tensor:
-    return q.scale if q.global_scale is None else q.global_scale
+def _floats(value: torch.Tensor | QuantizedTensor) -> torch.Tensor:
+    value = _moved(value, "cpu")
+    return (value if isinstance(value, torch.Tensor) else reference.dequantize(value, torch.float32)).double()
 
 
-def _product(plan: Any, problem: MMProblem, generator: torch.Generator) -> tuple[torch.Tensor, torch.Tensor]:
-    batch, quantize = (_BATCHES,) if problem.batched else (), problem.quantize
-    x = _values(generator, *batch, _ROWS, _SIDE).to(quantize.dtype if quantize else torch.float32)
-    a, w = _operand(x, problem.a), _operand(_values(generator, *batch, _SIDE, _SIDE), problem.w)
-    bias = (
-        None if problem.bias_dtype is None else (100 * _values(generator, 1, _SIDE)[0]).to(problem.bias_dtype)
-    )
-    expected = reference.scaled_mm(a, w, bias, torch.float32)
+def _own_scale(q: QuantizedTensor) -> torch.Tensor | None:
+    return q.global_scale if q.format.spec.has_global_scale else q.scale
+
+
+def _run_gemm(plan: Any, problem: MMProblem, x: torch.Tensor, a: Any, w: Any, bias: Any) -> torch.Tensor:
     x, a, w, bias = _moved((x, a, w, bias), problem.device)
-    if problem.weight_is_padded and problem.w.format is not Format.NVFP4:
+    if problem.weight_is_padded and problem.w.dtype in FP8_DTYPES:
         w = replace(w, data=with_gaps(w.data))
-    if quantize is None:
-        return plan(a, w, bias).cpu().float(), expected
-    result = torch.empty(expected.shape, dtype=problem.out_dtype, device=problem.device)
-    plan(x, _own_scale(a) if quantize.static else None, w, bias, result)
-    return result.cpu().float(), expected
+    if problem.quantize is None:
+        return plan(a, w, bias)
+    # With NaN, so that what the kernel leaves unwritten shows.
+    out = x.new_full((*x.shape[:-1], problem.n), torch.nan, dtype=problem.out_dtype)
+    plan(x, _own_scale(a) if problem.quantize.static else None, w, bias, out)
+    return out
 
 
-def _round_trip(
-    plan: Any, problem: QuantizeProblem, generator: torch.Generator
-) -> tuple[torch.Tensor, torch.Tensor]:
-    x = _values(generator, _ROWS, 2 * _SIDE if problem.gated else _SIDE).to(problem.dtype)
-    expected = reference.quantize_plan(problem._replace(result=problem.result._replace(layout=LINEAR)))(
-        x, None
-    )
-    result = plan(*_moved((x, _own_scale(expected) if problem.static else None), problem.device))
-    return (
-        reference.dequantize(_moved(result, "cpu"), torch.float32),
-        reference.dequantize(expected, torch.float32),
-    )
+def _gemm(plan: Any, problem: MMProblem) -> None:
+    batch = (_BATCHES,) if problem.batched else ()
+    x_dtype = problem.quantize.dtype if problem.quantize else torch.float32
+    x = v.uneven((*batch, problem.row_bucket, problem.k)).to(x_dtype)
+    a = _operand(x, problem.a)
+    w = _operand(v.uneven((*batch, problem.n, problem.k)), problem.w)
+    bias = None if problem.bias_dtype is None else v.bias(problem.n, problem.k).to(problem.bias_dtype)
+    actual = _floats(_run_gemm(plan, problem, x, a, w, bias))
+
+    rows, channels = _floats(a), _floats(w).mT
+    added = 0 if bias is None else bias.double()
+    expected = rows @ channels + added
+    usual_sizes = (rows.square() @ channels.square() + added**2).sqrt()
+    may_requantize = problem.quantize is not None and problem.a.dtype == FNUZ
+    bound = bounds.REQUANTIZED_ERROR if may_requantize else bounds.KNOWN_ANSWER_ERROR
+    rows_close(actual, expected, bound)
+    columns_close(actual, expected, bound, usual_sizes)
 
 
-def _attention(
-    plan: Any, problem: AttentionProblem, generator: torch.Generator
-) -> tuple[torch.Tensor, torch.Tensor]:
-    kv_lens, starts = (torch.tensor(counts, device="cpu") for counts in (_KV_LENS, _QUERY_STARTS))
-    pages, heads = len(kv_lens) * ceil_div(max(_KV_LENS), problem.page_size), problem.kv_heads
-    tables = torch.randperm(pages, generator=generator, device="cpu").view(len(kv_lens), -1)
-    shape, scale = (
-        (pages, problem.page_size, heads, problem.head_size),
-        _values(generator, 1, heads)[0].sigmoid(),
-    )
-    keys, values = (_values(generator, *shape).to(problem.cache_dtype) for _ in range(2))
-    tokens = len(kv_lens) if problem.is_decode else _QUERY_STARTS[-1]
-    arguments = (
-        _values(generator, tokens, problem.heads, problem.head_size).to(problem.dtype),
-        Cache(keys, values, scale, 2 - scale),
-        Sequences(tables, kv_lens, None if problem.is_decode else starts),
-        0.03 / problem.head_size**0.5,
-    )
-    expected = reference.ReferenceAttention().plan(problem)(*arguments)
-    return plan(*_moved(arguments, problem.device)).cpu().float(), expected.float()
+def _quantize(plan: Any, problem: QuantizeProblem) -> None:
+    """A vendor may round a value the other way, so it is the error against the input that is compared."""
+    x = v.uneven((_QUANTIZED_ROWS, 2 * problem.k if problem.gated else problem.k)).to(problem.dtype)
+    in_linear = problem._replace(result=problem.result._replace(layout=LINEAR))
+    expected = reference.quantize_plan(in_linear)(x, None)
+    actual = plan(*_moved((x, _own_scale(expected) if problem.static else None), problem.device))
+
+    exact = (v.silu_mul(x) if problem.gated else x).double()
+    # So that every row counts alike in a column.
+    row_norms = exact.norm(dim=-1, keepdim=True)
+    ours, theirs, exact = (values / row_norms for values in (_floats(actual), _floats(expected), exact))
+    margin = exact.new_tensor(bounds.QUANTIZE_ERROR)
+    rows_close(ours, exact, row_errors(theirs, exact).hypot(margin))
+    rows_close(ours.T, exact.T, row_errors(theirs.T, exact.T).hypot(margin), "columns")
 
 
-_CHECKS: dict[type, tuple[Any, float]] = {
-    MMProblem: (_product, _PRODUCT_ERROR),
-    QuantizeProblem: (_round_trip, _QUANTIZE_ERROR),
-    AttentionProblem: (_attention, _PRODUCT_ERROR),
+def _attention(plan: Any, problem: AttentionProblem) -> None:
+    pages = paged.Pages(problem.cache_dtype, problem.page_size, problem.kv_heads, problem.head_size)
+    query_lens = None if problem.is_decode else _QUERY_LENS
+    # This runs in the user's process, where a read of a poisoned page would cost the GPU context.
+    batch = paged.paged_batch(pages, _KV_LENS, query_lens, problem.heads, problem.dtype, poisoned=False)
+    cache = Cache(batch["key_cache"], batch["value_cache"], batch["k_scale"], batch["v_scale"])
+    sequences = Sequences(batch["block_tables"], batch["kv_lens"], batch["cu_query_lens"])
+    arguments = _moved((batch["query"], cache, sequences), problem.device)
+    actual = _floats(plan(*arguments, problem.head_size**-0.5))
+
+    expected = paged.attend_batch(batch, causal=problem.causal, window=problem.window)
+    bound = bounds.FP8_ATTENTION_ERROR if problem.fp8_products else bounds.KNOWN_ANSWER_ERROR
+    rows_close(actual, expected, bound)
+    columns_close(actual, expected, bound, expected.square().mean(-1, keepdim=True).sqrt())
+
+
+_CHECKS: dict[type, Callable[[Any, Any], None]] = {
+    MMProblem: _gemm,
+    QuantizeProblem: _quantize,
+    AttentionProblem: _attention,
 }
 
 
 def failure(implementation: Implementation[Any, Any], problem: Any) -> str | None:
-    """Why the kernel cannot be trusted with `small(problem)`, or None."""
-    run, bound = _CHECKS[type(problem)]
-    if isinstance(problem, MMProblem) and problem.quantize and problem.a.dtype == FNUZ:
-        bound = _FUSED_ERROR
+    """Why the kernel cannot be trusted with `problem`, or None. It runs at that problem's sizes."""
+    check = _CHECKS[type(problem)]
     try:
-        # A generator of its own leaves the program's random numbers as they were.
-        actual, expected = run(implementation.plan(problem), problem, torch.Generator().manual_seed(0))
-        error = ((actual - expected).norm() / expected.norm()).item()
+        plan = implementation.plan(problem)
+        with v.seeded():
+            check(plan, problem)
     except torch.OutOfMemoryError:
         raise
+    except Mismatch as mismatch:
+        return f"it failed its known-answer check ({mismatch})"
     except Exception as raised:
         cause = str(raised).strip().partition("\n")[0]
         return f"it raised {type(raised).__name__} in its known-answer check ({cause})"
-    return None if error < bound else f"it failed its known-answer check (relative error {error:.2g})"
+    return None

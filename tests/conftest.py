@@ -13,11 +13,16 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 pytest.register_assert_rewrite("tests.helpers.support", "tests.helpers.paged", "tests.helpers.commands")
 
 from tests.helpers.commands import fail, folder, run, text  # noqa: E402, F401
+from tests.helpers.faults import KINDS  # noqa: E402
 
 
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("needs a GPU")
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("amd") and item.get_closest_marker("nvidia"):
+            raise pytest.UsageError(f"{item.nodeid} is marked for both vendors.")
+        if unknown := {mark.kwargs["kind"] for mark in item.iter_markers("fault")} - KINDS.keys():
+            raise pytest.UsageError(f"{item.nodeid} names no kind in tests/helpers/faults.py: {unknown}")
 
 
 @pytest.fixture(autouse=True)

@@ -13,11 +13,17 @@ import lowprec
 from lowprec.cli import output
 from lowprec.platform import real_target
 from lowprec.selfcheck import pool, report, selection, worker
-from lowprec.selfcheck.trial import Outcome, Trial
+from lowprec.testing.trial import Outcome, Trial
 
 # Each worker holds a context on the GPU, and a copy of torch in memory.
 _MOST_JOBS = 4
 _DISABLED = Outcome("skipped", ("LOWPREC_DISABLED_BACKENDS names it",))
+
+
+def _style(row: dict[str, Any]) -> str | None:
+    if row["failed"]:
+        return "red"
+    return None if row["passed"] else "dim"
 
 
 def _table(results: list[dict[str, Any]]) -> Table:
@@ -33,8 +39,7 @@ def _table(results: list[dict[str, Any]]) -> Table:
         for row in offered or rows:
             counts = (str(row[count] or "-") for count in ("passed", "failed", "skipped"))
             why = "" if row["passed"] or row["failed"] else "; ".join(row["why_skipped"])
-            style = "red" if row["failed"] else None if row["passed"] else "dim"
-            table.add_row(backend, row["operation"], *counts, why, style=style)
+            table.add_row(backend, row["operation"], *counts, why, style=_style(row))
     return table
 
 
@@ -76,7 +81,9 @@ def check(
     json: Annotated[bool, typer.Option("--json", help="Print JSON, for a bug report.")] = False,
 ) -> int:
     """Run every backend that this device has against the reference. Exits with 1 if any case fails."""
-    start, modules, named = time.monotonic(), modules or [], backend or []
+    start = time.monotonic()
+    modules = modules or []
+    named = backend or []
     worker.import_modules(modules)
     place = selection.chosen_device(device)
     cases = selection.chosen_cases(real_target(place), operation or [], case or [])
@@ -85,7 +92,8 @@ def check(
         print(*(each.name for each in cases), sep="\n")
         return 0
     disabled = set(lowprec.settings().lowprec_disabled_backends) - set(named)
-    outcomes, enabled = dict.fromkeys(trials, _DISABLED), [t for t in trials if t.backend not in disabled]
+    outcomes = dict.fromkeys(trials, _DISABLED)
+    enabled = [trial for trial in trials if trial.backend not in disabled]
     with output.progress() as progress:
         finished = pool.run(enabled, place, modules, jobs, timeout)
         outcomes.update(progress.track(finished, len(enabled), description="check"))

@@ -59,7 +59,7 @@ class Operation:
     def name(self) -> str:
         return self.function.__name__
 
-    def describe(self, *args: Any, **kwargs: Any) -> Problem:
+    def describe(self, /, *args: Any, **kwargs: Any) -> Problem:
         """The problem of `function(*args, **kwargs)`, after its checks. It follows a pretence."""
         call = inspect.signature(self.function).bind(*args, **kwargs)
         call.apply_defaults()

@@ -15,8 +15,8 @@ import torch
 
 from lowprec.errors import UnsupportedError
 from lowprec.selfcheck import worker
-from lowprec.selfcheck.budgets import budget_of
-from lowprec.selfcheck.trial import Outcome, Trial
+from lowprec.testing.budgets import budget_of
+from lowprec.testing.trial import Outcome, Trial
 
 _START_SECONDS = 300
 # A worker ends itself at its time limit. One that is stuck in the driver may not end even when it is killed.
@@ -46,7 +46,8 @@ class _Worker:
             )
         self._send((device, list(modules)))
         self.trial: Trial | None = None
-        self.is_free, self.is_stopped = False, False
+        self.is_free = False
+        self.is_stopped = False
         self._allow(_START_SECONDS)
 
     def _send(self, message: object) -> None:
@@ -55,11 +56,13 @@ class _Worker:
             self.connection.send(message)
 
     def _allow(self, seconds: float) -> None:
-        self.limit, self.due = seconds, time.monotonic() + seconds
+        self.limit = seconds
+        self.due = time.monotonic() + seconds
         self.deadline = self.due + _EXIT_SECONDS
 
     def give(self, trial: Trial, timeout: float) -> None:
-        self.trial, self.is_free = trial, False
+        self.trial = trial
+        self.is_free = False
         self._allow(timeout * budget_of(trial.backend).patience)
         self.log.truncate(0)
         self._send((trial, self.limit))
@@ -115,7 +118,8 @@ def run(
     trials: Sequence[Trial], device: torch.device, modules: Sequence[str], jobs: int, timeout: float
 ) -> Iterator[tuple[Trial, Outcome]]:
     """Each trial with its outcome, as they finish."""
-    waiting, hangs = deque(trials), Counter[tuple[str, str]]()
+    waiting = deque(trials)
+    hangs = Counter[tuple[str, str]]()
     workers: list[_Worker] = []
     try:
         while waiting or any(each.trial and not each.is_free for each in workers):

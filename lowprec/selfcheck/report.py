@@ -13,7 +13,8 @@ from lowprec.backends import REFERENCE
 from lowprec.envconfig import state
 from lowprec.envconfig.settings import Settings
 from lowprec.platform import real_target
-from lowprec.selfcheck.trial import Outcome, Trial
+from lowprec.selfcheck.privacy import anonymous, scrubbed
+from lowprec.testing.trial import ITS_OWN_JUDGE, Outcome, Trial
 
 # Other libraries' variables that change which chip or which code runs.
 _VARIABLES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "HSA_OVERRIDE_GFX_VERSION", "TRITON_INTERPRET")
@@ -44,29 +45,25 @@ def machine(device: torch.device, packages: dict[str, str]) -> dict[str, Any]:
 
 
 def _failure(trial: Trial, outcome: Outcome, options: Sequence[str]) -> dict[str, Any]:
-    command = shlex.join(
-        ["lowprec", "check", *options, "--backend", trial.backend, "--case", trial.case.name]
-    )
+    variables = [f"{name}={shlex.quote(value)}" for name, value in _variables().items()]
+    narrowing = ["--backend", trial.backend, "--case", trial.case.name]
+    command = shlex.join(["lowprec", "check", *map(anonymous, options), *narrowing])
     return {
         "backend": trial.backend,
         "operation": trial.case.operation,
         "case": trial.case.name,
         "size": trial.case.size,
         "status": outcome.status,
-        "reason": "; ".join(outcome.reasons),
-        "log": outcome.log,
-        "rerun": " ".join(
-            [*(f"{name}={shlex.quote(value)}" for name, value in _variables().items()), command]
-        ),
+        "reason": scrubbed("; ".join(outcome.reasons)),
+        "log": scrubbed(outcome.log),
+        "rerun": " ".join([*variables, command]),
     }
 
 
 def _obstacles(refusals: list[tuple[str, ...]]) -> list[str]:
     """The reasons of most cases, and of those that came nearest to running. The commonest is first."""
-    counts, fewest = (
-        Counter(reason for each in refusals for reason in each),
-        min(map(len, refusals), default=0),
-    )
+    counts = Counter(reason for each in refusals for reason in each)
+    fewest = min(map(len, refusals), default=0)
     nearest = {reason for each in refusals if len(each) == fewest for reason in each}
     return [
         reason for reason, count in counts.most_common() if reason in nearest or 2 * count > len(refusals)
@@ -79,13 +76,17 @@ def _tally(outcomes: list[Outcome]) -> dict[str, Any]:
         "passed": sum(outcome.status == "passed" for outcome in outcomes),
         "failed": sum(outcome.failed for outcome in outcomes),
         "skipped": len(refusals),
-        "why_skipped": _obstacles(refusals),
+        "why_skipped": [scrubbed(reason) for reason in _obstacles(refusals)],
     }
+
+
+def _could_run(row: dict[str, Any]) -> bool:
+    return row["passed"] or row["failed"] or ITS_OWN_JUDGE.reasons[0] in row["why_skipped"]
 
 
 def _verdict(rows: list[dict[str, Any]], required: Sequence[str], device: torch.device) -> tuple[bool, str]:
     passed, failed = (sum(row[count] for row in rows) for count in ("passed", "failed"))
-    ran = list(dict.fromkeys(row["backend"] for row in rows if row["passed"] or row["failed"]))
+    ran = list(dict.fromkeys(row["backend"] for row in rows if _could_run(row)))
     if failed:
         culprits = ", ".join(dict.fromkeys(row["backend"] for row in rows if row["failed"]))
         return False, f"FAILED: {failed} of {passed + failed} cases on {device}, in {culprits}."
@@ -95,10 +96,8 @@ def _verdict(rows: list[dict[str, Any]], required: Sequence[str], device: torch.
             f"NOT CHECKED: {', '.join(missing) or 'each backend'} ran none of these cases on {device}.",
         )
     if ran == [REFERENCE]:
-        against = "itself" if device.type == "cpu" else "its own results on the CPU"
         return True, (
-            f"Nothing but {REFERENCE} ran on {device}, so no kernel was checked. "
-            f"It passed {passed} cases against {against}."
+            f"Nothing but {REFERENCE} ran on {device}, so no kernel was checked. It passed {passed} cases."
         )
     return True, f"Passed: all {passed} cases on {device}, in {', '.join(ran)}."
 

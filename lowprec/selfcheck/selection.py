@@ -5,11 +5,12 @@ from fnmatch import fnmatchcase
 
 import torch
 
+from lowprec.dispatch import backend_names
 from lowprec.errors import ArgumentError, suggest
+from lowprec.ops import OPERATIONS
 from lowprec.platform import Target, parse_device
-from lowprec.selfcheck.cases import cases_for
-from lowprec.selfcheck.cases.base import Case
-from lowprec.selfcheck.trial import backend_names
+from lowprec.testing.cases import cases_for
+from lowprec.testing.cases.base import Case
 
 
 def chosen_device(name: str | None) -> torch.device:
@@ -36,9 +37,9 @@ def chosen_backends(names: Sequence[str]) -> list[str]:
 
 
 def chosen_cases(target: Target, operations: Sequence[str], patterns: Sequence[str]) -> list[Case]:
-    cases = cases_for(target)
-    operations = _narrowed("--operation", operations, dict.fromkeys(case.operation for case in cases))
-    cases = [case for case in cases if case.operation in operations]
+    every_case = cases_for(target)
+    operations = _narrowed("--operation", operations, [operation.name for operation in OPERATIONS])
+    cases = [case for name in operations for case in every_case if case.operation == name]
     for pattern in patterns:
         if not any(fnmatchcase(case.name, pattern) for case in cases):
             raise ArgumentError(f"--case {pattern!r} matches no case; --list shows their names.")

@@ -12,13 +12,14 @@ import torch
 
 from lowprec.errors import ArgumentError
 from lowprec.platform import made_current
-from lowprec.selfcheck import trial
+from lowprec.selfcheck import privacy
+from lowprec.testing import trial
 
 
 def import_modules(names: Iterable[str]) -> None:
     """Modules that register backends, each by its name or as a path that ends in .py."""
     for name in names:
-        path = Path(name).resolve()
+        path = Path(privacy.restored(name)).resolve()
         folder, module = (path.parent, path.stem) if name.endswith(".py") else (Path.cwd(), name)
         if str(folder) not in sys.path:
             sys.path.append(str(folder))

@@ -1,7 +1,8 @@
 import pytest
 
 from lowprec.platform import real_target
-from lowprec.selfcheck import selection, trial
+from lowprec.selfcheck import selection
+from lowprec.testing import trial
 from tests.amd.conftest import aiter, install
 from tests.nvidia.conftest import become
 

@@ -29,8 +29,9 @@ from lowprec import backends
 from lowprec.backends.triton.support import multiplies_fp4_natively
 from lowprec.errors import LowprecError
 from lowprec.platform import real_target
-from lowprec.selfcheck import pool, selection, trial
-from lowprec.selfcheck.budgets import VENDORS
+from lowprec.selfcheck import pool, selection
+from lowprec.testing import trial
+from lowprec.testing.budgets import VENDORS
 
 ROOT, SOURCES = Path(__file__).parents[2], Path(backends.__file__).parent
 OWN_BACKENDS = [name for name in backends.BACKENDS if name not in (*VENDORS, backends.REFERENCE)]
@@ -85,7 +86,7 @@ def kernels():
 def cannot_run(target):
     """{name: why} of the kernels that are for other chips."""
     reasons = {} if multiplies_fp4_natively(target) else {"_mm_fp4_kernel": "it needs Blackwell's FP4 unit"}
-    hoppers = [name for name, path in kernels().items() if "hopper" in str(path.relative_to(SOURCES))]
+    hoppers = [name for name, path in kernels().items() if path.suffix == ".cu" or "sm90" in path.name]
     return reasons | dict.fromkeys([] if target.sm == 90 else hoppers, "it needs Hopper")
 
 

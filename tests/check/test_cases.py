@@ -1,5 +1,6 @@
 """The cases pass what is right, and catch what is planted."""
 
+import fnmatch
 import re
 import shlex
 import sys
@@ -9,9 +10,9 @@ import torch
 
 import lowprec
 from lowprec.platform import parse_target
-from lowprec.selfcheck.cases import cases_for
+from lowprec.testing.cases import cases_for
 from tests.check import planted
-from tests.helpers.support import needs_triton
+from tests.helpers.support import DEVICE
 from tests.nvidia.stand_ins import FlashInfer
 
 LARGE = 10**6
@@ -32,31 +33,30 @@ def test_each_case_has_a_name_of_its_own_that_a_shell_leaves_alone(arch):
     assert all(shlex.quote(name) == name for name in names)
 
 
+def test_each_operation_has_cases():
+    operations = {case.operation for case in cases_for(parse_target("sm_90"))}
+    assert operations == {operation.name for operation in lowprec.ops.OPERATIONS}
+
+
+def test_each_format_has_cases_of_each_operation_that_takes_one():
+    names = [case.name for case in cases_for(parse_target("sm_90"))]
+    for format in lowprec.Format:
+        for pattern in ("quantize/{}-*", "silu_mul_quantize/{}-*", "dequantize/{}-*", "scaled_mm/*-by-{}-*"):
+            assert fnmatch.filter(names, pattern.format(format))
+
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="on a GPU it is compared with its results on the CPU")
+def test_the_reference_is_not_compared_with_itself(outcomes):
+    assert not outcomes("reference", patterns=["quantize/*ties", "dequantize/fp8_token-*-fp32"])
+
+
+@pytest.mark.slow
 def test_a_registered_backend_with_no_fault_passes_every_case(register, outcomes):
     operations = lowprec.interfaces.OPERATIONS
     register("sound", *(planted.Planted(name, lambda right, *rest: right(*rest)) for name in operations))
     found = outcomes("sound")
     assert not failures(found)
     assert {name.partition("/")[0] for name in found} == {*operations, "linear"}
-
-
-@needs_triton
-@pytest.mark.parametrize(
-    ("operation", "patterns"),
-    [
-        ("quantize", ["*ties", "*x80-*", "*token*bad_rows", "*block*x200*", "*unaligned"]),
-        ("silu_mul_quantize", ["*nvfp4*", "*group*far_gates*"]),
-        ("dequantize", ["*prepared*", "*token*"]),
-        ("scaled_mm", ["*7x35x*", "*/bf16-by-fp8_token*-40x*", "*130x200*"]),
-        ("linear", ["*x72x*", "*128x4*", "*40x136x384*"]),
-        ("write_kv", []),
-        ("paged_attention", ["*/decode*", "*5x3x72*"]),
-    ],
-)
-def test_our_kernels_pass(outcomes, operation, patterns):
-    """The interpreter would take five minutes over them all."""
-    found = outcomes("triton", [operation], [] if torch.cuda.is_available() else patterns)
-    assert found and not failures(found)
 
 
 @pytest.mark.parametrize(
@@ -74,15 +74,25 @@ def test_our_kernels_pass(outcomes, operation, patterns):
         ("quantize", planted.lets_nan_spread, "bad_rows", "differ"),
         ("silu_mul_quantize", planted.flushes_small_gates, "far_gates", "rows are wrong"),
         ("dequantize", planted.decodes_fn_as_fnuz, "fp8_token-fn-", "values differ"),
-        ("scaled_mm", planted.multiplies_fn_as_fnuz, "by-fp8_token-fn-", "rows are wrong|on one side alone"),
+        (
+            "scaled_mm",
+            planted.multiplies_fn_as_fnuz,
+            "by-fp8_token-fn-*x48x256",
+            "rows are wrong|on one side alone",
+        ),
         ("scaled_mm", planted.dropped_scale, "7x35x464", "rows are wrong"),
-        ("scaled_mm", planted.dropped_bias, "bias", "rows are wrong"),
+        ("scaled_mm", planted.dropped_bias, "7x35*bias", "rows are wrong"),
         ("scaled_mm", planted.unwritten_last_row, "7x35x464", "on one side alone"),
         ("scaled_mm", planted.ignores_the_row_stride, "padded", "on one side alone|rows are wrong"),
-        ("scaled_mm", planted.varies_between_calls, "40x256x1152", "a second call's result differ"),
+        (
+            "scaled_mm",
+            planted.varies_between_calls,
+            "by-nvfp4-prepared-40x256x1152",
+            "a second call's result differ",
+        ),
         ("write_kv", planted.writes_padding_slots, "", "key_cache differ"),
         ("paged_attention", planted.dropped_kv_scale, "prefill", "rows are wrong"),
-        ("paged_attention", planted.reads_stale_slots, "decode", "on one side alone"),
+        ("paged_attention", planted.reads_stale_slots, "decode*x128-group2-bf16", "on one side alone"),
     ],
     ids=lambda value: getattr(value, "__name__", ""),
 )
@@ -108,13 +118,14 @@ def test_a_result_of_the_wrong_kind_or_an_error_fails(register, outcomes, fault,
     assert outcome.status == status and re.search(reason, outcome.reasons[0])
 
 
-def test_a_faulty_quantizer_is_not_blamed_on_anothers_product(register, outcomes):
+def test_a_faulty_quantizer_is_not_blamed_on_anothers_gemm(register, outcomes):
     register("faulty", planted.Planted("quantize", planted.swapped_nibbles))
     found = outcomes("reference", ["linear"], ["*nvfp4*128x4*"])
     assert found and not failures(found)
 
 
 @pytest.mark.amd
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*slow reference backend")
 @pytest.mark.parametrize("chip", ["gfx942", "gfx950"])
 def test_aiter_keeps_its_budgets(aiter, become, outcomes, chip):

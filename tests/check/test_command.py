@@ -11,9 +11,15 @@ from lowprec.cli import main
 from tests.helpers.processes import python
 from tests.helpers.support import needs_triton
 
-TOKENS = ("--case", "dequantize/fp8_token*")
+TOKENS = ("--case", "dequantize/fp8_token-*-130x200-fp32")
 # Where the fault strikes, and the cases before and after it.
-AROUND = (*TOKENS, "--case", "dequantize/fp8_*-fn-*16")
+AROUND = (
+    *TOKENS,
+    "--case",
+    "dequantize/fp8_[gb]*-fn-130x200-bf16",
+    "--case",
+    "dequantize/fp8_tensor-fn-130x200-bf16",
+)
 
 
 @pytest.fixture(scope="module")
@@ -37,6 +43,7 @@ def only(*backends):
     return [word for name in backends for word in ("--backend", name)]
 
 
+@pytest.mark.slow
 def test_it_outlives_a_crash_an_exit_a_hang_and_a_lost_device(disasters):
     expected = {"crashes": "crashed", "exits": "crashed", "hangs": "hung", "poisons": "raised"}
     status, report = check(*disasters, *only(*expected), *AROUND, "--timeout", "8", "--json")
@@ -49,18 +56,20 @@ def test_it_outlives_a_crash_an_exit_a_hang_and_a_lost_device(disasters):
     assert "illegal memory access" in failures["poisons"]["log"]
 
 
+@pytest.mark.slow
 def test_a_kernel_that_always_hangs_is_given_up(disasters):
     status, report = check(*disasters, *only("stalls"), *AROUND, "--timeout", "1", "--json")
     assert (status, counts(report)) == (1, {"stalls": (0, 3, 2)})
 
 
+@pytest.mark.slow
 def test_the_report_names_the_smallest_failure_and_its_command_reruns_that_alone(disasters):
-    arguments = (*disasters, *only("swaps"), "--operation", "quantize", "--jobs", "2", "--json")
+    arguments = (*disasters, *only("swaps"), "--case", "quantize/nvfp4-*", "--jobs", "2", "--json")
     status, report = check(*arguments, VLLM_ROCM_FP8_PADDING="0")
     assert (status, report["flags"]["VLLM_ROCM_FP8_PADDING"]) == (1, False)
     assert report["versions"]["lowprec"] == lowprec.__version__ and report["device"]["target"]
     smallest = report["smallest_failure"]
-    assert "-1x80-" in smallest["case"] and len(report["failures"]) > 10
+    assert "-5x16-" in smallest["case"] and len(report["failures"]) > 10
     words = shlex.split(smallest["rerun"])
     assert words[0] == "VLLM_ROCM_FP8_PADDING=0"
     status, text = check(*words[words.index("check") + 1 :])
@@ -83,6 +92,7 @@ def test_true_backends_pass_and_a_disabled_one_is_left_out():
     assert (counts(report)["triton"], counts(report)["reference"]) == ((2, 0, 0), (0, 0, 2))
 
 
+@pytest.mark.slow
 def test_a_backend_that_was_named_and_cannot_run_is_no_success(capsys):
     assert main(["check", *only("aiter", "reference"), *TOKENS, "--jobs", "1"]) == 1
     assert "NOT CHECKED: aiter" in capsys.readouterr().out

@@ -294,6 +294,7 @@ print(megabytes("VmHWM") - before, sum(sizes), max(sizes))
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.mark.parametrize("blocks", [2, 20])
+@pytest.mark.slow
 def test_the_peak_is_the_quantized_model_and_its_largest_tensor(sample, blocks):
     checkpoint, widths = sample("ct-nvfp4"), {128: 1024, 64: 512, 256: 4096}
     with checkpoint.config() as config, checkpoint.tensors() as tensors:

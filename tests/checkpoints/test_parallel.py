@@ -10,6 +10,7 @@ from tests.checkpoints.tiny import tiny
 from tests.helpers.processes import python
 
 
+@pytest.mark.slow
 def test_two_processes_give_the_result_of_one(tmp_path):
     model = quantized("nvfp4_w4a4", tied_qwen, skip=("o_proj", "v_proj"), calibration=[TOKENS])
     for name, parameter in model.named_parameters():

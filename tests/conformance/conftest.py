@@ -1,91 +1,38 @@
-"""Fixtures that run a test once on each backend that this machine has."""
+"""Fixtures that run a test on each of our complete backends, for what the shared cases cannot show."""
+
+from contextlib import nullcontext
 
 import pytest
 import torch
 
 import lowprec
-from lowprec.backends import BACKENDS
-from lowprec.errors import UnsupportedError
-from lowprec.interfaces import Implementation
-from lowprec.platform import parse_target, real_target
-from tests.helpers.paged import batch
-from tests.helpers.support import DEVICE, FORMATS, gaussian
-
-# These run every case. Any other backend may refuse one, and the test is skipped with its reason.
-COMPLETE = ("reference", "triton")
+from lowprec.platform import real_target
+from lowprec.testing.chips import with_kernels_of
+from tests.conformance.backends import COMPLETE
+from tests.helpers.support import DEVICE
 
 
-class PlannedFor(Implementation):
-    """Our kernels with another chip's instructions and tiles, where this device can run those too."""
-
-    def __init__(self, implementation, arch):
-        self.implementation, self.target = implementation, parse_target(arch)
-        self.operation, self.searches = implementation.operation, getattr(implementation, "searches", False)
-
-    def why_not(self, problem, settings):
-        return self.implementation.why_not(problem._replace(target=self.target), settings)
-
-    def plan(self, problem):
-        return self.implementation.plan(problem._replace(target=self.target))
-
-
-def _small_call(operation, format):
-    x, paged = gaussian(16, 128), batch([3])
-    with lowprec.override(lowprec_backend="reference"):
-        q = lowprec.quantize(x, format)
-    token, caches = paged.query[:, :2], (paged.key_cache, paged.value_cache)
-    return {
-        "dequantize": (q.dequantize,),
-        "scaled_mm": (lowprec.scaled_mm, q, q),
-        "write_kv": (lowprec.write_kv, token, token, *caches, paged.kv_lens),
-        "paged_attention": (lowprec.paged_attention, *vars(paged).values()),
-    }.get(operation) or (getattr(lowprec, operation), x, q.format)
-
-
-def _backends(operation):
-    def runs(name):
-        with lowprec.override(lowprec_backend=f"{operation}={name}"):
-            return any(lowprec.explain(*call).backend == name for call in calls)
-
-    calls = [_small_call(operation, format) for format in FORMATS]
-    names = [name for name in BACKENDS if runs(name)]
-    if "triton" in names:
-        names.append(pytest.param("triton-as-gfx90a", marks=pytest.mark.amd))
-        if real_target(torch.device(DEVICE)).sm > 80:
-            names.append(pytest.param("triton-as-sm_80", marks=pytest.mark.nvidia))
-    return names
-
-
-def _fixture(operation):
-    @pytest.fixture(params=_backends(operation))
-    def backend(request, register):
-        name = request.param
-        base, _, arch = name.partition("-as-")
-        if arch:
-            register(name, PlannedFor(BACKENDS[base].find(operation), arch))
-        request.node.may_refuse = base not in COMPLETE
-        with lowprec.override(lowprec_backend=f"reference,{operation}={name}"):
+def _fixture(operation, backends=COMPLETE):
+    @pytest.fixture(params=backends)
+    def backend(request):
+        name, _, chip = request.param.partition("-as-")
+        kernels = with_kernels_of(chip) if chip else nullcontext()
+        with kernels, lowprec.override(lowprec_backend=f"reference,{operation}={name}"):
             yield name
 
     return backend
 
 
-quantizer, dequantizer, multiplier = _fixture("quantize"), _fixture("dequantize"), _fixture("scaled_mm")
+quantizer = _fixture("quantize")
 fused_quantizer = _fixture("silu_mul_quantize")
-kv_writer, attention = _fixture("write_kv"), _fixture("paged_attention")
+dequantizer = _fixture("dequantize")
+# On a GPU, auto brings in the backends that take only some calls, wherever a user would get them.
+multiplier = _fixture("scaled_mm", [*COMPLETE, "auto"] if DEVICE == "cuda" else COMPLETE)
+kv_writer = _fixture("write_kv")
+attention = _fixture("paged_attention")
 
 
 @pytest.fixture
 def long_sums(multiplier):
     if multiplier == "flashinfer" and real_target(torch.device(DEVICE)).fp8_sums_are_coarse:
         pytest.skip("its bmm_fp8 sums coarsely on this chip, so auto never takes it")
-
-
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_call(item):
-    try:
-        return (yield)
-    except UnsupportedError as refusal:
-        if not getattr(item, "may_refuse", False):
-            raise
-        pytest.skip(str(refusal).partition(": ")[2].partition(". Unset")[0])

@@ -1,74 +1,21 @@
+"""Attention with bad indices, with poison in the cache, and with answers that are known."""
+
 import pytest
 import torch
 
 import lowprec
+from lowprec.accuracy.bounds import FP8_ATTENTION_ERROR
+from tests.conformance.backends import COMPLETE
 from tests.helpers.paged import assert_attention_close, batch, indices, starts_of
-from tests.helpers.support import BF16, DEVICE, FN, FNUZ, FP16, FP32, NAN
+from tests.helpers.support import DEVICE, FN, NAN
 
 pytestmark = pytest.mark.usefixtures("attention")
-DECODE, PREFILL, MIXED = ([1, 17, 150], None), ([70, 33], [70, 33]), ([40, 150, 9, 5, 70], [1, 37, 0, 5, 3])
-every_kind = pytest.mark.parametrize("lengths", [DECODE, PREFILL, MIXED], ids=["decode", "prefill", "mixed"])
-# Queries and weights each lose up to 1/16.
-FP8_PRODUCTS_ERROR = 0.12
-
-
-@every_kind
-@pytest.mark.parametrize("window", [None, 1, 21])
-def test_each_row_matches_float64(lengths, window):
-    batch(*lengths).check(window=window)
-
-
-@pytest.mark.parametrize("window", [None, 9])
-def test_without_the_causal_mask_a_query_sees_later_keys(window):
-    batch([50, 3, 20], [30, 8, 1]).check(causal=False, window=window)
-
-
-@pytest.mark.parametrize(
-    ("heads", "kv_heads", "head_size", "page", "dtype", "fp8_dtype"),
-    [
-        (1, 1, 128, 1, FP16, FN),
-        (7, 1, 96, 5, BF16, FNUZ),
-        (6, 2, 256, 48, BF16, FN),
-        (20, 1, 80, 256, FP32, FN),
-        (71, 1, 64, 16, FP16, FNUZ),
-        (3, 3, 17, 3, BF16, FN),
-    ],
-)
-@pytest.mark.parametrize("lengths", [([37, 2], None), ([45, 6], [18, 1])], ids=["decode", "mixed"])
-def test_any_heads_sizes_and_types_work(lengths, heads, kv_heads, head_size, page, dtype, fp8_dtype):
-    options = {"head_size": head_size, "page": page, "dtype": dtype, "fp8_dtype": fp8_dtype}
-    batch(*lengths, heads=heads, kv_heads=kv_heads, **options).check(softmax_scale=0.2)
-
-
-@pytest.mark.parametrize("lengths", [([1100, 0, 300], None), ([2200, 400], [20, 2])], ids=["decode", "mixed"])
-def test_a_split_context_gives_the_same_bits_each_time(lengths):
-    paged = batch(*lengths, heads=2, kv_heads=1)
-    assert paged.check().equal(paged.run())
+# With no other chip's kernels, for a test that names its own chip.
+on_own_kernels = pytest.mark.parametrize("attention", COMPLETE[:2], indirect=True)
 
 
 def test_many_sequences_work():
     batch([1 + 37 * i % 300 for i in range(1100 if DEVICE == "cuda" else 34)], heads=1, kv_heads=1).check()
-
-
-@pytest.mark.parametrize("order", [(0, 2, 1, 3), (0, 2, 3, 1)], ids=["HND", "columns apart"])
-def test_a_cache_may_be_a_view_of_another_layout(order):
-    paged = batch([40, 19], [12, 1])
-    expected, back = paged.check(), torch.tensor(order).argsort().tolist()
-    paged.key_cache, paged.value_cache = (
-        cache.view(torch.uint8).permute(order).contiguous().permute(back).view(FN)
-        for cache in (paged.key_cache, paged.value_cache)
-    )
-    assert_attention_close(paged.run(), expected.cpu().double())
-
-
-def test_queries_and_indices_may_be_strided_or_int64():
-    paged = batch([40, 19], [12, 1])
-    expected = paged.run()
-    for name in ("query", "block_tables", "kv_lens", "cu_query_lens"):
-        part = getattr(paged, name)
-        part = part if part.is_floating_point() else part.long()
-        setattr(paged, name, part.repeat_interleave(2, -1).repeat_interleave(2, 0)[::2][..., ::2])
-    assert paged.run().equal(expected)
 
 
 @pytest.mark.fault(kind="dropped-kv-scale")
@@ -76,13 +23,6 @@ def test_queries_and_indices_may_be_strided_or_int64():
 def test_scales_given_as_numbers_are_applied(lengths):
     paged = batch(*lengths)
     paged.query, paged.k_scale, paged.v_scale = paged.query / 8, 0.25, 2.0
-    paged.check()
-
-
-@pytest.mark.parametrize("size", [1e-20, 1e20])
-def test_queries_beyond_float16_keep_their_precision(size):
-    paged = batch([40, 30], [12, 1])
-    paged.query, paged.k_scale = paged.query * size, paged.k_scale / size
     paged.check()
 
 
@@ -190,20 +130,23 @@ def test_small_probabilities_all_count():
 
 @pytest.mark.fault(kind="vanishing-weights")
 @pytest.mark.amd
+@on_own_kernels
 def test_small_probabilities_all_count_in_fp8_products(fp8_products):
     assert (one_strong_key(fp8_products) == 1).all()
 
 
 @pytest.mark.amd
-@pytest.mark.parametrize("lengths", [DECODE, ([45, 6], [18, 1])], ids=["decode", "mixed"])
+@on_own_kernels
+@pytest.mark.parametrize("lengths", [([1, 17, 150], None), ([45, 6], [18, 1])], ids=["decode", "mixed"])
 def test_the_fp8_products_flag_trades_accuracy(fp8_products, lengths):
     paged = batch(*lengths, fp8_dtype=fp8_products)
-    rough = paged.check(FP8_PRODUCTS_ERROR)
+    rough = paged.check(FP8_ATTENTION_ERROR)
     with lowprec.override(vllm_rocm_fp8_mfma_page_attn=False):
         assert not paged.check().equal(rough)
 
 
-@pytest.mark.parametrize("arch", ["sm_90", "gfx90a"])
+@on_own_kernels
+@pytest.mark.parametrize("arch", ["sm_90", pytest.param("gfx90a", marks=pytest.mark.amd)])
 def test_the_fp8_products_flag_does_nothing_without_amds_fp8_unit(arch):
     paged = batch([20])
     expected = paged.run()

@@ -14,10 +14,14 @@ from tests.helpers.support import (
     INF,
     NAN,
     assert_same_bytes,
+    assert_same_values,
+    every_format,
+    every_fp8_format,
     float64,
     gaussian,
     raw,
     row,
+    uneven,
 )
 
 pytestmark = pytest.mark.usefixtures("quantizer")
@@ -121,3 +125,79 @@ def test_nan_and_inf_are_stored_as_nan(fp8_dtype, byte):
 @pytest.mark.fault(kind="alignment")
 def test_a_ragged_weight_has_ragged_blocks():
     assert lowprec.quantize(gaussian(130, 192), "fp8_block").scale.shape == (2, 2)
+
+
+@pytest.mark.fault(kind="leaking-row")
+@pytest.mark.parametrize(
+    ("format", "options"),
+    [
+        ("nvfp4", {}),
+        ("nvfp4", {"global_scale": 512.0}),
+        ("fp8_token", {}),
+        ("fp8_group", {}),
+        ("fp8_tensor", {}),
+    ],
+)
+@pytest.mark.parametrize("poison", [NAN, INF, -INF])
+def test_a_bad_row_does_not_leak_into_others(format, options, poison):
+    x = gaussian(8, 256)
+    x[5:] = poison
+    q, alone = lowprec.quantize(x, format, **options), lowprec.quantize(x[:5], format, **options)
+    assert torch.equal(raw(q.data[:5]), raw(alone.data))
+    assert_same_values(float64(q)[:5], float64(alone))
+    assert float64(q)[5:].isnan().all()
+
+
+@pytest.mark.fault(kind="tiny-tensor")
+@pytest.mark.fault(kind="zero-block")
+@every_format
+def test_zeros_have_finite_scales_and_come_back_as_zeros(format):
+    x = gaussian(4, 208 if format == "nvfp4" else 200)
+    x[0] = 0
+    for values in (x, torch.zeros_like(x)):
+        q = lowprec.quantize(values, format)
+        outer = q.global_scale if format == "nvfp4" else q.scale
+        assert (outer.isfinite() & (outer > 0)).all()
+        assert (float64(q)[0] == 0).all()
+
+
+@every_fp8_format
+def test_fnuz_has_the_bytes_of_fn_at_twice_the_scale(format):
+    x = uneven(8, 256)
+    x[0, :3] = torch.tensor([-0.0, -1e-20, NAN])
+    fn, fnuz = (lowprec.quantize(x, format, fp8_dtype=dtype) for dtype in (FN, FNUZ))
+    assert_same_bytes(fnuz, fn.to(fp8_dtype=FNUZ))
+
+
+@every_fp8_format
+def test_given_fp8_scales_are_copied_and_saturate(format):
+    x = uneven(8, 256)
+    scale = torch.rand(lowprec.Format(format).spec.scale_shape(x.shape), device=DEVICE) / 100 + 1e-3
+    q = lowprec.quantize(x, format, scale=scale)
+    assert torch.equal(q.scale, scale)
+    assert q.scale.data_ptr() != scale.data_ptr()
+    assert raw(q.data).eq(0x7E).any()
+
+
+def test_a_given_global_scale_is_used():
+    assert lowprec.quantize(uneven(8, 256), "nvfp4", global_scale=37.5).global_scale == 37.5
+
+
+def block_errors(q, x):
+    return (float64(q) - float64(x)).unflatten(-1, (-1, 16)).square().sum(-1)
+
+
+def test_each_block_gets_the_best_of_the_nearby_scales():
+    x = uneven(16, 256)
+    nearest, found = lowprec.quantize(x, "nvfp4"), lowprec.quantize(x, "nvfp4", method="search")
+    codes = (nearest.scale.view(torch.uint8).cpu().int()[..., None] + torch.arange(-2, 7)).clamp(0, 126)
+    scales = codes.to(torch.uint8).view(FN).double() / nearest.global_scale.item()
+    levels = scales[..., None, None] * torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+    misses = (float64(x).abs().view(16, 16, 1, 16, 1) - levels).square().amin(-1)
+    torch.testing.assert_close(block_errors(found, x), misses.sum(-1).amin(-1), rtol=1e-4, atol=0)
+    assert (block_errors(found, x) < block_errors(nearest, x)).float().mean() > 0.5
+
+
+def test_fp8_has_nothing_to_search():
+    x = uneven(4, 128)
+    assert_same_bytes(lowprec.quantize(x, "fp8_token", method="search"), lowprec.quantize(x, "fp8_token"))

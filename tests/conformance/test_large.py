@@ -9,6 +9,8 @@ import torch
 import lowprec
 from lowprec.formats import as_bits, scale_shape
 from lowprec.formats.recipes import RECIPES
+from lowprec.testing.trial import fresh_memory_poisoned
+from tests.conformance.backends import every_gemm
 from tests.helpers.paged import assert_attention_close, batch, indices
 from tests.helpers.support import (
     BF16,
@@ -22,10 +24,12 @@ from tests.helpers.support import (
     cpu_reference,
     every_format,
     every_recipe,
+    every_tiled_layout,
     exact_product,
     float64,
     operands,
     raw,
+    uneven,
 )
 
 pytestmark = pytest.mark.gpu
@@ -34,15 +38,16 @@ TALL, WIDE = 65536, 32768
 MANY, MORE = 70000, 262141
 BLOCK = 128
 _NEEDED_BYTES, _AT_ONCE = 12 * 2**30, 3
-_FIXTURES = ("quantizer", "fused_quantizer", "dequantizer", "multiplier", "attention")
+
+
+def on_triton(fixture):
+    """The reference needs too much memory or time, and other chips' tiles have the same addresses."""
+    return pytest.mark.parametrize(fixture, ["triton"], indirect=True)
 
 
 @pytest.fixture
-def room(request, tmp_path_factory):
+def room(tmp_path_factory):
     """Workers that share a GPU take turns, and give the memory back."""
-    (backend,) = (value for name, value in request.node.callspec.params.items() if name in _FIXTURES)
-    if backend == "reference" or "-as-" in backend:
-        pytest.skip("reference needs too much memory, and other chips' tiles have the same addresses")
     fcntl, worker = pytest.importorskip("fcntl"), os.environ.get("PYTEST_XDIST_WORKER", "gw0")
     with (tmp_path_factory.getbasetemp().parent / f"room-{int(worker[2:]) % _AT_ONCE}").open("w") as turn:
         fcntl.flock(turn, fcntl.LOCK_EX)
@@ -91,12 +96,13 @@ def assert_last_row_is(q, alone):
 
 
 def small_operands(recipe, m, n, k):
-    """Many rows of bfloat16 would go to torch's own product."""
+    """Many rows of bfloat16 would go to torch's own GEMM."""
     dtype = FP16 if RECIPES[recipe].activations is None else BF16
     return operands(recipe, noise(m, k, dtype=dtype), noise(n, k))
 
 
 @pytest.mark.fault(kind="offsets")
+@on_triton("quantizer")
 @pytest.mark.usefixtures("quantizer", "room")
 @every_format
 def test_a_row_past_two_billion_values_is_quantized_as_it_is_alone(format):
@@ -106,6 +112,7 @@ def test_a_row_past_two_billion_values_is_quantized_as_it_is_alone(format):
 
 
 @pytest.mark.fault(kind="offsets")
+@on_triton("fused_quantizer")
 @pytest.mark.usefixtures("fused_quantizer", "room")
 @pytest.mark.parametrize("format", ["nvfp4", "fp8_token"])
 def test_a_gated_row_past_two_billion_values_is_quantized_as_it_is_alone(format):
@@ -115,6 +122,7 @@ def test_a_gated_row_past_two_billion_values_is_quantized_as_it_is_alone(format)
 
 
 @pytest.mark.fault(kind="offsets")
+@on_triton("dequantizer")
 @pytest.mark.usefixtures("dequantizer", "room")
 @every_format
 def test_rows_past_two_billion_values_are_dequantized(format):
@@ -126,9 +134,9 @@ def test_rows_past_two_billion_values_are_dequantized(format):
 
 @pytest.mark.fault(kind="offsets")
 @pytest.mark.usefixtures("multiplier", "long_sums", "room")
-@every_recipe
+@every_gemm(but=["reference"])
 @pytest.mark.parametrize("large", ["input", "result"])
-def test_a_products_rows_past_two_billion_values_are_right(recipe, large):
+def test_a_gemms_rows_past_two_billion_values_are_right(recipe, large):
     a, w = small_operands(recipe, BLOCK, *((BLOCK, WIDE) if large == "input" else (WIDE, BLOCK)))
     out = lowprec.scaled_mm(below_zeros(a, TALL), w)
     assert_rows_close(out[TALL:], exact_product(a, w))
@@ -137,7 +145,7 @@ def test_a_products_rows_past_two_billion_values_are_right(recipe, large):
 
 @pytest.mark.fault(kind="offsets")
 @pytest.mark.usefixtures("multiplier", "long_sums", "room")
-@every_recipe
+@every_gemm(but=["reference"])
 def test_a_weights_rows_past_two_gibibytes_are_right(recipe):
     a, w = small_operands(recipe, 40, BLOCK, WIDE)
     out = lowprec.scaled_mm(a, below_zeros(w, 2 * TALL))
@@ -146,6 +154,7 @@ def test_a_weights_rows_past_two_gibibytes_are_right(recipe):
 
 
 @pytest.mark.fault(kind="offsets")
+@on_triton("attention")
 @pytest.mark.usefixtures("attention", "room")
 def test_a_page_past_two_gibibytes_is_written_and_read():
     paged, last = batch([16], [16], heads=16, kv_heads=8, head_size=128), 2 * TALL + 5
@@ -160,6 +169,7 @@ def test_a_page_past_two_gibibytes_is_written_and_read():
 
 
 @pytest.mark.fault(kind="grid-axis")
+@on_triton("quantizer")
 @every_format
 def test_any_count_of_rows_or_batches_is_quantized(quantizer, format):
     for shape in ((MANY, 128), (MORE, 128), (MANY, 1, 128)):
@@ -178,33 +188,13 @@ def test_any_count_of_gated_rows_is_quantized(format):
 
 
 @pytest.mark.fault(kind="grid-axis")
+@on_triton("dequantizer")
 @pytest.mark.usefixtures("dequantizer")
 @every_format
 def test_any_count_of_rows_or_batches_is_dequantized(format):
     for shape in ((MANY, 128), (MORE, 128), (MANY, 1, 128)):
         q = lowprec.quantize(noise(*shape), format)
         assert torch.equal(q.dequantize(), by_reference(q.dequantize))
-
-
-@pytest.mark.fault(kind="grid-axis")
-@pytest.mark.usefixtures("multiplier", "long_sums")
-@every_recipe
-@pytest.mark.parametrize("is_batched", [False, True], ids=["rows", "batches"])
-def test_any_count_of_rows_or_batches_is_multiplied(recipe, is_batched):
-    shapes = (
-        [((MANY, 1, 32), (MANY, 16, 32))] if is_batched else [((m, 128), (128, 128)) for m in (MANY, MORE)]
-    )
-    for x_shape, w_shape in shapes:
-        # Terms of one sign, because among so many short rows some would cancel.
-        x, weight = noise(*x_shape).abs(), noise(*w_shape).abs()
-        weights, activations = RECIPES[recipe]
-        a, w = (
-            x if activations is None else lowprec.quantize(x, activations),
-            lowprec.quantize(weight, weights),
-        )
-        out = lowprec.scaled_mm(a, w)
-        exact = (a if a is x else a.dequantize()).double() @ w.dequantize().double().mT
-        assert ((out - exact).norm(dim=-1) / exact.norm(dim=-1)).max() < ROW_ERROR[BF16]
 
 
 @pytest.mark.fault(kind="grid-axis")
@@ -217,11 +207,50 @@ def test_any_count_of_tokens_is_written():
 
 
 @pytest.mark.fault(kind="grid-axis")
+@on_triton("attention")
 def test_any_count_of_sequences_is_attended(attention):
-    if attention == "reference":
-        pytest.skip("it takes one sequence at a time")
     query, cache = noise(MANY, 1, 64), noise(MANY, 1, 1, 64).to(FN)
     pages = torch.arange(MANY, dtype=torch.int32, device=DEVICE)
     out = lowprec.paged_attention(query, cache, cache, pages[:, None], torch.ones_like(pages))
     # With one key, the result is its value.
     assert_attention_close(out, float64(cache[:, 0].float()))
+
+
+def assert_multiplied(recipe, x_shape, w_shape):
+    # Terms of one sign, because among so many short rows some would cancel.
+    a, w = operands(recipe, noise(*x_shape).abs(), noise(*w_shape).abs())
+    exact = (a if torch.is_tensor(a) else a.dequantize()).double() @ w.dequantize().double().mT
+    errors = (lowprec.scaled_mm(a, w) - exact).norm(dim=-1) / exact.norm(dim=-1)
+    assert errors.max() < ROW_ERROR[BF16]
+
+
+@pytest.mark.fault(kind="grid-axis")
+@pytest.mark.usefixtures("long_sums")
+@every_gemm()
+def test_any_count_of_rows_is_multiplied(recipe):
+    for rows in (MANY, MORE):
+        assert_multiplied(recipe, (rows, 128), (128, 128))
+
+
+@pytest.mark.fault(kind="grid-axis")
+@pytest.mark.usefixtures("multiplier")
+@every_recipe
+def test_any_count_of_batches_is_multiplied(recipe):
+    assert_multiplied(recipe, (MANY, 1, 32), (MANY, 16, 32))
+
+
+@on_triton("quantizer")
+@every_format
+def test_a_million_values_of_a_real_width_get_the_bytes_of_the_cpu(quantizer, format):
+    x = uneven(260, 4096)
+    assert_same_bytes(lowprec.quantize(x, format), cpu_reference(x, format))
+
+
+@on_triton("quantizer")
+@every_tiled_layout
+@pytest.mark.parametrize("shape", [(64, 7152), (255, 2064)], ids=str)
+def test_every_byte_of_many_tiles_of_scales_is_written(quantizer, layout, shape):
+    x = uneven(*shape)
+    with fresh_memory_poisoned():
+        q = lowprec.quantize(x, "nvfp4", layout=layout)
+    assert_same_bytes(q, cpu_reference(x, "nvfp4", layout=layout))

@@ -4,11 +4,8 @@ import pytest
 import torch
 
 import lowprec
-from lowprec.platform import real_target
-from tests.helpers.support import BF16, DEVICE, FP16, FP32, exact_product, float64, gaussian, operands
+from tests.helpers.support import BF16, DEVICE, FP16, FP32, gaussian, operands
 
-TERMS_ERROR = {BF16: 1e-2, FP16: 2e-3, FP32: 1e-3}
-COARSE_FP8_ERROR = 1.6e-2
 RECIPES = ("fp8_w8a8", "fp8_w8a8_block", "fp8_w8a16", "nvfp4_w4a16", "nvfp4_w4a4")
 every_case = pytest.mark.parametrize(
     ("recipe", "dtype", "m", "n"),
@@ -17,7 +14,7 @@ every_case = pytest.mark.parametrize(
         *(
             pytest.param(recipe, dtype, m, n, marks=pytest.mark.gpu)
             for recipe in RECIPES
-            for dtype in TERMS_ERROR
+            for dtype in (BF16, FP16, FP32)
             for m, n in ((1024, 4), (1024, 256))
         ),
     ],
@@ -27,12 +24,7 @@ every_case = pytest.mark.parametrize(
 
 def assert_within_terms_bound(recipe, x, weight):
     a, w = operands(recipe, x, weight)
-    out = lowprec.scaled_mm(a, w)
-    bound = TERMS_ERROR[out.dtype]
-    if "w8a8" in recipe and out.dtype != FP32 and real_target(out.device).fp8_sums_are_coarse:
-        bound += COARSE_FP8_ERROR
-    terms = float64(a).abs() @ float64(w).abs().T
-    assert ((float64(out) - exact_product(a, w)).abs() / terms).max() <= bound
+    lowprec.testing.assert_gemm_close(lowprec.scaled_mm(a, w), a, w)
 
 
 @every_case

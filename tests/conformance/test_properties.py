@@ -1,19 +1,17 @@
 """The backends agree for any shape, strides and values."""
 
-from contextlib import suppress
 from dataclasses import replace
 
+import pytest
 import torch
 
 import lowprec
 from lowprec.backends.triton.gemm.tiles import SHALLOWEST_TILE
-from lowprec.errors import UnsupportedError
 from lowprec.formats import scale_shape
 from lowprec.formats.recipes import RECIPES
-from tests.conformance.conftest import COMPLETE
-from tests.conformance.test_write_kv import caches, expected_bytes
+from tests.conformance.backends import beside_reference
 from tests.helpers import strategies as any_
-from tests.helpers.paged import batch, indices
+from tests.helpers.paged import UNTOUCHED, batch, caches, indices
 from tests.helpers.strategies import for_all, st
 from tests.helpers.support import (
     DEVICE,
@@ -30,6 +28,7 @@ from tests.helpers.support import (
     raw,
 )
 
+pytestmark = pytest.mark.slow
 # On a GPU, nearly each example compiles a kernel.
 EXAMPLES = 12 if DEVICE == "cuda" else 25
 heads_and_pages = (
@@ -39,9 +38,14 @@ heads_and_pages = (
 )
 
 
-def unless_refused(backend):
-    """A vendor's backend may refuse an example."""
-    return suppress(*() if backend.partition("-as-")[0] in COMPLETE else (UnsupportedError,))
+def expected_bytes(x, cache, slots, scale):
+    scale = torch.as_tensor(scale).reshape(-1, 1).expand(*x.shape[:2], 1)
+    codes = cpu_reference(x, "fp8_token", scale=scale, fp8_dtype=cache.dtype).data.view(torch.uint8)
+    flat = torch.full(cache.shape, UNTOUCHED, dtype=torch.uint8).flatten(0, 1)
+    for token, slot in enumerate(slots):
+        if 0 <= slot < len(flat):
+            flat[slot] = codes[token]
+    return flat.flatten()
 
 
 def quantized(draw, x, format):
@@ -51,6 +55,7 @@ def quantized(draw, x, format):
     return replace(q, data=draw(any_.strided(q.data)), scale=draw(any_.strided(q.scale)))
 
 
+@beside_reference("quantizer")
 @for_all(EXAMPLES, data=st.data(), format=any_.formats, dtype=any_.float_dtypes, is_static=st.booleans())
 def test_any_tensor_is_quantized_to_the_references_bytes(quantizer, data, format, dtype, is_static):
     shape = (*data.draw(any_.leading_sizes()), data.draw(any_.widths(format)))
@@ -64,10 +69,10 @@ def test_any_tensor_is_quantized_to_the_references_bytes(quantizer, data, format
         scale = torch.full(scale_shape(lowprec.Format(format), shape, group_size), data.draw(any_.scales))
         scale.view(-1)[::2] = data.draw(any_.scales)
         options["scale"] = data.draw(any_.strided(scale.to(DEVICE)))
-    with unless_refused(quantizer):
-        assert_same_bytes(lowprec.quantize(x, format, **options), cpu_reference(x, format, **options))
+    assert_same_bytes(lowprec.quantize(x, format, **options), cpu_reference(x, format, **options))
 
 
+@beside_reference("dequantizer")
 @for_all(
     EXAMPLES, data=st.data(), format=any_.formats, dtypes=st.tuples(any_.float_dtypes, any_.float_dtypes)
 )
@@ -86,7 +91,7 @@ def test_any_tensor_is_dequantized_to_the_references_values(dequantizer, data, f
     n=st.sampled_from([128, 16]) | st.integers(1, 140),
     batches=st.sampled_from([(), (), (), (1,), (3,)]),
 )
-def test_any_product_is_close_to_float64(multiplier, data, pair, dtype, n, batches):
+def test_any_gemm_is_close_to_float64(multiplier, data, pair, dtype, n, batches):
     def values(*shape):
         # Beyond these magnitudes a result would leave its type's range.
         exponents = (-1, 0) if dtype == FP16 else (-25, 25)
@@ -104,14 +109,13 @@ def test_any_product_is_close_to_float64(multiplier, data, pair, dtype, n, batch
     bias = data.draw(st.none() | any_.strided(values(n).nan_to_num(0, 0)))
     if multiplier != "reference":
         any_.hypothesis.assume(w.format == "nvfp4" or (w.group_size or 0) % SHALLOWEST_TILE == 0)
-    with unless_refused(multiplier):
-        out, exact = float64(lowprec.scaled_mm(a, w, bias)), exact_product(a, w, bias)
-        assert torch.equal(out.isnan(), exact.isnan())
-        # A short row may cancel, so its error is judged by the sizes of its terms.
-        sizes = exact_product(float64(a).abs(), float64(w).abs(), None if bias is None else bias.abs())
-        least_step = torch.finfo(dtype).tiny * torch.finfo(dtype).eps
-        allowed = (ROW_ERROR[dtype] * sizes + least_step).nan_to_num(0).norm(dim=-1)
-        assert ((out - exact).nan_to_num(0).norm(dim=-1) <= allowed).all()
+    out, exact = float64(lowprec.scaled_mm(a, w, bias)), exact_product(a, w, bias)
+    assert torch.equal(out.isnan(), exact.isnan())
+    # A short row may cancel, so its error is judged by the sizes of its terms.
+    sizes = exact_product(float64(a).abs(), float64(w).abs(), None if bias is None else bias.abs())
+    least_step = torch.finfo(dtype).tiny * torch.finfo(dtype).eps
+    allowed = (ROW_ERROR[dtype] * sizes + least_step).nan_to_num(0).norm(dim=-1)
+    assert ((out - exact).nan_to_num(0).norm(dim=-1) <= allowed).all()
 
 
 @for_all(EXAMPLES, data=st.data(), sizes=heads_and_pages, dtype=any_.float_dtypes, fp8_dtype=any_.fp8_dtypes)
@@ -145,5 +149,4 @@ def test_any_batch_is_attended_as_in_float64(attention, data, sizes, lengths, gr
     for name, part in vars(paged).items():
         if part is not None and part.numel() and data.draw(st.booleans()):
             setattr(paged, name, data.draw(any_.strided(part)))
-    with unless_refused(attention):
-        paged.check(**mask)
+    paged.check(**mask)

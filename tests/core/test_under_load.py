@@ -78,6 +78,7 @@ def memory():
     )
 
 
+@pytest.mark.slow
 def test_memory_is_flat_over_a_hundred_thousand_calls_with_varying_row_counts():
     x, layers = (
         gaussian(2048, 16),

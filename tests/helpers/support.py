@@ -6,6 +6,8 @@ import pytest
 import torch
 
 import lowprec
+from lowprec.accuracy import bounds
+from lowprec.accuracy import values as v
 from lowprec.formats.layouts import PREPARED
 from lowprec.formats.recipes import RECIPES
 from lowprec.tensor import rearranged
@@ -14,9 +16,8 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 FN, FNUZ = torch.float8_e4m3fn, torch.float8_e4m3fnuz
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 FORMATS = [format.value for format in lowprec.Format]
-FP8_FORMATS = [format for format in FORMATS if format != "nvfp4"]
-# Rounding to bfloat16 alone costs up to 2^-8.
-ROW_ERROR = {BF16: 5e-3, FP16: 1e-3, FP32: 5e-4}
+FP8_FORMATS = [format for format in FORMATS if lowprec.Format(format).spec.family == "fp8"]
+ROW_ERROR = bounds.GEMM_ERROR
 NAN, INF = float("nan"), float("inf")
 
 needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="Triton is not installed")
@@ -35,9 +36,7 @@ def gaussian(*shape, dtype=BF16):
 
 def uneven(*shape, dtype=BF16):
     """Gaussian, with a magnitude of its own for each row and each 16 columns, so that scales differ."""
-    rows = torch.rand(*shape[:-1], 1) * 4 - 2
-    columns = (torch.rand(shape[-1] // 16 + 1) * 4 - 2).repeat_interleave(16)[: shape[-1]]
-    return (torch.randn(shape) * 2 ** (rows + columns)).to(DEVICE, dtype)
+    return v.uneven(shape).to(DEVICE, dtype)
 
 
 def row(values, width=16, dtype=FP32):
@@ -45,7 +44,7 @@ def row(values, width=16, dtype=FP32):
 
 
 def every_byte():
-    return torch.arange(256, device=DEVICE).to(torch.uint8)
+    return v.every_byte((256,)).to(DEVICE)
 
 
 def raw(tensor):
@@ -54,7 +53,7 @@ def raw(tensor):
 
 def prepared(w):
     """As `lowprec.prepare` leaves a weight on an NVIDIA GPU, wherever it is."""
-    fits = w.format == "nvfp4" and w.shape[0] % 16 == 0 and w.shape[1] % 64 == 0
+    fits = w.format == "nvfp4" and len(w.shape) == 2 and w.shape[0] % 16 == 0 and w.shape[1] % 64 == 0
     return rearranged(w, PREPARED) if fits else w
 
 
@@ -68,7 +67,7 @@ def operands(recipe, x, weight, **options):
 
 def cpu_reference(x, format, **options):
     options = {name: value.cpu() if torch.is_tensor(value) else value for name, value in options.items()}
-    if format != "nvfp4":
+    if lowprec.Format(format).spec.follows_chip:
         options.setdefault("fp8_dtype", lowprec.platform.target_of(x.device).fp8_dtype)
     with lowprec.override(lowprec_backend="reference"):
         return lowprec.quantize(x.cpu().contiguous(), format, **options)
@@ -103,9 +102,8 @@ def assert_same_values(actual, expected):
 
 
 def assert_rows_close(actual, expected, bound=None):
-    assert actual.shape == expected.shape
-    errors = (float64(actual) - float64(expected)).norm(dim=-1) / float64(expected).norm(dim=-1)
-    assert errors.max() < (bound or ROW_ERROR[actual.dtype])
+    assert float64(expected).isfinite().all()
+    lowprec.testing.assert_rows_close(float64(actual), float64(expected), bound or ROW_ERROR[actual.dtype])
 
 
 class Sevens(lowprec.ScaledMM):

@@ -92,6 +92,7 @@ def test_given_buffers_are_filled(options, expected):
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+@pytest.mark.slow
 def test_a_vllm_style_layer_compiles_to_one_graph(backend):
     torch.compiler.reset()
     weight, weight_scale = compat.scaled_fp4_quant(uneven(48, 96), G)

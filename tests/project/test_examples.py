@@ -45,6 +45,7 @@ def test_sentence_embeddings_stay_near_the_originals_in_every_recipe(printed_by,
     assert all(float(distance) < 0.05 for distance in distances.values())
 
 
+@pytest.mark.slow
 def test_tensor_parallel_ranks_generate_the_same_text(run, folder, tmp_path):
     run("quantize", folder, str(tmp_path), "--recipe", "nvfp4_w4a16")
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "2"]

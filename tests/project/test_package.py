@@ -1,21 +1,4 @@
-import re
-
-from tests.helpers.processes import ROOT, python
-
-
-def test_every_subpackage_is_listed_for_the_wheel():
-    folders = [
-        path.parent.relative_to(ROOT)
-        for top in ("lowprec", "backends", "envconfig")
-        for path in (ROOT / top).rglob("__init__.py")
-    ]
-    found = {
-        ".".join(("lowprec", *(part for part in folder.parts if part != "lowprec"))) for folder in folders
-    }
-    listed = re.search(
-        r"\[tool.setuptools\]\npackages = \[(.*?)\]", (ROOT / "pyproject.toml").read_text(), re.S
-    )
-    assert set(re.findall(r'"(.+?)"', listed[1])) == found
+from tests.helpers.processes import python
 
 
 def test_importing_starts_no_gpu_and_loads_no_kernel_library():

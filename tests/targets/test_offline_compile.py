@@ -20,6 +20,7 @@ FP4 = {
     "arch",
     [pytest.param(arch, marks=pytest.mark.amd if "gfx" in arch else pytest.mark.nvidia) for arch in TARGETS],
 )
+@pytest.mark.slow
 def test_kernels_compile_to_the_right_instructions_and_fit(arch):
     result = python("-m", "tests.targets.offline", arch, TRITON_INTERPRET="0")
     assert result.returncode == 0, result.stderr[-3000:]

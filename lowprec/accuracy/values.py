@@ -1,16 +1,54 @@
 """Inputs, in float32 on the CPU. Each function takes a shape, and its name goes into a case's."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 import torch
 
-from lowprec.formats import E2M1_MAX, FN, NVFP4_BLOCK, ceil_div
+from lowprec.formats import E2M1_MAX, FN, ceil_div
 
 Values = Callable[[tuple[int, ...]], torch.Tensor]
 View = Callable[[torch.Tensor], torch.Tensor]
 
 _E2M1_TIES = (0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5.0)
+# As many columns share a magnitude as share the smallest block of any format.
+_SHORTEST_BLOCK = 16
+_generator: ContextVar[torch.Generator | None] = ContextVar("generator", default=None)
+
+
+@contextmanager
+def seeded() -> Iterator[None]:
+    """Draw the same values each time, and leave the program's own random numbers as they were."""
+    token = _generator.set(torch.Generator().manual_seed(0))
+    try:
+        yield
+    finally:
+        _generator.reset(token)
+
+
+def gaussian(shape: tuple[int, ...]) -> torch.Tensor:
+    return torch.randn(shape, generator=_generator.get(), device="cpu", dtype=torch.float32)
+
+
+def uniform(shape: tuple[int, ...]) -> torch.Tensor:
+    return torch.rand(shape, generator=_generator.get(), device="cpu", dtype=torch.float32)
+
+
+def permutation(count: int) -> torch.Tensor:
+    return torch.randperm(count, generator=_generator.get(), device="cpu")
+
+
+def bias(n: int, k: int) -> torch.Tensor:
+    """As large as a sum of `k` terms, so that neither hides the other."""
+    return gaussian((n,)) * k**0.5
+
+
+def silu_mul(x: torch.Tensor) -> torch.Tensor:
+    """What `silu_mul_quantize` quantizes."""
+    gate, up = x.float().chunk(2, -1)
+    return (gate * gate.sigmoid() * up).to(x.dtype)
 
 
 def repeated(pattern: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
@@ -24,18 +62,26 @@ def every_byte(shape: tuple[int, ...]) -> torch.Tensor:
 
 def uneven(shape: tuple[int, ...]) -> torch.Tensor:
     """Gaussian, with a magnitude of its own for each row and each block, so that a misread scale shows."""
-    rows = torch.rand(*shape[:-1], 1) * 4 - 2
-    blocks = torch.rand(ceil_div(shape[-1], NVFP4_BLOCK)) * 4 - 2
-    return torch.randn(shape) * 2 ** (rows + blocks.repeat_interleave(NVFP4_BLOCK)[: shape[-1]])
+    rows = uniform((*shape[:-1], 1)) * 4 - 2
+    blocks = uniform((ceil_div(shape[-1], _SHORTEST_BLOCK),)) * 4 - 2
+    return gaussian(shape) * 2 ** (rows + blocks.repeat_interleave(_SHORTEST_BLOCK)[: shape[-1]])
 
 
 def one_sign(shape: tuple[int, ...]) -> torch.Tensor:
-    """The errors of a matrix unit that truncates add up, and so does the sum."""
-    return torch.randn(shape).abs()
+    """The errors of a tensor core that truncates add up, and so does the sum."""
+    return gaussian(shape).abs()
 
 
 def tiny(shape: tuple[int, ...]) -> torch.Tensor:
     return uneven(shape) * 1e-17
+
+
+def subnormal(shape: tuple[int, ...]) -> torch.Tensor:
+    return uneven(shape) * 1e-42
+
+
+def huge(shape: tuple[int, ...]) -> torch.Tensor:
+    return uneven(shape) * 1e36
 
 
 def zeros(shape: tuple[int, ...]) -> torch.Tensor:
@@ -44,20 +90,26 @@ def zeros(shape: tuple[int, ...]) -> torch.Tensor:
 
 def zero_rows(shape: tuple[int, ...]) -> torch.Tensor:
     x = uneven(shape)
-    x[0], x[2], x[3, : shape[-1] // 2] = 0.0, -0.0, 0.0
+    x[..., 0, :] = 0.0
+    x[..., 2, :] = -0.0
+    x[..., 3, : shape[-1] // 2] = 0.0
     return x
 
 
 def bad_rows(shape: tuple[int, ...]) -> torch.Tensor:
     x = uneven(shape)
-    x[1, 5], x[2, -1], x[3, 0], x[4] = torch.nan, torch.inf, -torch.inf, torch.nan
+    x[..., 1, 5] = torch.nan
+    x[..., 2, -1] = torch.inf
+    x[..., 3, 0] = -torch.inf
+    x[..., 4, :] = torch.nan
     return x
 
 
 def far_gates(shape: tuple[int, ...]) -> torch.Tensor:
     """For SiLU, which is small and not 0 at -10, and whose exp overflows further down."""
     x = bad_rows(shape)
-    x[5:, : shape[-1] // 2], x[0, :3] = -10.0, torch.tensor([-6e4, -100.0, 30.0])
+    x[5:, : shape[-1] // 2] = -10.0
+    x[0, :3] = torch.tensor([-6e4, -100.0, 30.0])
     return x
 
 
@@ -68,6 +120,21 @@ def whole_range(shape: tuple[int, ...]) -> torch.Tensor:
 
 def every_bf16(shape: tuple[int, ...]) -> torch.Tensor:
     return repeated(torch.arange(2**16).to(torch.int16).view(torch.bfloat16).float(), shape)
+
+
+def every_fp16(shape: tuple[int, ...]) -> torch.Tensor:
+    return repeated(torch.arange(2**16).to(torch.int16).view(torch.float16).float(), shape)
+
+
+def shuffled_bf16(shape: tuple[int, ...]) -> torch.Tensor:
+    """Every bfloat16 again, with all magnitudes in one block."""
+    return every_bf16(shape).flatten()[permutation(math.prod(shape))].view(shape)
+
+
+def past_every_bf16(shape: tuple[int, ...]) -> torch.Tensor:
+    """One float32 step past each tie, which is less than float16 can hold."""
+    x = every_bf16(shape)
+    return x.nextafter(2 * x)
 
 
 def _with_neighbours(ties: torch.Tensor) -> torch.Tensor:
@@ -109,6 +176,11 @@ def unaligned(x: torch.Tensor) -> torch.Tensor:
     return _inside_wider_rows(x, 1, 2)
 
 
+def spaced(x: torch.Tensor) -> torch.Tensor:
+    """A gap follows each value."""
+    return _inside_wider_rows(x[..., None], 0, 1)[..., 0]
+
+
 def transposed(x: torch.Tensor) -> torch.Tensor:
     """The first two dimensions lie the other way round in memory."""
     return x.transpose(0, 1).contiguous().transpose(0, 1)
@@ -118,10 +190,5 @@ def expanded(x: torch.Tensor) -> torch.Tensor:
     return x[:1].expand(x.shape)
 
 
-def made(values: Values, shape: tuple[int, ...], dtype: torch.dtype, view: View | None) -> torch.Tensor:
-    x = values(shape).to(dtype)
-    return x if view is None else view(x)
-
-
-def described(values: Values, view: View | None) -> tuple[object, ...]:
-    return values is not uneven and values.__name__, view and view.__name__
+def dense(x: torch.Tensor) -> torch.Tensor:
+    return x

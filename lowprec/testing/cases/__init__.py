@@ -1,8 +1,8 @@
-"""The table of cases."""
+"""The cases that `lowprec check` and `lowprec.testing.suite` run."""
 
 from lowprec.platform import Target
-from lowprec.selfcheck.cases import attention, dequantize, gemm, quantize
-from lowprec.selfcheck.cases.base import Case
+from lowprec.testing.cases import attention, dequantize, gemm, quantize
+from lowprec.testing.cases.base import Case
 
 
 def cases_for(target: Target) -> list[Case]:

@@ -5,7 +5,7 @@ import torch
 from lowprec.tensor import QuantizedTensor
 
 
-class Mismatch(Exception):
+class Mismatch(AssertionError):
     """A result is not what it must be."""
 
 
@@ -59,21 +59,51 @@ def same_values(actual: torch.Tensor, expected: torch.Tensor) -> None:
 
 
 def row_errors(actual: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
-    """Relative to each row's length. Where a row must be 0, anything else is infinitely wrong."""
+    """Relative to each row's norm. Where a row must be 0, anything else is infinitely wrong."""
     errors = (actual - expected).norm(dim=-1)
     return (errors / expected.norm(dim=-1)).masked_fill(errors == 0, 0)
 
 
-def rows_close(actual: torch.Tensor, expected: torch.Tensor, bound: float | torch.Tensor) -> None:
-    """The same values are NaN or Inf, and the rest of each row is within `bound`."""
-    actual, expected = actual.double(), expected.double()
-    is_bad = ~expected.isfinite()
-    _none_wrong(actual.isfinite() == is_bad, "are NaN or Inf on one side alone", actual, expected)
-    errors = row_errors(actual.masked_fill(is_bad, 0), expected.masked_fill(is_bad, 0))
-    bounds = torch.as_tensor(bound).expand_as(errors)
+def _within(errors: torch.Tensor, bound: float | torch.Tensor, what: str) -> None:
+    bounds = torch.as_tensor(bound, dtype=errors.dtype, device="cpu").expand_as(errors)
     if (wrong := ~(errors <= bounds)).any():
         at = _first(wrong)
         raise Mismatch(
-            f"{int(wrong.sum())} of {wrong.numel()} rows are wrong; {list(at)} has a relative error of "
+            f"{int(wrong.sum())} of {wrong.numel()} {what} are wrong; {list(at)} has a relative error of "
             f"{errors[at].item():.2g}, and {bounds[at].item():.2g} is allowed"
         )
+
+
+def _finite_parts(actual: torch.Tensor, expected: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Both in float64, with 0 for each NaN or Inf, which they must share."""
+    if actual.shape != expected.shape:
+        raise Mismatch(f"the shape is {tuple(actual.shape)}, not {tuple(expected.shape)}")
+    actual, expected = actual.double(), expected.double()
+    is_bad = ~expected.isfinite()
+    _none_wrong(actual.isfinite() == is_bad, "are NaN or Inf on one side alone", actual, expected)
+    return actual.masked_fill(is_bad, 0), expected.masked_fill(is_bad, 0)
+
+
+def rows_close(
+    actual: torch.Tensor, expected: torch.Tensor, bound: float | torch.Tensor, what: str = "rows"
+) -> None:
+    """The same values are NaN or Inf, and the rest of each row is within `bound`."""
+    _within(row_errors(*_finite_parts(actual, expected)), bound, what)
+
+
+def values_close(actual: torch.Tensor, expected: torch.Tensor, sizes: torch.Tensor, bound: float) -> None:
+    """The same values are NaN or Inf, and each of the others is within `bound` of its own size."""
+    actual, expected = _finite_parts(actual, expected)
+    errors = (actual - expected).abs()
+    _within((errors / sizes).masked_fill(errors == 0, 0), bound, "values")
+
+
+def columns_close(
+    actual: torch.Tensor, expected: torch.Tensor, bound: float, usual_sizes: torch.Tensor
+) -> None:
+    """Each column's root mean square of relative errors is within `bound`.
+
+    A value whose terms cancel is judged by `usual_sizes`, since a column may have only a few values.
+    """
+    errors = (actual - expected) / expected.abs().maximum(usual_sizes)
+    _within(errors.flatten(0, -2).square().mean(0).sqrt(), bound, "columns")

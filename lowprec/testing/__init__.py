@@ -6,12 +6,15 @@ from contextlib import contextmanager
 
 import torch
 
+from lowprec.accuracy import bounds, comparisons
 from lowprec.envconfig import state
-from lowprec.errors import ArgumentError
-from lowprec.platform import Pretence, Target, parse_device, parse_target, pretences
+from lowprec.errors import ArgumentError, suggest
+from lowprec.formats import FP8_DTYPES
+from lowprec.platform import Pretence, Target, parse_device, parse_target, pretences, real_target
 from lowprec.tensor import QuantizedTensor
+from lowprec.validation import check_float_dtype
 
-__all__ = ["assert_within_budget", "pretend"]
+__all__ = ["assert_gemm_close", "assert_rows_close", "assert_within_budget", "pretend", "row_error_bound"]
 
 
 @contextmanager
@@ -37,6 +40,52 @@ def _values(name: str, value: torch.Tensor | QuantizedTensor) -> torch.Tensor:
     return (value if isinstance(value, torch.Tensor) else value.dequantize()).detach().cpu().double()
 
 
+def row_error_bound(dtype: torch.dtype, operation: str = "scaled_mm") -> float:
+    """The most that a row of a result in `dtype` is off, relative to its norm, on ordinary data."""
+    check_float_dtype("dtype", dtype)
+    gemm = bounds.GEMM_ERROR[dtype]
+    known = {"scaled_mm": gemm, "linear": gemm, "paged_attention": bounds.ATTENTION_ERROR}
+    if operation not in known:
+        raise ArgumentError(f"{operation!r} has no bound for a row: {suggest(operation, known)}")
+    return known[operation]
+
+
+def assert_rows_close(
+    actual: torch.Tensor | QuantizedTensor,
+    expected: torch.Tensor | QuantizedTensor,
+    bound: float | None = None,
+) -> None:
+    """Each row is within `bound` of its norm, which defaults to a GEMM's in the dtype of `actual`.
+
+    A NaN or Inf that the other side lacks always fails, and a row that must be 0 may be nothing else.
+    """
+    ours, theirs = _values("actual", actual), _values("expected", expected)
+    if bound is not None and not bound >= 0:
+        raise ArgumentError(f"bound must be at least 0, not {bound}.")
+    comparisons.rows_close(ours, theirs, row_error_bound(actual.dtype) if bound is None else bound)
+
+
+def assert_gemm_close(
+    actual: torch.Tensor,
+    a: torch.Tensor | QuantizedTensor,
+    w: torch.Tensor | QuantizedTensor,
+    bias: torch.Tensor | None = None,
+) -> None:
+    """`actual` is `a @ w.T + bias` within the bound that holds on any data, outliers included.
+
+    That bound is on each element, relative to the summed magnitudes of its terms.
+    """
+    ours = _values("actual", actual)
+    rows, channels = _values("a", a), _values("w", w).mT
+    added = ours.new_zeros(()) if bias is None else _values("bias", bias)
+    check_float_dtype("the dtype of actual", actual.dtype)
+    bound = bounds.GEMM_TERMS_ERROR[actual.dtype]
+    both_fp8 = all(isinstance(each, QuantizedTensor) and each.data.dtype in FP8_DTYPES for each in (a, w))
+    if both_fp8 and actual.dtype != torch.float32 and real_target(actual.device).fp8_sums_are_coarse:
+        bound += bounds.COARSE_FP8_ERROR
+    comparisons.values_close(ours, rows @ channels + added, rows.abs() @ channels.abs() + added.abs(), bound)
+
+
 def _statistics(errors: torch.Tensor) -> str:
     p99, p999 = (errors.kthvalue(math.ceil(share * len(errors))).values for share in (0.99, 0.999))
     return f"max {errors.max():.3g}, mean {errors.mean():.3g}, p99 {p99:.3g}, p99.9 {p999:.3g}"
@@ -56,8 +105,8 @@ def assert_within_budget(
     """At least `share` of the elements are within atol + rtol * |expected|, and at most `share_past_hard`
     are past the hard bound, if there is one. A NaN or Inf that the other side lacks always fails.
     """
-    bounds = {"atol": atol, "rtol": rtol, "hard_atol": hard_atol or 0.0, "hard_rtol": hard_rtol or 0.0}
-    for name, value in (bounds | {"share": share, "share_past_hard": share_past_hard}).items():
+    limits = {"atol": atol, "rtol": rtol, "hard_atol": hard_atol or 0.0, "hard_rtol": hard_rtol or 0.0}
+    for name, value in (limits | {"share": share, "share_past_hard": share_past_hard}).items():
         most = 1 if "share" in name else math.inf
         if not 0 <= value <= most:
             raise ArgumentError(f"{name} must be from 0 to {most}, not {value}.")
@@ -70,7 +119,7 @@ def assert_within_budget(
     sizes, count = theirs.abs().nan_to_num(0, 0), len(errors)
     has_hard_bound = hard_atol is not None or hard_rtol is not None
     within, broken = int((errors <= atol + rtol * sizes).sum()), int(errors.isinf().sum())
-    past = int((errors > bounds["hard_atol"] + bounds["hard_rtol"] * sizes).sum()) if has_hard_bound else 0
+    past = int((errors > limits["hard_atol"] + limits["hard_rtol"] * sizes).sum()) if has_hard_bound else 0
     if count and (within / count < share or past / count > share_past_hard or broken):
         hard = f"{past} ({past / count:.3%}) are past the hard bound, and {share_past_hard:.3%} may be. "
         raise AssertionError(

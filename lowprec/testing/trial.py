@@ -9,14 +9,14 @@ import torch
 from torch.utils import _pytree as pytree
 
 from lowprec import ops
+from lowprec.accuracy import values
+from lowprec.accuracy.comparisons import Mismatch, same_bytes
 from lowprec.backends import REFERENCE
-from lowprec.dispatch import is_built_in
+from lowprec.dispatch import backend_names, is_built_in
 from lowprec.envconfig import state
 from lowprec.errors import UnsupportedError
-from lowprec.interfaces import ScaledMM
-from lowprec.selfcheck.budgets import budget_of
-from lowprec.selfcheck.cases.base import Arguments, Case
-from lowprec.selfcheck.comparisons import Mismatch, same_bytes
+from lowprec.testing.budgets import budget_of
+from lowprec.testing.cases.base import Arguments, Case
 
 Status = Literal["passed", "skipped", "wrong", "raised", "rejected", "crashed", "hung"]
 
@@ -36,10 +36,7 @@ class Outcome(NamedTuple):
         return self.status not in ("passed", "skipped")
 
 
-def backend_names() -> list[str]:
-    """Registered ones too, in the table's order. Forcing the last one keeps the others from being asked."""
-    with state.override(lowprec_backend=REFERENCE):
-        return [*ops.explain(ops.quantize, torch.empty(1, device="meta"), "fp8_tensor").rejected, REFERENCE]
+ITS_OWN_JUDGE = Outcome("skipped", ("on the CPU it defines the right answer",))
 
 
 @contextmanager
@@ -54,8 +51,8 @@ def fresh_memory_poisoned() -> Iterator[None]:
 
 
 def _flags(trial: Trial) -> dict[str, Any]:
-    """The quantize before a product is left to auto, which lets a backend fuse it, among exact quantizers."""
-    operation = ScaledMM.operation if trial.case.function is ops.linear else trial.case.operation
+    """The quantize before a GEMM is left to auto, which lets a backend fuse it, among exact quantizers."""
+    (operation,) = (each.interface.operation for each in ops.OPERATIONS if each.name == trial.case.operation)
     inexact = [name for name in backend_names() if not is_built_in(name) or not budget_of(name).exact]
     disabled = {*inexact, *state.settings().lowprec_disabled_backends} - {REFERENCE}
     forced = f"{operation}={trial.backend}"
@@ -87,16 +84,18 @@ def _refusal(trial: Trial, arguments: Arguments) -> Outcome | None:
 
 
 def _attempt(trial: Trial, device: torch.device) -> Outcome:
-    case, budget = trial.case, budget_of(trial.backend)
-    torch.manual_seed(0)
-    with state.override(lowprec_backend=REFERENCE):
+    case = trial.case
+    budget = budget_of(trial.backend)
+    if trial.backend == REFERENCE and device.type == "cpu" and case.is_judged_by_reference:
+        return ITS_OWN_JUDGE
+    with state.override(lowprec_backend=REFERENCE), values.seeded():
         arguments = case.arguments()
     with state.override(**_flags(trial)):
         placed = case.on_device(pytree.tree_map_only(torch.Tensor, lambda x: _copy(x, device), arguments))
         if refusal := _refusal(trial, placed):
             return refusal
         if case.needs_exact and not budget.exact:
-            return Outcome("skipped", ("a vendor's quantizer is not held to lowprec's bytes",))
+            return Outcome("skipped", ("the case asks for more than a vendor promises",))
         try:
             result = _result(case, placed, device)
         except UnsupportedError:

@@ -1,0 +1,1 @@
+"""The inputs, comparisons and error bounds that the tests, `lowprec check` and the known answers share."""
