@@ -32,7 +32,9 @@ def _auto_or_boolean(value: object) -> str:
     word = str(value).lower()
     if word not in (AUTO, *_ON, *_OFF):
         raise ValueError("use auto, on or off")
-    return word if word == AUTO else "on" if word in _ON else "off"
+    if word == AUTO:
+        return AUTO
+    return "on" if word in _ON else "off"
 
 
 def _items(value: object) -> list[str]:

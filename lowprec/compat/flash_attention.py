@@ -120,8 +120,6 @@ def flash_attn_varlen_func(
         k, v, block_table = _in_pages(k, v, cu_seqlens_k)
     attention_problems.check_caches(k, v, "q", q.device)
     sequences = attention_problems.checked_sequences(q, k, Sequences(block_table, lengths, cu_seqlens_q))
-    one, options = q.new_ones(k.shape[2], dtype=torch.float32), _mask(causal, window_size)
-    result = attention.attend(
-        q, Cache(k, v, one, one), sequences, attention_problems.checked_options(q, softmax_scale, *options)
-    )
-    return delivered("out", out, result)
+    one = q.new_ones(k.shape[2], dtype=torch.float32)
+    options = attention_problems.checked_options(q, softmax_scale, *_mask(causal, window_size))
+    return delivered("out", out, attention.attend(q, Cache(k, v, one, one), sequences, options))

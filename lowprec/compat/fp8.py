@@ -174,7 +174,8 @@ def triton_fp8_bmm(
     if splitK is not None:
         raise ArgumentError(f"splitK must be None, as in AITER, not {splitK!r}.")
     validation.check_rank("X", X, "B, M, K")
-    x, w = X.transpose(0, 1) if transpose_bm_in else X, _batched_weight(WQ, w_scale)
+    x = X.transpose(0, 1) if transpose_bm_in else X
+    w = _batched_weight(WQ, w_scale)
     gemm_problems.check_operands("X", x, w, bias)
     request = quantization.checked_request(x, "fp8_group", fp8_dtype=WQ.dtype, group_size=group_size)
     dtype = gemm_problems.resolve_out_dtype(x, dtype)

@@ -57,9 +57,9 @@ class Source(Enum):
 
     @classmethod
     def of(cls, problem: MMProblem) -> "Source":
-        if problem.w.family == "nvfp4":
-            return cls.W4A16
-        return cls.W8A16 if problem.a.format is None else cls.W8A8
+        fp8 = cls.W8A16 if problem.a.format is None else cls.W8A8
+        by_family: dict[str | None, Source] = {"fp8": fp8, "nvfp4": cls.W4A16}
+        return by_family[problem.w.family]
 
 
 class Tile(NamedTuple):

@@ -81,7 +81,7 @@ def write_kv(
         _write_kv_kernel,
         (len(key), ceil_div(problem.kv_heads, block_heads)),
         problem.target,
-        key,
+        key=key,
         key_token_stride=key.stride(0),
         key_head_stride=key.stride(1),
         value=value,
