@@ -16,7 +16,7 @@ from lowprec.bench.results import (
 from lowprec.bench.timing import copies_past_cache, median_microseconds
 from lowprec.envconfig.state import override
 from lowprec.errors import LowprecError
-from lowprec.formats import FNUZ, Format
+from lowprec.formats import FNUZ
 from lowprec.formats.layouts import PUBLIC_LAYOUTS
 from lowprec.tensor import QuantizedTensor
 
@@ -76,7 +76,7 @@ def _quantizer(case: str, given: dict[str, Any]) -> QuantizeResult:
     q = _check_bytes(case, calls[0])
     times = median_microseconds({OURS: calls, COPY: [partial(destination.copy_, x) for x in inputs]})
     # A scale for the whole tensor, unless given, takes a second read.
-    two_reads = q.format in (Format.NVFP4, Format.FP8_TENSOR) and not {"scale", "global_scale"} & set(given)
+    two_reads = q.format.spec.has_tensor_scale and not {"scale", "global_scale"} & set(given)
     rate = ((2 if two_reads else 1) * size + q.nbytes) / times[OURS]
     backend = ops.explain(operation, inputs[0], **options).backend
     return QuantizeResult(case, backend, times[OURS], rate / 1e6, rate / (2 * size / times[COPY]))
