@@ -15,7 +15,7 @@ from lowprec.accuracy import bounds, paged
 from lowprec.accuracy import values as v
 from lowprec.accuracy.comparisons import Mismatch, columns_close, row_errors, rows_close
 from lowprec.backends import reference
-from lowprec.backends.amd.padding import with_gaps
+from lowprec.backends.common.padding import with_gaps
 from lowprec.formats import FNUZ, FP8_DTYPES
 from lowprec.formats.layouts import LINEAR
 from lowprec.interfaces import (
@@ -38,7 +38,7 @@ _KV_LENS, _QUERY_LENS = (300, 75), (2, 70)
 
 
 def small(problem: Problem) -> Problem:
-    """The same kind of problem at the size of the check. Sizes aside, its verdict holds for them all."""
+    """The same kind of problem at the size of the check."""
     if isinstance(problem, MMProblem):
         quantize = problem.quantize and problem.quantize._replace(k=_SIDE)
         return problem._replace(n=_SIDE, k=_SIDE, row_bucket=_ROWS, quantize=quantize)

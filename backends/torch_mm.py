@@ -9,9 +9,9 @@ import torch
 import torch.nn.functional as F
 from packaging.version import Version
 
-from lowprec.backends.amd.padding import padded
 from lowprec.backends.common.contiguity import aligned_rows, dense, row_scales
-from lowprec.backends.nvidia import fp4_unit_limits
+from lowprec.backends.common.limits import fp4_mma_limits
+from lowprec.backends.common.padding import padded
 from lowprec.binding import BindableGemm, BoundGemm, GemmOperands, viewer
 from lowprec.envconfig import state
 from lowprec.envconfig.settings import Settings
@@ -176,7 +176,7 @@ class TorchMM(VendorKernel, ScaledMM):
         target = problem.target
         unit = target.fp8_unit
         if problem.is_w4a4:
-            return _shared_limits(problem, k_multiple=32) + fp4_unit_limits(problem) + _races(problem)
+            return _shared_limits(problem, k_multiple=32) + fp4_mma_limits(problem) + _races(problem)
         if problem.a.dtype not in FP8_DTYPES or problem.w.dtype not in FP8_DTYPES:
             return ["torch multiplies only FP8 by FP8 and NVFP4 by NVFP4"]
         if unit is None:

@@ -12,7 +12,8 @@ import torch
 import torch.nn.functional as F
 
 from lowprec.backends.common.contiguity import dense
-from lowprec.backends.nvidia import fp4_unit_limits, spark
+from lowprec.backends.common.limits import fp4_mma_limits
+from lowprec.backends.nvidia import spark
 from lowprec.envconfig import state
 from lowprec.envconfig.settings import Settings, forced_backend
 from lowprec.errors import LowprecWarning
@@ -171,7 +172,7 @@ class FlashInferMM(_FlashInferKernel, ScaledMM):
 
     def why_not(self, problem: MMProblem, settings: Settings) -> list[str]:
         if problem.is_w4a4:
-            reasons = fp4_unit_limits(problem) + unmet(
+            reasons = fp4_mma_limits(problem) + unmet(
                 (not problem.batched, "it has no batched NVFP4 GEMM"),
                 (problem.n % 32 == 0 and problem.k % 32 == 0, "N and K are not multiples of 32"),
             )

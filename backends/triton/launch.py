@@ -13,7 +13,7 @@ from lowprec.backends.triton.codecs.numerics import sm_of
 from lowprec.backends.triton.support import has_known_launcher
 from lowprec.errors import UnsupportedError
 from lowprec.formats import next_power_of_2
-from lowprec.platform import Target
+from lowprec.platform import Target, made_current
 from lowprec.torch_shims import stream_getter
 
 # Where kernels use programmatic dependent launch (PDL). Blackwell could too; that is untested.
@@ -50,7 +50,7 @@ def _through_jit(kernel: Any, grid: tuple[int, ...], *positional: Any, **named: 
 def launch(kernel: Any, grid: tuple[int, ...], target: Target, *positional: Any, **named: Any) -> None:
     """Run on the first tensor's device, in its current stream. Triton would use the current device."""
     first = next(each for each in (*positional, *named.values()) if isinstance(each, torch.Tensor))
-    with torch.cuda.device_of(first):
+    with made_current(first.device):
         _through_jit(kernel, grid, *positional, **named, **_chip_options(target))
 
 

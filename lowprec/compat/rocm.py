@@ -7,8 +7,8 @@ from typing import ParamSpec, TypeVar
 import torch
 
 from lowprec import validation
-from lowprec.backends.amd import padding
 from lowprec.backends.amd.aiter import package
+from lowprec.backends.common import padding
 from lowprec.envconfig.state import reload, settings
 from lowprec.platform import Target, target_of
 

@@ -165,7 +165,7 @@ def test_on_mi200_the_reason_is_the_chip_and_not_the_package(install):
         choice = lowprec.explain(lowprec.scaled_mm, *operands("fp8_w8a8", uneven(4, 64), uneven(16, 64)))
     assert choice.backend == "triton"
     assert choice.rejected["aiter"] == ["AITER's kernels are for gfx942 and gfx950, not gfx90a"]
-    assert choice.rejected["torch"] == ["gfx90a has no FP8 matrix unit"]
+    assert choice.rejected["torch"] == ["gfx90a has no FP8 tensor cores"]
 
 
 def doubled(kernel):

@@ -1,4 +1,4 @@
-"""Two GPUs of different kinds, with the tensor on the second. All but the last test stand in for it."""
+"""Two GPUs of different kinds, with the tensor on the second. Most tests stand in for it."""
 
 from contextlib import contextmanager
 from types import SimpleNamespace
@@ -8,6 +8,7 @@ import torch
 
 import lowprec
 from lowprec.backends.nvidia import spark
+from lowprec.ops import calls
 from lowprec.platform import real_target
 from tests.helpers.support import (
     BF16,
@@ -59,7 +60,7 @@ def current(monkeypatch):
 
     @contextmanager
     def device(chosen):
-        stack.append(chosen.index)
+        stack.append(chosen if isinstance(chosen, int) else chosen.index)
         yield
         stack.pop()
 
@@ -81,7 +82,7 @@ def current(monkeypatch):
 def test_each_gpu_gets_the_backend_of_its_own_chip(chips, archs, dtype):
     chips(*archs)
     first, second = (lowprec.explain(lowprec.scaled_mm, *[weight_on(index, dtype)] * 2) for index in (0, 1))
-    assert (first.backend, first.rejected["torch"]) == ("triton", [f"{archs[0]} has no FP8 matrix unit"])
+    assert (first.backend, first.rejected["torch"]) == ("triton", [f"{archs[0]} has no FP8 tensor cores"])
     assert second.backend not in ("triton", "reference")
 
 
@@ -140,7 +141,7 @@ def test_a_kernel_is_launched_while_its_tensors_gpu_is_current(current):
         def __getitem__(self, grid):
             return lambda *arguments, **options: launched_on.append(current[-1])
 
-    launched_on, x = [], SimpleNamespace(is_cuda=True, device=SECOND, get_device=lambda: 1)
+    launched_on, x = [], on_gpu(1, 4)
     launch(Kernel(), (1,), lowprec.platform.parse_target("sm_80"), x)
     assert (launched_on, current) == ([1], [0])
 
@@ -181,3 +182,12 @@ def test_the_second_gpu_runs_a_layer_in_its_own_stream(recipe):
     assert {q.device, *(out.device for out in outs)} == {SECOND}
     assert_same_bytes(q, codes)
     assert_rows_close(outs[-1], expected, 2**-7)
+
+
+@pytest.mark.fault(kind="first-device")
+def test_a_bound_call_runs_while_its_tensors_gpu_is_current(current, monkeypatch):
+    monkeypatch.setattr(calls, "current_gpu_getter", lambda: torch.cuda.current_device)
+    monkeypatch.setattr(calls, "is_capturing", lambda device: False)
+    for index in (0, 1):
+        bound = calls.bound_for(None, lambda options, x: lambda x: current[-1], None, [on_gpu(index, 4)])
+        assert bound(None) == index

@@ -77,7 +77,7 @@ def test_other_chips_emulate_and_the_reason_is_the_chip(target):
     assert ranking(target) == ["triton"]
     with pretend(target):
         assert lowprec.explain(lowprec.scaled_mm, W, W).rejected["flashinfer"] == [
-            f"{target} has no FP4 matrix unit"
+            f"{target} has no FP4 tensor cores"
         ]
 
 
@@ -201,7 +201,7 @@ def test_the_dot_scaled_kernel_in_the_interpreter(monkeypatch, layout, m, n, k):
     a, w = (in_layout(lowprec.quantize(uneven(rows, k), "nvfp4"), layout) for rows in (m, n))
     bias = gaussian(n)
     plan = TritonMM().plan(mm_problem(parse_target("sm_100"), a, w, bias, FP32))
-    assert plan.__module__.endswith("mm_fp4")
+    assert plan.__module__.endswith("w4a4")
     assert_rows_close(plan(a, w, bias), exact_product(a, w, bias), 1e-5)
 
 

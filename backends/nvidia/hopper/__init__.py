@@ -5,6 +5,7 @@ Its other modules import Triton and CUDA's bindings, so they are imported when a
 
 import importlib
 
+from lowprec.backends.nvidia.hopper.tiles import Source
 from lowprec.backends.torch_mm import TorchMM
 from lowprec.backends.triton.support import cannot_launch, dequantizes_weight
 from lowprec.envconfig.settings import Settings
@@ -15,6 +16,7 @@ from lowprec.interfaces import FusedPlan, MMPlan, MMProblem, ScaledMM, unmet
 _LARGE_WEIGHT = 2**26
 _MOST_W8A16_ROWS = 2048
 _LONG_K = 8192
+_TALLEST_TILE = 256
 _TORCH_TILE = 128 * 128
 _FEW_ROWS = "triton is faster at so few rows"
 _OUTER_SCALED = (Format.FP8_TENSOR, Format.FP8_TOKEN)
@@ -30,7 +32,7 @@ def _cannot_compile() -> list[str]:
 
 def _operand_limits(problem: MMProblem) -> list[str]:
     a, w = problem.a, problem.w
-    if w.family == "nvfp4":
+    if Source.of(problem) is Source.W4A16:
         return unmet(
             (w.layout == PREPARED, "the weight is not prepared for Hopper"),
             (a.format is not Format.FP8_GROUP, "it has no group scales for a beside an NVFP4 weight"),
@@ -71,7 +73,7 @@ class HopperMM(ScaledMM):
     def why_not(self, problem: MMProblem, settings: Settings) -> list[str]:
         if problem.target.sm != 90:
             return [f"its kernels are for sm_90, not {problem.target.arch}"]
-        needs_triton = problem.w.family == "nvfp4" and problem.a.format
+        needs_triton = Source.of(problem) is Source.W4A16 and problem.a.format
         return (
             cannot_launch(problem.target)
             + _cannot_compile()
@@ -90,7 +92,7 @@ class HopperMM(ScaledMM):
     def drawbacks(self, problem: MMProblem, settings: Settings) -> list[str]:
         """Where another kernel was measured faster."""
         rows = problem.row_bucket
-        if problem.w.family == "nvfp4":
+        if Source.of(problem) is Source.W4A16:
             # It starts and ends more slowly than Triton's thin kernels, which a large weight makes up for.
             return unmet((rows > (8 if problem.n * problem.k > _LARGE_WEIGHT else 16), _FEW_ROWS))
         if problem.a.format is None:
@@ -107,8 +109,8 @@ class HopperMM(ScaledMM):
         """Emulated NVFP4 needs no codes, and an FP8 GEMM gets ready while its input is quantized."""
         if problem.quantize is None or problem.target.sm != 90:
             return False
-        if problem.w.family == "nvfp4":
-            return problem.a.family == "nvfp4"
+        if Source.of(problem) is Source.W4A16:
+            return problem.is_w4a4
         return problem.quantize.format in (*_OUTER_SCALED, Format.FP8_GROUP)
 
     def needs_known_answer(self, problem: MMProblem) -> bool:
@@ -116,8 +118,9 @@ class HopperMM(ScaledMM):
         return True
 
     def with_same_kernel(self, small: MMProblem, problem: MMProblem) -> MMProblem:
-        """Each tile is a kernel of its own."""
-        return small._replace(tiled_like=(problem.row_bucket, problem.n, problem.k))
+        """Each tile is a kernel of its own, and needs rows enough to fill it."""
+        rows = max(small.row_bucket, min(problem.row_bucket, _TALLEST_TILE))
+        return small._replace(row_bucket=rows, tiled_like=(problem.row_bucket, problem.n, problem.k))
 
     def plan(self, problem: MMProblem) -> MMPlan | FusedPlan:
         from lowprec.backends.nvidia.hopper import gemm

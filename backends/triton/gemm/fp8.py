@@ -8,6 +8,7 @@ import triton.language as tl
 
 from lowprec.backends.common.contiguity import adjacent
 from lowprec.backends.common.operands import Activations, GemmKernel, Multiply, row_stride
+from lowprec.backends.triton.codecs.aiter_tiles import tiled_rows
 from lowprec.backends.triton.codecs.numerics import quantize_along
 from lowprec.backends.triton.gemm import mainloop
 from lowprec.backends.triton.gemm.split_k import BatchStrides, batches_of, bind_tiles
@@ -92,7 +93,7 @@ def _mm_fp8_kernel(
     w_outer = mainloop.outer_scale(None if W_GROUP else w_scale, channels, n, w_scale_stride, False)
 
     if W_TILED:
-        w += mainloop.tiled_rows(channels, K)
+        w += tiled_rows(channels, K)
     else:
         w += channels * w_stride
     sums = mainloop.zero_sums(SLICES, BLOCK_N, BLOCK_M)

@@ -8,6 +8,7 @@ warp sums its own slice of K.
 import triton
 import triton.language as tl
 
+from lowprec.backends.triton.codecs.aiter_tiles import tiled_columns
 from lowprec.backends.triton.codecs.numerics import INTERPRETED, decode_e4m3, narrow, widen
 
 _BAND = tl.constexpr(8)
@@ -34,17 +35,6 @@ def tile_of_program(
 @triton.jit
 def batch_of_program(m: tl.tensor, n: tl.tensor, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr) -> tl.tensor:
     return (tl.program_id(0) // tl.cdiv(n, BLOCK_N) // tl.cdiv(m, BLOCK_M)).to(tl.int64)
-
-
-@triton.jit
-def tiled_rows(rows: tl.tensor, K: tl.constexpr) -> tl.tensor:
-    """With `tiled_columns`, where an FP8 code lies in AITER's layout."""
-    return rows // 16 * (16 * K) + rows % 16 * 16
-
-
-@triton.jit
-def tiled_columns(columns: tl.tensor) -> tl.tensor:
-    return columns // 16 * 256 + columns % 16
 
 
 @triton.jit

@@ -79,9 +79,11 @@ def plan_around(kernel: GemmKernel, problem: MMProblem) -> MMPlan | FusedPlan:
 
 
 def dequantize(q: QuantizedTensor, dtype: torch.dtype, target: Target, exact: bool = True) -> torch.Tensor:
-    if q.format.spec.family == "nvfp4":
-        return unpack(q, dtype, target, q.global_scale, exact)
-    return widen_codes(q, dtype, target)
+    kernels = {
+        "nvfp4": partial(unpack, divisor=q.global_scale, exact=exact),
+        "fp8": partial(widen_codes),
+    }
+    return kernels[q.format.spec.family](q, dtype, target)
 
 
 def _on_dequantized_weight(a: Any, w: QuantizedTensor, bias: Part, target: Target) -> torch.Tensor:

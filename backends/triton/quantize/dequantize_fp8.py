@@ -7,8 +7,8 @@ import triton
 import triton.language as tl
 
 from lowprec.backends.common.contiguity import as_rows
+from lowprec.backends.triton.codecs.aiter_tiles import tiled_columns, tiled_rows
 from lowprec.backends.triton.codecs.numerics import decode_e4m3, narrow
-from lowprec.backends.triton.gemm.mainloop import tiled_columns, tiled_rows
 from lowprec.backends.triton.launch import launch, tile_columns, wait_for_previous_kernel
 from lowprec.formats import FNUZ, FP8_BLOCK, Format, ceil_div
 from lowprec.formats.layouts import AITER_TILES
