@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import lowprec
-from lowprec.backends.triton.gemm.tiles import SHALLOWEST_TILE
+from lowprec.backends.triton.gemm.tiles import SMALLEST_BLOCK_K
 from lowprec.formats import scale_shape
 from lowprec.formats.recipes import RECIPES
 from tests.conformance.backends import beside_reference
@@ -108,7 +108,7 @@ def test_any_gemm_is_close_to_float64(multiplier, data, pair, dtype, n, batches)
     w = prepared(w) if not batches and data.draw(st.booleans()) else w
     bias = data.draw(st.none() | any_.strided(values(n).nan_to_num(0, 0)))
     if multiplier != "reference":
-        any_.hypothesis.assume(w.format == "nvfp4" or (w.group_size or 0) % SHALLOWEST_TILE == 0)
+        any_.hypothesis.assume(w.format == "nvfp4" or (w.group_size or 0) % SMALLEST_BLOCK_K == 0)
     out, exact = float64(lowprec.scaled_mm(a, w, bias)), exact_product(a, w, bias)
     assert torch.equal(out.isnan(), exact.isnan())
     # A short row may cancel, so its error is judged by the sizes of its terms.

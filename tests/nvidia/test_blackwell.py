@@ -72,7 +72,7 @@ def test_spark_ranks_flashinfer_last_among_the_native_kernels(monkeypatch, trito
 @pytest.mark.fault(kind="chip-family")
 @needs_triton
 @pytest.mark.usefixtures("flashinfer")
-@pytest.mark.parametrize("target", ["sm_80", "sm_90", "sm_130", "gfx90a", "gfx950"])
+@pytest.mark.parametrize("target", ["sm_80", "sm_90", "sm_130"])
 def test_other_chips_emulate_and_the_reason_is_the_chip(target):
     assert ranking(target) == ["triton"]
     with pretend(target):

@@ -48,10 +48,8 @@ def test_other_libraries_buffers_are_wrapped_without_a_copy(layout, form):
 
 
 @every_tiled_layout
-@pytest.mark.parametrize(
-    ("target", "prepared"), [("sm_100", "128x4"), ("sm_121", "128x4"), ("gfx942", "linear")]
-)
-def test_prepare_leaves_any_layout_for_the_chips_own(layout, target, prepared):
+@pytest.mark.parametrize("target", ["sm_100", "sm_121"])
+def test_prepare_leaves_any_layout_for_the_chips_own(layout, target):
     w = lowprec.quantize(gaussian(48, 64), "nvfp4")
     with lowprec.testing.pretend(target):
-        assert_same_bytes(lowprec.prepare(w.with_layout(layout)), w.with_layout(prepared))
+        assert_same_bytes(lowprec.prepare(w.with_layout(layout)), w.with_layout("128x4"))

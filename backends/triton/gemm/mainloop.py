@@ -110,6 +110,8 @@ def add_fp8_dot(
     w: tl.tensor, a: tl.tensor, sums: tl.tensor, A_FNUZ: tl.constexpr, W_FNUZ: tl.constexpr, SM: tl.constexpr
 ) -> tl.tensor:
     """Operands with an FP8 type go to the FP8 tensor cores. Those given as bytes are decoded to 16 bits."""
+    if INTERPRETED and w.dtype.is_fp8():  # its dot reads NaN as a number
+        w, a = w.to(tl.uint8, bitcast=True), a.to(tl.uint8, bitcast=True)
     if w.dtype.is_fp8():
         # Ada's and Hopper's FP8 tensor cores keep about 14 bits of a sum, so each step's is added in float32.
         if SM == 90:
