@@ -14,7 +14,8 @@ from tests.helpers.processes import python
 def test_two_processes_give_the_result_of_one(tmp_path):
     model = quantized("nvfp4_w4a4", tied_qwen, skip=("o_proj", "v_proj"), calibration=[TOKENS])
     for name, parameter in model.named_parameters():
-        parameter.data += torch.randn_like(parameter) * name.endswith("bias")
+        if name.endswith("bias"):
+            parameter.data += torch.randn_like(parameter)
     lowprec.save(model, tmp_path / "qwen")
     for name in ("Qwen3ForCausalLM", "ApertusForCausalLM"):
         lowprec.save(lowprec.quantize_model(tiny(name), "fp8_w8a16"), tmp_path / name)
