@@ -29,11 +29,12 @@ def on_chip(chip: str) -> AbstractContextManager[object]:
 
 
 def can_run_kernels_of(chip: str) -> bool:
-    """Triton's interpreter runs any chip's kernels, and a GPU those that ask for nothing that it lacks."""
+    """Whether this machine has all that our kernels for `chip` ask for."""
     here = real_target(default_device())
     target = parse_target(chip)
     if here.vendor is None:
-        return True
+        # Triton's interpreter has every instruction but Blackwell's for NVFP4.
+        return not target.has_fp4_unit
     return target.fp8_unit is None and target.sm <= here.sm and target.shared_memory <= here.shared_memory
 
 
