@@ -1,6 +1,7 @@
-"""Codes that refuse to be written to.
+"""Tensors that refuse to be written to.
 
-`layer.weight.data.copy_(values)` is torch's idiom for setting a weight. On codes it would store garbage.
+`layer.weight.data.copy_(values)` is torch's idiom for setting a weight. On codes it would store garbage,
+and on a slice of the dequantized values it would be lost.
 """
 
 from typing import Any
@@ -18,7 +19,7 @@ _WRITERS = {"__setitem__", "__set__", "__ilshift__", "__irshift__"} | {
 
 def write_refused(what: str) -> ArgumentError:
     return ArgumentError(
-        f"{what} would write to quantized codes, which are not the values. Dequantize the weight, change it "
+        f"{what} cannot change the values of a quantized weight. Dequantize the weight, change it "
         "and quantize it again: layer.weight = lowprec.quantize(values, format)."
     )
 
@@ -36,24 +37,24 @@ def _written_by(function: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
     return [target for some in targets for target in some]
 
 
-class ReadOnlyCodes(torch.Tensor):
+class ReadOnly(torch.Tensor):
     """A tensor, and every view of it, that raises in place of being changed."""
 
     plain: torch.Tensor
 
     @classmethod
-    def of(cls, plain: torch.Tensor) -> "ReadOnlyCodes":
-        codes = plain.as_subclass(cls)
-        codes.plain = plain
-        return codes
+    def of(cls, plain: torch.Tensor) -> "ReadOnly":
+        guarded = plain.as_subclass(cls)
+        guarded.plain = plain
+        return guarded
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if any(isinstance(target, cls) for target in _written_by(function, args, kwargs)):
-            raise write_refused(f"{function.__name__} on a layer's weight.data")
+            raise write_refused(f"{function.__name__} on a part of a QuantizedTensor")
         guarded = [each.plain for each in pytree.tree_leaves((args, kwargs)) if isinstance(each, cls)]
-        args, kwargs = pytree.tree_map_only(cls, lambda codes: codes.plain, (args, kwargs))
+        args, kwargs = pytree.tree_map_only(cls, lambda each: each.plain, (args, kwargs))
 
         def guard(result: Any) -> Any:
             is_view = type(result) is torch.Tensor and any(

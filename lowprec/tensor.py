@@ -8,7 +8,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from lowprec import sharding, validation
-from lowprec.errors import ArgumentError, warn_once
+from lowprec.errors import ArgumentError
 from lowprec.formats import (
     FN,
     Format,
@@ -22,7 +22,8 @@ from lowprec.formats import (
 from lowprec.formats.layouts import LAYOUTS, LINEAR, PRIVATE_LAYOUTS, PUBLIC_LAYOUTS
 from lowprec.parts import checked_global_scale, checked_parts
 from lowprec.platform import fp8_dtype_after_move, parse_device
-from lowprec.readonly import ReadOnlyCodes, works_in_place, write_refused
+from lowprec.readonly import ReadOnly, write_refused
+from lowprec.tensor_like import TensorLike
 
 # A QuantizedTensor as an operator's arguments. Its dtype plays no part there.
 SCHEMA = (
@@ -33,7 +34,7 @@ PARTS = len(SCHEMA.split(","))
 
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
-class QuantizedTensor:
+class QuantizedTensor(TensorLike):
     """The result of `lowprec.quantize`. To wrap existing bytes, use `from_parts`, which checks them."""
 
     data: torch.Tensor
@@ -146,29 +147,6 @@ class QuantizedTensor:
         arguments = (as_bits(data), as_bits(scale), *rest)
         return _unpickle, (arguments, q.data.dtype, q.scale.dtype, q.dtype)
 
-    @classmethod
-    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        """Keep a model running whose modules read a layer's weight themselves, as Mamba's do.
-
-        Having this method also keeps nn.TransformerEncoderLayer off its fused path, which does so too.
-        """
-        name = getattr(function, "__name__", str(function))
-        if works_in_place(name) or isinstance((kwargs or {}).get("out"), cls):
-            raise ArgumentError(
-                f"torch's {name} works in place, which a QuantizedTensor cannot; dequantize it."
-            )
-        warn_once(
-            f"torch's {name} was given a QuantizedTensor, and dequantizes it at each call. Use "
-            "lowprec.linear; or, if a module reads a layer's weight itself, skip that layer."
-        )
-        args, kwargs = pytree.tree_map_only(
-            cls,
-            lambda q: q.dequantize(q.dtype),
-            (args, kwargs or {}),
-            is_leaf=lambda value: isinstance(value, cls),
-        )
-        return function(*args, **kwargs)
-
 
 def _refuse_assignment(self: QuantizedTensor, name: str, value: object) -> NoReturn:
     raise write_refused(f"Setting a QuantizedTensor's {name}")
@@ -251,7 +229,7 @@ def with_row_scales(q: QuantizedTensor) -> QuantizedTensor:
 def plain_data(q: QuantizedTensor) -> torch.Tensor:
     """The codes, less the guard that a layer puts on them."""
     data = q.data
-    return data.plain if type(data) is ReadOnlyCodes else data
+    return data.plain if type(data) is ReadOnly else data
 
 
 def flatten(q: QuantizedTensor) -> tuple[Any, ...]:

@@ -15,7 +15,7 @@ from lowprec.nn.weight import QuantizedWeight, held
 from lowprec.ops.gemm_problems import activation_request, check_operands
 from lowprec.packing import code_dtype
 from lowprec.platform import target_of
-from lowprec.readonly import ReadOnlyCodes
+from lowprec.readonly import ReadOnly
 from lowprec.tensor import QuantizedTensor
 from lowprec.torch_shims import is_any_autocast_on
 
@@ -88,9 +88,7 @@ class Linear(ExactBuffers, torch.nn.Linear):
     def weight(self) -> QuantizedTensor:  # type: ignore[override]
         """Its codes refuse writes. Assign a QuantizedTensor to replace it."""
         weight = self.qweight.tensor()
-        return (
-            weight if torch.compiler.is_compiling() else replace(weight, data=ReadOnlyCodes.of(weight.data))
-        )
+        return weight if torch.compiler.is_compiling() else replace(weight, data=ReadOnly.of(weight.data))
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "weight":
