@@ -1,7 +1,7 @@
 """NVFP4 and FP8 quantization, GEMMs and attention for PyTorch."""
 
 from lowprec import compat, nn, testing
-from lowprec.checkpoints import load, save
+from lowprec.checkpoints import load, load_into, save
 from lowprec.dispatch import register_backend
 from lowprec.envconfig.state import override, reload, settings
 from lowprec.errors import LowprecError, LowprecWarning
@@ -42,6 +42,7 @@ __all__ = [
     "fp8_cache",
     "linear",
     "load",
+    "load_into",
     "nn",
     "override",
     "paged_attention",

@@ -24,6 +24,8 @@ INDEX = "model.safetensors.index.json"
 # A key of a safetensors file's metadata: the tensors that `save` carried over though the model has no use
 # for them, one on each line.
 CARRIED = "lowprec.carried"
+# The model_type of a folder that holds any other module than a transformers model.
+OWN_MODULE = "lowprec_module"
 
 
 def require(module: str) -> Any:

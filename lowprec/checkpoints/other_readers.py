@@ -19,7 +19,7 @@ from lowprec.nn.joined import joined_groups
 from lowprec.nn.kv_scales import attention_layers
 from lowprec.nn.linear import Linear
 
-STATE_DICT = "For lowprec alone, store model.state_dict() with torch.save."
+STATE_DICT = "For lowprec alone, store model.state_dict(), and read it with load_into."
 # vLLM asks for the scheme of expert 0's layers, under names of its own.
 _EXPERTS = r"re:.*experts\.\d+\."
 _NO_EXPERTS = "re:no_experts_are_quantized$"

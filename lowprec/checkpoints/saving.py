@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from lowprec.checkpoints import carry_over, other_readers, packing, renaming
+from lowprec.checkpoints import carry_over, other_readers, own_modules, packing, renaming
 from lowprec.checkpoints.files import (
     CARRIED,
     CONFIG,
@@ -29,10 +29,6 @@ _SHARD_SIZE = "5GB"
 
 
 def _quantized_layers(model: Any) -> dict[str, Linear]:
-    if not isinstance(model, require("transformers").PreTrainedModel):
-        raise ArgumentError(
-            f"model must be a transformers model, not {type(model).__name__}; save its state_dict()."
-        )
     modules = dict(model.named_modules(remove_duplicate=False))
     if any(isinstance(module, ParallelLinear) for module in modules.values()):
         raise ArgumentError("model is one rank's shard; save the whole model, and load that in shards.")
@@ -136,14 +132,26 @@ def _write_weights(state: dict[str, torch.Tensor], carried: dict[str, torch.Tens
         _write_json(folder / INDEX, {"metadata": split.metadata, "weight_map": split.tensor_to_filename})
 
 
+def _save_own_module(model: Any, path: str | os.PathLike[str], overwrite: bool, tokenizer: Any) -> None:
+    config, tensors = own_modules.config_and_tensors(model)
+    with staged(path, overwrite) as folder:
+        _write_json(folder / CONFIG, config)
+        _write_weights(tensors, {}, folder)
+        if tokenizer is not None:
+            tokenizer.save_pretrained(folder)
+
+
 def save(model: Any, path: str | os.PathLike[str], *, overwrite: bool = False, tokenizer: Any = None) -> None:
     """Write a quantized transformers model in the compressed-tensors format.
 
     The other files and the unused tensors of the folder that it was loaded from go with it. `tokenizer`
     replaces that folder's own. `overwrite` replaces a quantized checkpoint at `path`, and no other file.
-    A model that transformers or vLLM would misread is refused.
+    A model that transformers or vLLM would misread is refused. Any other module is written for `load_into`.
     """
+    model = own_modules.unwrapped(model)
     layers = _quantized_layers(model)
+    if not own_modules.is_from_transformers(model):
+        return _save_own_module(model, path, overwrite, tokenizer)
     schemes = {name: packing.scheme_of(name, layer) for name, layer in layers.items()}
     other_readers.check_layers(model, layers, schemes)
     plain = packing.plain_tensors(model)

@@ -11,6 +11,8 @@ from lowprec.errors import ArgumentError, UnsupportedError
 from lowprec.formats import FN, FNUZ, FP8_DTYPES, Format, parse_format, rescaled
 from lowprec.formats.recipes import parse_recipe
 from lowprec.nn.buffers import ExactBuffers
+from lowprec.nn.record import RECORD, Record
+from lowprec.nn.sharded import is_sharded
 from lowprec.nn.weight import QuantizedWeight, held
 from lowprec.ops.gemm_problems import activation_request, check_operands
 from lowprec.packing import code_dtype
@@ -27,7 +29,9 @@ def autocast_dtype(x: torch.Tensor | QuantizedTensor) -> torch.dtype | None:
     return torch.get_autocast_dtype(device) if is_on else None
 
 
-_SCALE_IS_FNUZ = "input_scale_is_fnuz"
+STATIC_SCALES = ("input_scale", "input_global_scale")
+# In the first release's state dicts, which have no record.
+SCALE_IS_FNUZ = "input_scale_is_fnuz"
 
 
 def _check_weight(weight: object) -> None:
@@ -73,6 +77,7 @@ class Linear(ExactBuffers, torch.nn.Linear):
             kept = None if scale is None else validation.as_scale(name, scale, (), weight.device).clone()
             self.register_buffer(name, kept)
         self._scaled_for = self.input_fp8_dtype()
+        self._write_record(weight.device)
 
     @classmethod
     def from_linear(cls, layer: torch.nn.Linear, recipe: str) -> "Linear":
@@ -88,7 +93,9 @@ class Linear(ExactBuffers, torch.nn.Linear):
     def weight(self) -> QuantizedTensor:  # type: ignore[override]
         """Its codes refuse writes. Assign a QuantizedTensor to replace it."""
         weight = self.qweight.tensor()
-        return weight if torch.compiler.is_compiling() else replace(weight, data=ReadOnly.of(weight.data))
+        if torch.compiler.is_compiling() or is_sharded(weight.data):
+            return weight
+        return replace(weight, data=ReadOnly.of(weight.data))
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "weight":
@@ -125,31 +132,66 @@ class Linear(ExactBuffers, torch.nn.Linear):
         self._rescale_input(old, self.input_fp8_dtype())
         return self
 
+    def record(self) -> Record:
+        weight = self.qweight
+        needs_flag = self.input_scale is not None and not weight.format.spec.follows_chip
+        return Record(
+            weights=weight.format,
+            group_size=weight.group_size,
+            activations=self.activations,
+            dtype=str(weight.dtype).removeprefix("torch."),
+            is_fnuz=needs_flag and (self._scaled_for or self.input_fp8_dtype()) == FNUZ,
+        )
+
+    @torch.inference_mode(False)
+    def _write_record(self, device: torch.device) -> None:
+        self.register_buffer(RECORD, self.record().tensor(device))
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         if self._scaled_for is not None:
             self._rescale_input(self._scaled_for, self.input_fp8_dtype())
+        self._write_record(self.qweight.device)
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        """FP8 codes show which type the input's scale is for. Beside other codes, a flag says it."""
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        if self.input_scale is not None and not self.qweight.format.spec.follows_chip:
-            destination[prefix + _SCALE_IS_FNUZ] = torch.tensor(
-                (self._scaled_for or self.input_fp8_dtype()) == FNUZ
+        # Anew, since the buffer does not follow a cast or an assignment, nor outlive `to_empty`.
+        destination[prefix + RECORD] = self.record().tensor(self.get_buffer(RECORD).device)
+
+    def _take_record(self, state_dict: dict[str, Any], prefix: str) -> Record | None:
+        stored = state_dict.pop(prefix + RECORD, None)
+        if stored is None or getattr(stored, "is_meta", False):
+            return None
+        record = Record.read(prefix + RECORD, stored)
+        theirs = record.arithmetic(any(prefix + name in state_dict for name in STATIC_SCALES))
+        ours = self.record().arithmetic(any(getattr(self, name) is not None for name in STATIC_SCALES))
+        if theirs != ours:
+            raise ArgumentError(
+                f"The state dict has {theirs} for {prefix}*, but the layer has {ours}. Quantize the model "
+                "in the same way, or use lowprec.load_into, which follows the state dict."
             )
+        return record
 
     def _load_from_state_dict(
-        self, state_dict: dict[str, Any], prefix: str, local_metadata: dict[str, Any], *arguments: Any
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: dict[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        *problems: Any,
     ) -> None:
+        record = self._take_record(state_dict, prefix)
+        is_fnuz = state_dict.pop(prefix + SCALE_IS_FNUZ, record and record.is_fnuz)
         assign = local_metadata.get("assign_to_params_buffers", False)
         scale = state_dict.get(prefix + "input_scale")
         data = state_dict.get(prefix + "qweight.data")
         weight = self.qweight
+        device = data.device if assign and isinstance(data, torch.Tensor) else weight.device
         saved = new = self.input_fp8_dtype()
         if not weight.format.spec.follows_chip:
-            if assign and isinstance(data, torch.Tensor):
-                saved = new = target_of(data.device).fp8_dtype
-            if (is_fnuz := state_dict.pop(prefix + _SCALE_IS_FNUZ, None)) is not None:
+            saved = new = target_of(device).fp8_dtype
+            if is_fnuz is not None:
                 saved = FNUZ if is_fnuz else FN
         elif isinstance(data, torch.Tensor) and code_dtype(weight.format, data) in FP8_DTYPES:
             saved = code_dtype(weight.format, data)
@@ -157,7 +199,10 @@ class Linear(ExactBuffers, torch.nn.Linear):
         self._rescale_input(self._scaled_for or self.input_fp8_dtype(), new)
         if isinstance(scale, torch.Tensor):
             state_dict[prefix + "input_scale"] = rescaled(scale, saved, new)
-        super()._load_from_state_dict(state_dict, prefix, local_metadata, *arguments)
+        missing: list[str] = []
+        super()._load_from_state_dict(state_dict, prefix, local_metadata, strict, missing, *problems)
+        missing_keys += [key for key in missing if key != prefix + RECORD]
+        self._write_record(device)
 
     def _under_autocast(self, x: Any) -> tuple[Any, torch.Tensor | None]:
         """The input and the bias as autocast would give them to torch.nn.Linear."""

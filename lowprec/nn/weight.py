@@ -1,6 +1,6 @@
 """The module that holds a layer's codes and scales. Tied layers share one, so they stay tied anywhere."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -8,9 +8,10 @@ from torch.utils import _pytree as pytree
 
 from lowprec import validation
 from lowprec.errors import ArgumentError
-from lowprec.formats import FLOAT_DTYPES, Format, parse_format
+from lowprec.formats import FLOAT_DTYPES, Format, parse_format, part_shapes
 from lowprec.formats.layouts import LINEAR
 from lowprec.nn.buffers import in_own_dtype
+from lowprec.nn.sharded import gathered, is_sharded, sharded_like
 from lowprec.ops import prepare
 from lowprec.ops.gemm import input_parts
 from lowprec.ops.gemm_call import Options, multiply
@@ -18,7 +19,7 @@ from lowprec.packing import Packing, as_integers, code_dtype, typed_parts, unpac
 from lowprec.platform import fp8_dtype_after_move
 from lowprec.tensor import QuantizedTensor, rearranged
 
-_PARTS = ("data", "scale", "global_scale")
+PARTS = ("data", "scale", "global_scale")
 
 
 def held(module: torch.nn.Module, store: dict[str, Any], name: str) -> Any:
@@ -31,6 +32,18 @@ def _stored_parts(weight: QuantizedTensor) -> dict[str, torch.Tensor]:
     if weight.layout != LINEAR:
         parts |= {name: parts[name].reshape(-1) for name in ("data", "scale")}
     return parts
+
+
+def stored_weight(
+    parts: Mapping[str, Any], format: Format, group_size: int | None, shape: torch.Size, dtype: torch.dtype
+) -> QuantizedTensor:
+    """From a state dict's parts, which are integers or, from the first release, of their own types."""
+    for name, part in parts.items():
+        validation.check_tensor(name, part)
+    data, scale, global_scale = typed_parts(format, parts["data"], parts["scale"], parts.get("global_scale"))
+    return QuantizedTensor.from_parts(
+        data, scale, format, global_scale=global_scale, group_size=group_size, shape=shape, dtype=dtype
+    )
 
 
 class QuantizedWeight(torch.nn.Module):
@@ -47,7 +60,7 @@ class QuantizedWeight(torch.nn.Module):
 
     def __init__(self, weight: QuantizedTensor) -> None:
         super().__init__()
-        for name in _PARTS:
+        for name in PARTS:
             self.register_parameter(name, None)
         self._prepared: Packing | None = None
         self.hold(weight, copy=True)
@@ -58,9 +71,10 @@ class QuantizedWeight(torch.nn.Module):
         # Contiguous first, so that the only gaps are those that `prepare` makes.
         weight = prepare(pytree.tree_map(lambda part: (part.clone() if copy else part).contiguous(), weight))
         parts = _stored_parts(weight)
-        for name in _PARTS:
+        for name in PARTS:
             self._set(name, parts.get(name))
         self.dtype = weight.dtype
+        self.shape = weight.shape
         self._linear = Packing(weight.format, LINEAR, weight.group_size)
         if weight.layout != LINEAR:
             self._prepared = Packing(weight.format, weight.layout, weight.group_size, tuple(weight.shape))
@@ -73,9 +87,25 @@ class QuantizedWeight(torch.nn.Module):
         else:
             setattr(self, name, None if part is None else torch.nn.Parameter(part, requires_grad=False))
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == "_hf_hook" and getattr(value, "offload", False):
+            self._await_offloaded(value.weights_map)
+
+    def _await_offloaded(self, stored: Mapping[str, torch.Tensor]) -> None:
+        """accelerate brings back a state dict's tensors, and wants placeholders of their shapes."""
+        if self.data.ndim == 1 and stored["data"].ndim > 1:
+            shapes = part_shapes(self.format, self.shape, LINEAR, self.group_size)
+            for name, shape in zip(("data", "scale"), shapes, strict=True):
+                self._set(name, getattr(self, name).new_empty(shape))
+
     @property
     def format(self) -> Format:
         return self._linear.format
+
+    @property
+    def group_size(self) -> int | None:
+        return self._linear.group_size
 
     @property
     def device(self) -> torch.device:
@@ -89,7 +119,11 @@ class QuantizedWeight(torch.nn.Module):
         return self._prepared if self._prepared is not None and data.ndim == 1 else self._linear
 
     def tensor(self) -> QuantizedTensor:
-        """It shares the parameters' memory."""
+        """It shares the parameters' memory. While those are sharded, it only describes the weight."""
+        if is_sharded(self.data):
+            format, layout, group_size, _ = self._packing(self.data)
+            parts = (self.data, self.scale, self.global_scale)
+            return QuantizedTensor(*parts, format, layout, group_size, self.dtype, tuple(self.shape))
         if (self.data.ndim == 1) != (self.scale.ndim == 1) and self._prepared is not None:
             raise ArgumentError("Only one of a weight's data and scale was replaced; replace both.")
         return unpacked(self._packing(self.data), self.data, self.scale, self.global_scale, self.dtype)
@@ -138,8 +172,11 @@ class QuantizedWeight(torch.nn.Module):
         if self.data.ndim > 1 and self.data.is_contiguous():
             super()._save_to_state_dict(destination, prefix, keep_vars)
             return
-        parts = as_integers(rearranged(self.tensor(), LINEAR))
-        destination.update({prefix + name: part.contiguous() for name, part in parts.items()})
+        # Rows are mixed in a prepared layout, so a sharded weight is gathered, rearranged and cut again.
+        data, scale, global_scale = (gathered(getattr(self, name)) for name in PARTS)
+        weight = unpacked(self._packing(data), data, scale, global_scale, self.dtype)
+        for name, part in as_integers(rearranged(weight, LINEAR)).items():
+            destination[prefix + name] = sharded_like(part.contiguous(), getattr(self, name))
 
     def _load_from_state_dict(
         self,
@@ -172,33 +209,23 @@ class QuantizedWeight(torch.nn.Module):
         return (fp8_dtype_after_move(self.device, data.device) if assign else None) or self.code_dtype
 
     def _load(self, parts: dict[str, Any], assign: bool) -> None:
-        """The parts are integers or, from the first release, of their own types."""
-        for name, part in parts.items():
-            validation.check_tensor(name, part)
         old = self.tensor()
-        data, scale, global_scale = typed_parts(
-            old.format, parts["data"], parts["scale"], parts.get("global_scale")
-        )
-        new = QuantizedTensor.from_parts(
-            data,
-            scale,
-            old.format,
-            global_scale=global_scale,
-            group_size=old.group_size,
-            shape=old.shape,
-            dtype=old.dtype,
-        )
-        fp8_dtype = self.fp8_dtype_after_load(data, assign) if old.format.spec.follows_chip else None
+        whole = {name: gathered(part) for name, part in parts.items()}
+        new = stored_weight(whole, old.format, old.group_size, old.shape, old.dtype)
+        fp8_dtype = self.fp8_dtype_after_load(new.data, assign) if old.format.spec.follows_chip else None
         new = new.to(None if assign else old.device, fp8_dtype=fp8_dtype)
-        if assign:
+        if assign and not is_sharded(self.data):
             self.hold(new)
             return
-        # In place, so that captured CUDA graphs see the new weight.
         stored = _stored_parts(rearranged(new, old.layout))
         for name, parameter in self.named_parameters():
             if stored[name].shape != parameter.shape:
                 raise ArgumentError(
                     f"{name} has shape {tuple(parts[name].shape)}, not {tuple(parameter.shape)}."
                 )
-        for name, parameter in self.named_parameters():
-            parameter.copy_(stored[name])
+        for name, parameter in list(self.named_parameters()):
+            part = sharded_like(stored[name], parameter)
+            if assign:
+                self._set(name, part)
+            else:
+                parameter.copy_(part)  # in place, so that captured CUDA graphs see the new weight

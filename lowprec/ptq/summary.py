@@ -11,6 +11,7 @@ from rich.table import Table
 
 from lowprec.errors import ArgumentError
 from lowprec.nn.linear import Linear
+from lowprec.nn.record import RECORD
 from lowprec.nn.selection import SKIP_REASON, is_linear
 from lowprec.printing import MIB, TextConsole
 
@@ -70,6 +71,7 @@ def summary(model: torch.nn.Module) -> Summary:
         if module not in quantized:
             tensors.update(chain(module.parameters(recurse=False), module.buffers(recurse=False)))
             unquantized |= {} if isinstance(module, Linear) else _reasons(name, module)
-    for tensor in tensors:
+    records = {layer.get_buffer(RECORD) for layer in model.modules() if isinstance(layer, Linear)}
+    for tensor in tensors - records:
         formats[str(tensor.dtype).removeprefix("torch.")] += tensor.nbytes
     return Summary(dict(formats.most_common()), unquantized)

@@ -365,7 +365,7 @@ def test_a_state_dict_that_does_not_name_its_scales_type_keeps_the_scale(chip):
         saved, new = (
             Linear(quantized(gaussian(16, 64), "nvfp4"), None, "fp8_tensor", s) for s in (0.25, 1.0)
         )
-        new.load_state_dict({key: value for key, value in saved.state_dict().items() if "fnuz" not in key})
+        new.load_state_dict({key: value for key, value in saved.state_dict().items() if "record" not in key})
         assert new.input_scale == 0.25
 
 

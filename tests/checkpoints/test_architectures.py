@@ -137,7 +137,7 @@ def test_computed_buffers_do_not_lose_precision_to_the_models_dtype(tmp_path):
     model = lowprec.quantize_model(tiny("GPTJForCausalLM"), "fp8_w8a16")
     lowprec.save(model, tmp_path)
     loaded = lowprec.load(tmp_path, dtype=BF16)
-    names = [name for name, _ in model.named_buffers() if "qweight" not in name]
+    names = [name for name, _ in model.named_buffers() if "recipe_record" not in name]
     assert names and all(loaded.get_buffer(name).equal(model.get_buffer(name)) for name in names)
 
 

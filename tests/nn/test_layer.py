@@ -113,6 +113,7 @@ def test_a_state_dict_has_these_keys_and_the_linear_layout():
         "qweight.data",
         "qweight.scale",
         "qweight.global_scale",
+        "recipe_record",
     }
     assert torch.equal(state["qweight.data"], w.data)
     assert torch.equal(raw(state["qweight.scale"]), raw(w.scale))
@@ -139,7 +140,12 @@ def test_the_other_fp8_type_is_converted_on_load(saved, held):
 @pytest.mark.parametrize(
     ("cause", "damage"),
     [
-        ("scale has shape", lambda state: make("fp8_w8a8_tensor").state_dict()),
+        ("has fp8_tensor weights", lambda state: make("fp8_w8a8_tensor").state_dict()),
+        ("and unquantized activations", lambda state: make("fp8_w8a16").state_dict()),
+        ("static fp8_token activations", lambda state: state | {"input_scale": torch.tensor(1.0)}),
+        ("do not cast", lambda state: state | {"recipe_record": state["recipe_record"].half()}),
+        ("damaged", lambda state: state | {"recipe_record": state["recipe_record"].flip(0)}),
+        ("scale has shape", lambda state: state | {"qweight.scale": state["qweight.scale"][0]}),
         ("data has shape", lambda state: make("fp8_w8a8", n=32).state_dict() | {"bias": state["bias"]}),
         ("bfloat16", lambda state: state | {"qweight.data": state["qweight.data"].to(BF16)}),
         ("lacks qweight.scale", lambda state: {"qweight.data": state["qweight.data"]}),

@@ -13,6 +13,7 @@ from tests.released.v1 import cases  # noqa: E402
 
 EXPECTED = safetensors.load_file(cases.HERE / "expected.safetensors")
 MODELS = cases.models()
+STATES = torch.load(cases.HERE / "state_dicts.pt")
 # Another CPU may add a GEMM's terms in another order.
 SAME = 1e-5
 
@@ -45,6 +46,8 @@ def test_a_language_models_state_dict_loads_with_its_kv_scales():
     lowprec.quantize_model(model, "fp8_w8a8_tensor", calibration=[cases.IDS], kv_cache="fp8")
     model.load_state_dict(torch.load(cases.HERE / "llama_state_dict.pt"))
     assert_same_language_model(model, "fp8-static-kv")
+    filled = lowprec.load_into(cases.language_model("llama"), cases.HERE / "llama_state_dict.pt")
+    assert_same_language_model(filled, "fp8-static-kv")
 
 
 def test_a_pickled_language_model_loads():
@@ -59,8 +62,30 @@ def test_a_state_dict_loads(name, assign):
     chip, make = MODELS[name]
     with pretend(chip):
         model = make()
-        model.load_state_dict(torch.load(cases.HERE / "state_dicts.pt")[name], assign=assign)
+        model.load_state_dict(copy.deepcopy(STATES[name]), assign=assign)
         assert_same_network(model, name)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_state_dict_fills_a_model_that_has_no_weights(name):
+    chip, make = MODELS[name]
+    with pretend(chip):
+        model = make()
+        recipe = name if name in cases.RECIPES else {"fnuz": "fp8_w8a8", "joined": "nvfp4_w4a16"}.get(name)
+        if name != "groups":  # whose size the scales do not show
+            model = lowprec.dequantize_model(model)
+        lowprec.load_into(model.to("meta") if name != "tied" else model, STATES[name], recipe=recipe)
+        assert_same_network(model, name)
+
+
+def test_without_its_recipe_a_state_dict_gives_the_weights_alone_and_a_warning():
+    with pytest.warns(lowprec.LowprecWarning, match=r"activations of 2 layers.*recipe"):
+        model = lowprec.load_into(cases.network(), STATES["nvfp4_w4a4"])
+    assert (model[0].weight.format, model[0].activations) == ("nvfp4", None)
+    with pytest.raises(lowprec.LowprecError, match=r"fp8_block weights.*not the recipe given"):
+        lowprec.load_into(cases.network(), STATES["fp8_w8a8_block"], recipe="fp8_w8a8")
+    with pytest.raises(lowprec.LowprecError, match="no record of its format"):
+        lowprec.load_into(torch.nn.Sequential(torch.nn.Linear(cases.WIDTH, 16)), STATES["groups"])
 
 
 @pytest.mark.parametrize("name", MODELS)

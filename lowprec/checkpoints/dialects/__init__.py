@@ -10,7 +10,7 @@ from lowprec.checkpoints.dialects.compressed_tensors import CompressedTensors
 from lowprec.checkpoints.dialects.fp8 import Fp8
 from lowprec.checkpoints.dialects.modelopt import ModelOpt
 from lowprec.checkpoints.dialects.quark import Quark
-from lowprec.checkpoints.files import CONFIG, MODELOPT_CONFIG, read_json
+from lowprec.checkpoints.files import CONFIG, MODELOPT_CONFIG, OWN_MODULE, read_json
 from lowprec.errors import ArgumentError
 
 DIALECTS: dict[str, type[Dialect]] = {
@@ -48,6 +48,8 @@ def declares_quantization(folder: Path, config: dict[str, Any]) -> bool:
 
 def dialect_of(folder: Path, config: dict[str, Any]) -> Dialect:
     file = folder / CONFIG
+    if config.get("model_type") == OWN_MODULE:
+        raise ArgumentError(f"{folder} holds a module that is not from transformers; use lowprec.load_into.")
     section = _section(config)
     if not section:
         if not (file := folder / MODELOPT_CONFIG).is_file():
