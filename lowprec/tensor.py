@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch.utils import _pytree as pytree
@@ -148,8 +148,10 @@ class QuantizedTensor(TensorLike):
         return _unpickle, (arguments, q.data.dtype, q.scale.dtype, q.dtype)
 
 
-def _refuse_assignment(self: QuantizedTensor, name: str, value: object) -> NoReturn:
-    raise write_refused(f"Setting a QuantizedTensor's {name}")
+def _refuse_assignment(self: QuantizedTensor, name: str, value: object) -> None:
+    if name != "requires_grad":
+        raise write_refused(f"Setting a QuantizedTensor's {name}")
+    self.requires_grad_(bool(value))
 
 
 # A frozen dataclass may not define this itself, and its own message names no way out.

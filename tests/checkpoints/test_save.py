@@ -69,7 +69,7 @@ def test_a_model_from_mi300_is_saved_in_fn(tmp_path):
 def test_what_cannot_be_saved_is_refused(tmp_path):
     with pytest.raises(ValueError, match="no quantized layer"):
         lowprec.save(tiny_llama(), tmp_path / "out")
-    with pytest.raises(ValueError, match="transformers model"):
+    with pytest.raises(ValueError, match="no quantized layer"):
         lowprec.save(torch.nn.Sequential(), tmp_path / "out")
     model = quantized()
     model.set_submodule(Q, lowprec.nn.Linear(lowprec.concat([model.get_submodule(Q).weight])))

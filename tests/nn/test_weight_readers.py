@@ -65,6 +65,7 @@ def test_reading_a_weights_values_dequantizes_it_and_says_so(read):
         lambda w: torch.narrow(w, 0, 0, 4).zero_(),
         lambda w: w.normal_(),
         lambda w: w.requires_grad_(),
+        lambda w: setattr(w, "requires_grad", True),
     ],
 )
 def test_a_write_that_would_be_lost_raises(write):
