@@ -6,6 +6,7 @@ from lowprec.dispatch import register_backend
 from lowprec.envconfig.state import override, reload, settings
 from lowprec.errors import LowprecError, LowprecWarning
 from lowprec.formats import Format
+from lowprec.integrations import peft as _peft  # noqa: F401
 from lowprec.interfaces import PagedAttention, Quantizer, ScaledMM, unmet
 from lowprec.joining import concat
 from lowprec.kv_cache.generation import fp8_cache

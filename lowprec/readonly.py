@@ -37,6 +37,13 @@ def _written_by(function: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
     return [target for some in targets for target in some]
 
 
+def _casts_codes(function: Any, args: Any) -> bool:
+    """As `new.weight.data[:n] = layer.weight.data` does, where a head is resized."""
+    source = {"copy_": args[1:2], "__setitem__": args[2:3]}.get(getattr(function, "__name__", ""), ())
+    are_codes = any(isinstance(each, ReadOnly) and each.plain.element_size() == 1 for each in source)
+    return are_codes and args[0].is_floating_point() and args[0].element_size() > 1
+
+
 class ReadOnly(torch.Tensor):
     """A tensor, and every view of it, that raises in place of being changed."""
 
@@ -53,6 +60,11 @@ class ReadOnly(torch.Tensor):
         kwargs = kwargs or {}
         if any(isinstance(target, cls) for target in _written_by(function, args, kwargs)):
             raise write_refused(f"{function.__name__} on a part of a QuantizedTensor")
+        if _casts_codes(function, args):
+            raise ArgumentError(
+                "A quantized layer's weight.data holds codes, not values, and cannot be copied into a float "
+                "tensor. Use weight.dequantize(), or change the model before you quantize it."
+            )
         guarded = [each.plain for each in pytree.tree_leaves((args, kwargs)) if isinstance(each, cls)]
         args, kwargs = pytree.tree_map_only(cls, lambda each: each.plain, (args, kwargs))
 

@@ -134,13 +134,14 @@ class Linear(ExactBuffers, torch.nn.Linear):
 
     def record(self) -> Record:
         weight = self.qweight
-        needs_flag = self.input_scale is not None and not weight.format.spec.follows_chip
+        has_fp8 = self.input_scale is not None or weight.format.spec.follows_chip
+        fp8_dtype = self.input_fp8_dtype() if weight.format.spec.follows_chip else self._scaled_for
         return Record(
             weights=weight.format,
             group_size=weight.group_size,
             activations=self.activations,
             dtype=str(weight.dtype).removeprefix("torch."),
-            is_fnuz=needs_flag and (self._scaled_for or self.input_fp8_dtype()) == FNUZ,
+            is_fnuz=has_fp8 and fp8_dtype == FNUZ,
         )
 
     @torch.inference_mode(False)
@@ -160,7 +161,7 @@ class Linear(ExactBuffers, torch.nn.Linear):
 
     def _take_record(self, state_dict: dict[str, Any], prefix: str) -> Record | None:
         stored = state_dict.pop(prefix + RECORD, None)
-        if stored is None or getattr(stored, "is_meta", False):
+        if stored is None or stored is self.get_buffer(RECORD) or getattr(stored, "is_meta", False):
             return None
         record = Record.read(prefix + RECORD, stored)
         theirs = record.arithmetic(any(prefix + name in state_dict for name in STATIC_SCALES))
@@ -196,6 +197,11 @@ class Linear(ExactBuffers, torch.nn.Linear):
         elif isinstance(data, torch.Tensor) and code_dtype(weight.format, data) in FP8_DTYPES:
             saved = code_dtype(weight.format, data)
             new = weight.fp8_dtype_after_load(data, assign)
+            if record is not None and record.is_fnuz != (saved == FNUZ):
+                raise ArgumentError(
+                    f"{prefix}qweight.data was cast between the two FP8 types, which changes its values. "
+                    "Load the state dict as it was saved, before sharding the model."
+                )
         self._rescale_input(self._scaled_for or self.input_fp8_dtype(), new)
         if isinstance(scale, torch.Tensor):
             state_dict[prefix + "input_scale"] = rescaled(scale, saved, new)

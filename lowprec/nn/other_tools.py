@@ -12,6 +12,11 @@ from lowprec.nn.linear import Linear
 # What compressed-tensors, ModelOpt, transformers' FP8 layers and the GPTQ and AWQ packages put on a layer.
 _QUANTIZER_ATTRIBUTES = ("quantization_scheme", "weight_quantizer", "weight_scale_inv", "qweight")
 _QUANTIZER_PACKAGES = ("bitsandbytes", "torchao", "optimum", "hqq")
+# Those that only call the base layer. Others read its weight, and some would take the codes for values.
+PEFT_METHODS = (
+    "lora", "adalora", "ia3", "loha", "lokr", "oft", "boft", "road", "vera", "pvera", "vblora", "randlora",
+    "gralora", "unilora", "fourierft", "waveft", "c3a", "beft", "lily",
+)  # fmt: skip
 
 
 def adapter_modules(model: torch.nn.Module) -> set[torch.nn.Module]:
@@ -25,8 +30,19 @@ def adapter_modules(model: torch.nn.Module) -> set[torch.nn.Module]:
     return adapters
 
 
-def has_dora(module: torch.nn.Module) -> bool:
-    return hasattr(module, "base_layer") and bool(getattr(module, "lora_magnitude_vector", None))
+def peft_method(module: torch.nn.Module) -> str | None:
+    """Such as "lora", if the module is one of PEFT's wrappers of a layer."""
+    homes = (kind.__module__.split(".") for kind in type(module).__mro__)
+    return next((home[2] for home in homes if home[:2] == ["peft", "tuners"] and home[3:] == ["layer"]), None)
+
+
+def adapter_that_reads_weight(module: torch.nn.Module) -> str | None:
+    if not hasattr(module, "base_layer"):
+        return None
+    if getattr(module, "lora_magnitude_vector", None):
+        return "DoRA"
+    method = peft_method(module)
+    return None if method in PEFT_METHODS else method
 
 
 def _offloads(module: torch.nn.Module) -> bool:

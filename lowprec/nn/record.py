@@ -21,7 +21,7 @@ class Record(pydantic.BaseModel, frozen=True, extra="forbid"):
     group_size: int | None
     activations: Format | None
     dtype: Literal["bfloat16", "float16", "float32"]
-    # Whether the static input scale is for fnuz, where the weight's codes do not show it.
+    # Whether the weight's FP8 codes, and a static FP8 input scale, are for fnuz.
     is_fnuz: bool = False
 
     @classmethod

@@ -105,8 +105,8 @@ def has_hooks(layer: torch.nn.Module) -> bool:
 def _obstacle(layer: Any, parent: torch.nn.Module, format: Format) -> str | None:
     if isinstance(parent, torch.nn.MultiheadAttention):
         return "MultiheadAttention reads its weight directly"
-    if other_tools.has_dora(parent):
-        return "its DoRA adapter reads its weight directly"
+    if adapter := other_tools.adapter_that_reads_weight(parent):
+        return f"its {adapter} adapter reads its weight directly"
     known = ((conv1d_class(layer) or torch.nn.Linear).forward, QATLinear.forward)
     if other_tools.has_own_forward(layer) or type(layer).forward not in known:
         return "it has a forward of its own"

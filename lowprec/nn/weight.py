@@ -34,6 +34,12 @@ def _stored_parts(weight: QuantizedTensor) -> dict[str, torch.Tensor]:
     return parts
 
 
+def _compact(part: torch.Tensor) -> torch.Tensor:
+    """safetensors refuses a view of a larger buffer."""
+    is_compact = part.is_contiguous() and part.nbytes == part.untyped_storage().nbytes()
+    return part if is_compact else part.clone(memory_format=torch.contiguous_format)
+
+
 def stored_weight(
     parts: Mapping[str, Any], format: Format, group_size: int | None, shape: torch.Size, dtype: torch.dtype
 ) -> QuantizedTensor:
@@ -176,7 +182,7 @@ class QuantizedWeight(torch.nn.Module):
         data, scale, global_scale = (gathered(getattr(self, name)) for name in PARTS)
         weight = unpacked(self._packing(data), data, scale, global_scale, self.dtype)
         for name, part in as_integers(rearranged(weight, LINEAR)).items():
-            destination[prefix + name] = sharded_like(part.contiguous(), getattr(self, name))
+            destination[prefix + name] = sharded_like(_compact(part), getattr(self, name))
 
     def _load_from_state_dict(
         self,
@@ -192,7 +198,9 @@ class QuantizedWeight(torch.nn.Module):
         unexpected_keys += [key for key in state_dict if key.startswith(prefix) and key not in keys.values()]
         missing = [key for key in keys.values() if key not in state_dict]
         missing_keys += missing
-        if len(missing) == len(keys):
+        # torch.distributed fills what a state dict lacks with the parameters, which may be prepared.
+        are_own = all(state_dict.get(key) is getattr(self, name) for name, key in keys.items())
+        if are_own or len(missing) == len(keys):
             return
         try:
             if missing:

@@ -143,6 +143,7 @@ def test_the_other_fp8_type_is_converted_on_load(saved, held):
         ("has fp8_tensor weights", lambda state: make("fp8_w8a8_tensor").state_dict()),
         ("and unquantized activations", lambda state: make("fp8_w8a16").state_dict()),
         ("static fp8_token activations", lambda state: state | {"input_scale": torch.tensor(1.0)}),
+        ("two FP8 types", lambda state: state | {"qweight.data": state["qweight.data"].view(torch.int8)}),
         ("do not cast", lambda state: state | {"recipe_record": state["recipe_record"].half()}),
         ("damaged", lambda state: state | {"recipe_record": state["recipe_record"].flip(0)}),
         ("scale has shape", lambda state: state | {"qweight.scale": state["qweight.scale"][0]}),

@@ -73,6 +73,17 @@ def test_a_write_that_would_be_lost_raises(write):
         write(weight_of("fp8_w8a16"))
 
 
+@pytest.mark.parametrize("recipe", ["nvfp4_w4a16", "fp8_w8a16"])
+def test_codes_are_not_copied_into_a_float_weight_as_if_they_were_values(recipe):
+    w = weight_of(recipe)
+    larger = torch.zeros(40, 64, device=DEVICE)
+    with pytest.raises(lowprec.LowprecError, match="codes, not values"):
+        larger[:32] = w.data[:32]
+    with pytest.raises(lowprec.LowprecError, match="codes, not values"):
+        larger[:32].copy_(w.data)
+    assert not larger.any()
+
+
 def test_a_slice_of_a_weight_passes_gradients_to_the_input():
     w = weight_of("fp8_w8a16")
     x = gaussian(3, 16, dtype=torch.float32).requires_grad_()

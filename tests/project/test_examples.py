@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from lowprec.formats.recipes import RECIPES
-from tests.helpers.tiny_models import save_with_tokenizer, tiny_gpt2
+from tests.helpers.tiny_models import save_with_tokenizer, tiny_gpt2, tiny_llama
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -31,6 +31,13 @@ def printed_by(monkeypatch, capsys):
 def test_qat_scores_a_model_before_and_after(printed_by, tmp_path):
     printed = printed_by("qat.py", save_with_tokenizer(tiny_gpt2(), tmp_path), "2")
     assert re.search(r"0\.\d+ before, 0\.\d+ after", printed)
+
+
+def test_lora_lowers_the_held_out_loss(printed_by, tmp_path):
+    pytest.importorskip("peft")
+    printed = printed_by("lora.py", save_with_tokenizer(tiny_llama(), tmp_path), "nvfp4_w4a4", "5")
+    before, after = re.findall(r"([\d.]+) before, ([\d.]+) after", printed)[0]
+    assert float(after) < float(before)
 
 
 def test_sentence_embeddings_stay_near_the_originals_in_every_recipe(printed_by, tmp_path):
