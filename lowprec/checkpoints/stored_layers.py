@@ -71,7 +71,7 @@ class LayerBuilder:
             weights=weights,
             group_size=old.qweight.group_size if isinstance(old, Linear) else None,
             activations=activations,
-            dtype=str(old.weight.dtype).removeprefix("torch."),
+            dtype=old.weight.dtype,
             is_fnuz=bool(entries.get(SCALE_IS_FNUZ, False)),
         )
 
@@ -95,7 +95,7 @@ class LayerBuilder:
             raise ArgumentError("it lacks qweight.scale, and codes mean nothing without their scales.")
         record = self._record(name, old, entries)
         parts = {part: entries[f"qweight.{part}"] for part in PARTS if f"qweight.{part}" in entries}
-        dtype = getattr(torch, record.dtype) if old.weight.is_meta else old.weight.dtype
+        dtype = record.dtype if old.weight.is_meta else old.weight.dtype
         stored = stored_weight(parts, record.weights, record.group_size, matrix(old).shape, dtype)
         weight = stored.to(device)
         scales = {own: entries[own].to(device) for own in STATIC_SCALES if own in entries}

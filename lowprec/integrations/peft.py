@@ -74,7 +74,7 @@ def _on_new_child(parent: Any, name: str, child: torch.nn.Module | None) -> None
     if name == "base_layer" and _is_quantized(child) and (method := other_tools.peft_method(parent)):
         if method not in other_tools.PEFT_METHODS:
             raise _needs_float_weight(f"PEFT's method {method}")
-        _guard(type(parent), method)
+        _guard(parent.__class__, method)
     is_trained_whole = name == "original_module" and hasattr(type(parent), "adapter_layer_names")
     if is_trained_whole and child is not None and any(isinstance(each, Linear) for each in child.modules()):
         raise UnsupportedError(

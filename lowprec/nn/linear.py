@@ -140,7 +140,7 @@ class Linear(ExactBuffers, torch.nn.Linear):
             weights=weight.format,
             group_size=weight.group_size,
             activations=self.activations,
-            dtype=str(weight.dtype).removeprefix("torch."),
+            dtype=weight.dtype,
             is_fnuz=has_fp8 and fp8_dtype == FNUZ,
         )
 

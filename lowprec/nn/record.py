@@ -4,23 +4,38 @@ It is JSON in a uint8 buffer of a fixed length, since hosts handle nothing in a 
 a module owns, and some load them in place.
 """
 
-from typing import Literal
+from typing import Annotated
 
 import pydantic
 import torch
 
 from lowprec.errors import ArgumentError
-from lowprec.formats import Format
+from lowprec.formats import FLOAT_DTYPES, Format
 
 RECORD = "recipe_record"
 _BYTES = 128
+
+
+def _name_of(dtype: object) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def _float_dtype(given: object) -> torch.dtype:
+    for dtype in FLOAT_DTYPES:
+        if _name_of(dtype) == _name_of(given):
+            return dtype
+    raise ValueError("unknown dtype")
 
 
 class Record(pydantic.BaseModel, frozen=True, extra="forbid"):
     weights: Format
     group_size: int | None
     activations: Format | None
-    dtype: Literal["bfloat16", "float16", "float32"]
+    dtype: Annotated[
+        torch.dtype,
+        pydantic.PlainValidator(_float_dtype),
+        pydantic.PlainSerializer(_name_of),
+    ]
     # Whether the weight's FP8 codes, and a static FP8 input scale, are for fnuz.
     is_fnuz: bool = False
 
