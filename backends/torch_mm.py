@@ -78,7 +78,7 @@ class _OuterScaled(BindableGemm):
         return dense(q.scale) if self._is_tensorwise else row_scales(q)[:, None]
 
     def readable(self, operands: GemmOperands) -> GemmOperands:
-        a, w, bias, _ = operands
+        a, w, bias, *_ = operands
         return GemmOperands(
             replace(a, data=dense(a.data), scale=self._readable_scale(a)),
             replace(w, data=_weight(w), scale=self._readable_scale(w)),
@@ -86,12 +86,13 @@ class _OuterScaled(BindableGemm):
         )
 
     def bind_readable(self, operands: GemmOperands, shape: Sequence[int]) -> BoundGemm:
-        a, w, bias, _ = operands
-        view_a = viewer(a.data)
-        view_w = viewer(w.data.t())
-        view_a_scale = viewer(a.scale)
-        view_w_scale = viewer(w.scale if self._is_tensorwise else w.scale.view(1, -1))
-        view_bias = viewer(bias)
+        a, w, bias, *_ = operands
+        given_a, given_a_scale, _, given_w, given_w_scale, _, given_bias = operands.as_given()
+        view_a = viewer(a.data, given_a)
+        view_w = viewer(w.data.t(), given_w)
+        view_a_scale = viewer(a.scale, given_a_scale)
+        view_w_scale = viewer(w.scale if self._is_tensorwise else w.scale.view(1, -1), given_w_scale)
+        view_bias = viewer(bias, given_bias)
         dtype = self._out_dtype
 
         def run(a: Any, a_scale: Any, _: None, w: Any, w_scale: Any, __: None, bias: Any) -> torch.Tensor:

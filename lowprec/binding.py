@@ -9,6 +9,7 @@ an input with more leading dimensions.
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from operator import methodcaller
 from typing import Any, NamedTuple
 
 import torch
@@ -43,25 +44,31 @@ def are_views(ours: Iterable[Part], theirs: Iterable[Part]) -> bool:
     return all(map(is_view, ours, theirs))
 
 
-def viewer(like: Part) -> Callable[[Any], Any]:
-    """Gives a tensor that starts where `like` did the same dtype, shape and strides again."""
+def viewer(like: Part, given: Part = None) -> Callable[[Any], Any]:
+    """Gives a tensor that starts where `like` did the same dtype, shape and strides again.
+
+    With `given`, all such tensors have its form, so the steps that it needs are chosen here.
+    """
     if like is None:
-        return lambda tensor: None
+        return _unchanged
     dtype, shape, strides = like.dtype, like.shape, like.stride()
-
-    def view(tensor: torch.Tensor) -> torch.Tensor:
-        if tensor.dtype is not dtype:
-            tensor = tensor.view(dtype)
-        if tensor.shape != shape or tensor.stride() != strides:
-            tensor = tensor.as_strided(shape, strides)
-        return tensor
-
-    return view
+    needs_dtype = given is None or given.dtype != dtype
+    if given is not None and (given.shape, given.stride()) == (shape, strides):
+        return methodcaller("view", dtype) if needs_dtype else _unchanged
+    if not needs_dtype:
+        return methodcaller("as_strided", shape, strides)
+    return lambda tensor: tensor.view(dtype).as_strided(shape, strides)
 
 
-def operand_viewer(like: torch.Tensor | QuantizedTensor) -> Callable[[Any, Part, Part], Any]:
+def _unchanged(tensor: Part) -> Part:
+    return tensor
+
+
+def operand_viewer(
+    like: torch.Tensor | QuantizedTensor, given: Sequence[Part] = (None, None, None)
+) -> Callable[[Any, Part, Part], Any]:
     """The same for the three parts of an operand."""
-    view_data, view_scale, view_global = map(viewer, parts_of(like))
+    view_data, view_scale, view_global = map(viewer, parts_of(like), given)
     if not isinstance(like, QuantizedTensor):
         return lambda data, scale, global_scale: view_data(data)
     # `like` itself is not kept, since it may be a weight that its owner will free.
@@ -104,6 +111,10 @@ class GemmOperands(NamedTuple):
     w: QuantizedTensor
     bias: Part
     static_scale: Part = None  # of a float `a` that the plan quantizes
+    given: Sequence[Part] | None = None  # what a bound call gets in place of `tensors()`
+
+    def as_given(self) -> Sequence[Part]:
+        return self.given or self.tensors()
 
     def tensors(self) -> tuple[Part, ...]:
         """In a BoundGemm's order."""
@@ -123,7 +134,7 @@ class BindableGemm(ABC):
 
     def bind(self, operands: GemmOperands, shape: Sequence[int]) -> BoundGemm | None:
         """None if each call would need a copy."""
-        readable = self.readable(operands)
+        readable = self.readable(operands)._replace(given=operands.as_given())
         return (
             self.bind_readable(readable, shape) if are_views(readable.tensors(), operands.tensors()) else None
         )
@@ -138,8 +149,8 @@ def bind_gemm(plan: Any, operands: GemmOperands, shape: Sequence[int]) -> BoundG
     """Any MMPlan. One that cannot be bound is handed its operands as they were here."""
     if isinstance(plan, BindableGemm) and (bound := plan.bind(operands, shape)):
         return bound
-    view_a = operand_viewer(operands.a)
-    view_w = operand_viewer(operands.w)
+    view_a = operand_viewer(operands.a, operands.as_given()[:3])
+    view_w = operand_viewer(operands.w, operands.as_given()[3:6])
 
     def run(*tensors: Any) -> torch.Tensor:
         out = plan(view_a(*tensors[:3]), view_w(*tensors[3:6]), tensors[6])
@@ -155,12 +166,13 @@ class TwoSteps(NamedTuple):
     gemm: Any
 
     def bind(self, operands: GemmOperands, shape: Sequence[int]) -> BoundGemm | None:
-        x, w, bias, static_scale = operands
+        x, w, bias, static_scale, _ = operands
         bound = self.quantize.bind(x, static_scale) if isinstance(self.quantize, BindableQuantizer) else None
         if bound is None:
             return None
         quantize = bound.run
-        multiply = bind_gemm(self.gemm, GemmOperands(bound.result, w, bias), shape)
+        given = (*parts_of(bound.result), *operands.as_given()[3:])
+        multiply = bind_gemm(self.gemm, GemmOperands(bound.result, w, bias, given=given), shape)
 
         def run(x: torch.Tensor, scale: Part, global_scale: Part, *weight_and_bias: Part) -> torch.Tensor:
             return multiply(*quantize(x, global_scale if scale is None else scale), *weight_and_bias)

@@ -15,12 +15,8 @@ FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
 
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _function_modes = torch._C._len_torch_function_stack
+_is_transformed = torch._C._are_functorch_transforms_active
 is_jit_tracing = torch._C._is_tracing
-
-
-def is_transformed() -> bool:
-    """Whether the call is under torch.func's vmap, grad or jvp."""
-    return torch._C._are_functorch_transforms_active()
 
 
 def has_dual_level() -> bool:
@@ -28,11 +24,48 @@ def has_dual_level() -> bool:
     return forward_ad._current_level >= 0
 
 
-def is_intercepted() -> bool:
-    """Whether a tracer, a mode or a transform watches torch's operators, and so would miss a bare launch."""
+def is_watched() -> bool:
+    """Whether a tracer, a mode or a transform follows torch's operators, and so would miss a bare launch."""
     return bool(
-        _dispatch_modes() or _function_modes() or is_jit_tracing() or is_transformed() or has_dual_level()
+        torch.compiler.is_compiling()
+        or _dispatch_modes()
+        or _function_modes()
+        or is_jit_tracing()
+        or _is_transformed()
+        or forward_ad._current_level >= 0
     )
+
+
+def is_traced_before_dispatch() -> bool:
+    """That tracer's mode is on neither stack. It shows in the dispatch keys, which `tensor_guard` sees."""
+    return torch._C._dispatch_tls_is_dispatch_key_included(torch._C.DispatchKey.PreDispatch)
+
+
+def tensor_guard(tensors: list[torch.Tensor]) -> Callable[..., bool] | None:
+    """torch.compile's own test that tensors are like these, in a fifth of the time that Python would take.
+
+    It compares types, dtypes, devices, shapes, strides, requires_grad and dispatch keys, which tell a lazy
+    view or a wrapper. It holds no tensor. None if one comes twice, since that never passes.
+    """
+    guards = torch._C._dynamo.guards.TensorGuards(
+        *tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None
+    )
+    return guards.check if guards.check(*tensors) else None
+
+
+def bypass_dispatcher(overload: Any, shortcut: Callable[..., torch.Tensor | None]) -> None:
+    """Let `shortcut` answer the calls of one of our own operators, unless it returns None.
+
+    Inductor's code calls the operator, and the way through the dispatcher and back into Python takes as
+    long as all the rest of a GEMM. Do this before any other use: an operator hashes as this attribute.
+    """
+    dispatched = overload._op
+
+    def call(*arguments: Any, **named: Any) -> Any:
+        result = None if named else shortcut(*arguments)
+        return dispatched(*arguments, **named) if result is None else result
+
+    overload._op = call
 
 
 def may_have_tangent(tensor: torch.Tensor) -> bool:

@@ -106,7 +106,7 @@ class Launch:
             self._direct = self._resolved()
         start, template, positions = self._direct
         arguments = template.copy()
-        for position, tensor in zip(positions, tensors, strict=True):
+        for position, tensor in zip(positions, tensors):  # noqa: B905 (the first call counted them)
             if tensor is not None:
                 arguments[position] = tensor.data_ptr()
         start(arguments)

@@ -18,11 +18,12 @@ from lowprec.formats import Format, parse_format
 from lowprec.interfaces import MMProblem
 from lowprec.ops import calls
 from lowprec.ops.gemm_problems import Gemm, activation_request, as_matrix, check_operands, resolve_out_dtype
-from lowprec.ops.library import define, is_watched, refuse_tangents
+from lowprec.ops.library import needs_operator, refuse_tangents
 from lowprec.ops.operation import Operator
 from lowprec.packing import Packing, check_parts, unpacked
 from lowprec.platform import Target, real_target
 from lowprec.tensor import QuantizedTensor
+from lowprec.torch_shims import is_watched
 
 
 class Options(NamedTuple):
@@ -86,7 +87,7 @@ def _of_nothing(gemm: Gemm) -> torch.Tensor:
 def _bound_in_place(plan: Any, gemm: Gemm, problem: MMProblem, tensors: Tensors) -> BoundGemm | None:
     """None if each call needs a copy of an operand, or a look at its values."""
     static_scale = None if gemm.request is None else gemm.request.given
-    operands = GemmOperands(as_matrix(gemm.a, gemm.w), gemm.w, gemm.bias, static_scale)
+    operands = GemmOperands(as_matrix(gemm.a, gemm.w), gemm.w, gemm.bias, static_scale, tensors)
     if gemm.request is not None and tensors.a_global is not None:
         tensors = tensors._replace(a_scale=tensors.a_global, a_global=None)
     if not are_views(operands.tensors(), tensors):
@@ -152,11 +153,28 @@ def _decoded(text: str) -> Options:
     )
 
 
+def _without_dispatcher(options: Options, tensors: tuple[Any, ...]) -> torch.Tensor | None:
+    """None if the call needs its operator."""
+    if is_watched():
+        return None
+    try:
+        signature = (options, tensors[0].shape, tensors[3].shape)
+        bound = calls.find(signature, tensors, torch.is_grad_enabled())
+    except (AttributeError, RuntimeError, TypeError):  # no plain tensor: the operator's checks say which
+        return None
+    if bound is None:
+        if needs_operator(*tensors):
+            return None
+        bound = calls.bind_and_keep(signature, _bind, options, tensors)
+    return bound(*tensors)
+
+
 def _body(text: str, *tensors: Any) -> torch.Tensor:
-    if torch_shims.has_dual_level():
-        refuse_tangents(_WHAT, tensors)
+    refuse_tangents(_WHAT, tensors)
     options = _decoded(text)
-    return calls.bound_for(calls.key_of(options, tensors), _bind, options, tensors)(*tensors)
+    signature = (options, tensors[0].shape, tensors[3].shape)
+    bound = calls.find(signature, tensors) or calls.bind_and_keep(signature, _bind, options, tensors)
+    return bound(*tensors)
 
 
 def _fake(text: str, *tensors: Any) -> torch.Tensor:
@@ -196,20 +214,14 @@ _SCHEMA = (
     "(str options, Tensor a, Tensor? a_scale, Tensor? a_global, Tensor w, Tensor w_scale, Tensor? w_global, "
     "Tensor? bias) -> Tensor"
 )
-OPERATOR = Operator("gemm", _SCHEMA, _body, _fake)
+OPERATOR = Operator(
+    "gemm",
+    _SCHEMA,
+    _body,
+    _fake,
+    shortcut=lambda text, *tensors: _without_dispatcher(_decoded(text), tensors),
+)
 torch.library.register_autograd("lowprec::gemm", _backward, setup_context=_remember)
-# The same with no autograd, whose wrapper takes as long as the rest of a call.
-define("gemm_inference", _SCHEMA, _body, _fake)
-
-
-def _is_compiled_for_inference(tensors: tuple[Any, ...]) -> bool:
-    """torch.compile guards on what needs a gradient. Another tracer's graph may be trained later."""
-    if not torch.compiler.is_dynamo_compiling() or torch.compiler.is_exporting():
-        return False
-    may_train = torch_shims.is_transformed() or any(
-        each is not None and each.requires_grad for each in tensors
-    )
-    return not (may_train and torch.is_grad_enabled())
 
 
 def _through_operator(options: Options, *given: Any) -> torch.Tensor:
@@ -221,13 +233,9 @@ def _through_operator(options: Options, *given: Any) -> torch.Tensor:
         name = "a_scale" if tensors.a_global is None else "a_global"
         tensors = tensors._replace(**{name: request.given})
     refuse_tangents(_WHAT, tensors)
-    if _is_compiled_for_inference(tensors):
-        return torch.ops.lowprec.gemm_inference.default(encoded(options), *tensors)
     return torch.ops.lowprec.gemm.default(encoded(options), *tensors)
 
 
 def multiply(options: Options, *tensors: Any) -> torch.Tensor:
-    key = None if is_watched() else calls.key_of(options, tensors, torch.is_grad_enabled())
-    if key is None:
-        return _through_operator(options, *tensors)
-    return calls.bound_for(key, _bind, options, tensors)(*tensors)
+    out = _without_dispatcher(options, tensors)
+    return _through_operator(options, *tensors) if out is None else out

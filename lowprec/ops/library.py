@@ -12,8 +12,16 @@ from lowprec.validation import PLAIN_TYPES
 _library = torch.library.Library("lowprec", "DEF")
 
 
-def define(name: str, signature: str, body: Callable[..., Any], fake: Callable[..., Any]) -> None:
+def define(
+    name: str,
+    signature: str,
+    body: Callable[..., Any],
+    fake: Callable[..., Any],
+    shortcut: Callable[..., torch.Tensor | None] | None = None,
+) -> None:
     _library.define(name + signature, tags=(torch.Tag.pt2_compliant_tag,))
+    if shortcut is not None:
+        torch_shims.bypass_dispatcher(getattr(torch.ops.lowprec, name).default, shortcut)
     _library.impl(name, body, "CompositeExplicitAutograd")
     torch.library.register_fake(f"lowprec::{name}", fake, lib=_library)
 
@@ -24,19 +32,15 @@ def define_composite(name: str, signature: str, body: Callable[..., Any]) -> Non
     _library.impl(name, body, "CompositeImplicitAutograd")
 
 
-def is_watched() -> bool:
-    """Whether something traces or transforms the running code, and so must see an operator."""
-    return torch.compiler.is_compiling() or torch_shims.is_intercepted()
-
-
 def _is_readable(tensor: torch.Tensor) -> bool:
     """Whether its memory holds its values. A lazy negation, a lazy zero and a meta tensor's does not."""
-    return type(tensor) in PLAIN_TYPES and not (tensor.is_neg() or tensor.is_meta) and tensor.data_ptr() != 0
+    is_dense = type(tensor) in PLAIN_TYPES and tensor.layout is torch.strided and not tensor.is_nested
+    return is_dense and not (tensor.is_neg() or tensor.is_meta) and tensor.data_ptr() != 0
 
 
 def needs_operator(*arguments: object) -> bool:
     """Whether a call must go through torch's dispatcher. Plain eager calls skip that, to save time."""
-    if is_watched():
+    if torch_shims.is_watched() or torch_shims.is_traced_before_dispatch():
         return True
     trains = torch.is_grad_enabled()
     return any(

@@ -34,10 +34,12 @@ class Operator:
     schema: str
     body: Callable[..., Any]
     fake: Callable[..., Any]
+    # Answers a call without torch's dispatcher, or returns None.
+    shortcut: Callable[..., torch.Tensor | None] | None = None
     overload: Any = field(init=False)
 
     def __post_init__(self) -> None:
-        define(self.name, self.schema, self.body, self.fake)
+        define(self.name, self.schema, self.body, self.fake, self.shortcut)
         object.__setattr__(self, "overload", getattr(torch.ops.lowprec, self.name).default)
 
     def run(self, *arguments: Any) -> Any:

@@ -155,7 +155,9 @@ def _bind(options: tuple[Any, ...], x: torch.Tensor, given: torch.Tensor | None)
 
 def _parts(x: torch.Tensor, given: torch.Tensor | None, *options: Any) -> tuple[Any, ...]:
     tensors = (x, given)
-    return calls.bound_for(calls.key_of(options, tensors), _bind, options, tensors)(*tensors)
+    signature = (options, x.shape)
+    bound = calls.find(signature, tensors) or calls.bind_and_keep(signature, _bind, options, tensors)
+    return bound(*tensors)
 
 
 def _call(x: torch.Tensor, *arguments: Any) -> QuantizedTensor:

@@ -187,7 +187,7 @@ def test_the_second_gpu_runs_a_layer_in_its_own_stream(recipe):
 @pytest.mark.fault(kind="first-device")
 def test_a_bound_call_runs_while_its_tensors_gpu_is_current(current, monkeypatch):
     monkeypatch.setattr(calls, "current_gpu_getter", lambda: torch.cuda.current_device)
-    monkeypatch.setattr(calls, "is_capturing", lambda device: False)
+    monkeypatch.setattr(calls, "is_capturing", lambda device: True)
     for index in (0, 1):
-        bound = calls.bound_for(None, lambda options, x: lambda x: current[-1], None, [on_gpu(index, 4)])
+        bound = calls.bind_and_keep(None, lambda options, x: lambda x: current[-1], None, [on_gpu(index, 4)])
         assert bound(None) == index

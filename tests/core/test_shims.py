@@ -5,6 +5,7 @@ import torch
 from torch.autograd import forward_ad
 from torch.utils.flop_counter import FlopCounterMode
 
+import lowprec
 from lowprec import torch_shims
 from tests.helpers.support import DEVICE
 
@@ -14,12 +15,39 @@ from tests.helpers.support import DEVICE
 )
 def test_a_mode_is_noticed_while_it_is_on(context):
     with context():
-        assert torch_shims.is_intercepted()
-    assert not torch_shims.is_intercepted()
+        assert torch_shims.is_watched()
+    assert not torch_shims.is_watched()
 
 
 def test_a_transform_is_noticed():
-    assert torch.vmap(lambda x: x + torch_shims.is_transformed())(torch.zeros(1)).item() == 1
+    assert torch.vmap(lambda x: x + torch_shims.is_watched())(torch.zeros(1)).item() == 1
+
+
+def test_the_guard_passes_like_tensors_and_no_others():
+    x = torch.ones(4, 4)
+    fits = torch_shims.tensor_guard([x])
+    others = (
+        x[:3],
+        x.t(),
+        x.half(),
+        x.to("meta"),
+        torch._neg_view(x),
+        x.clone().requires_grad_(),
+        x.to_sparse(),
+    )
+    assert fits(torch.zeros(4, 4)) and not any(map(fits, others))
+    assert torch_shims.tensor_guard([x, x]) is None
+
+
+def test_a_compiled_gemm_does_not_enter_the_dispatcher():
+    w, x = lowprec.quantize(torch.randn(16, 32), "fp8_token"), torch.randn(4, 32)
+    compiled = torch.compile(lambda x: lowprec.linear(x, w), backend="aot_eager", fullgraph=True)
+    for _ in range(2):
+        compiled(x)
+    for tensor, enters in ((x, False), (torch._neg_view(x), True)):
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            (lowprec.linear(tensor, w) if enters else compiled(tensor))
+        assert any(event.name == "lowprec::gemm" for event in profile.events()) == enters
 
 
 def test_autocast_is_noticed():

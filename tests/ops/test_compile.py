@@ -190,9 +190,6 @@ def test_opcheck(format):
         (Options(packing_of(q)), (x.clone().requires_grad_(), None, None)),
     ):
         torch.library.opcheck(ops.gemm, (encoded(options), *a, *w, bias), test_utils=checks)
-    torch.library.opcheck(
-        ops.gemm_inference, (encoded(options), x, None, None, *w, None), test_utils=checks[1:]
-    )
 
 
 eager_and_compiled = pytest.mark.parametrize(

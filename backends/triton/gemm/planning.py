@@ -35,7 +35,7 @@ class Gemm(BindableGemm):
         self._feed = feed_for(problem)
 
     def readable(self, operands: GemmOperands) -> GemmOperands:
-        a, w, bias, static_scale = operands
+        a, w, bias, static_scale, _ = operands
         if self._feed in (Feed.FLOATS, Feed.QUANTIZED_INSIDE):
             a = self._kernel.readable_values(a)
         elif self._feed is Feed.CODES:

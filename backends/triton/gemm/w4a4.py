@@ -101,7 +101,7 @@ class W4A4Gemm(BindableGemm):
         self._tile = fp4_mma_tile(problem)
 
     def readable(self, operands: GemmOperands) -> GemmOperands:
-        a, w, bias, _ = operands
+        a, w, bias, *_ = operands
         return GemmOperands(_readable(a), _readable(w), None if bias is None else bias.contiguous())
 
     def bind_readable(self, operands: GemmOperands, shape: Sequence[int]) -> BoundGemm:
