@@ -11,7 +11,6 @@ import torch.nn.functional as F
 
 from lowprec.bench.layers import RECIPES, checked_layer
 from lowprec.bench.results import BF16, OURS, Comparison, gaussian
-from lowprec.bench.timing import REPLAYS
 from lowprec.errors import LowprecError
 from lowprec.nn import Linear
 from lowprec.ops import linear, prepare, quantize
@@ -23,6 +22,8 @@ _SIDE = 4096
 _GEMMS = 200
 # A compiled graph has a cost of its own, which a model spreads over its layers.
 _COMPILED_LAYERS = 8
+# A host's speed drifts, so the rivals take many short turns.
+_ROUNDS = 25
 
 Call = Callable[[torch.Tensor], torch.Tensor]
 
@@ -67,6 +68,6 @@ def comparisons() -> Iterator[Comparison]:
             raise LowprecError(f"The result differs from an eager layer's in {case}; it was not timed.")
         theirs(x)
         gemms = _COMPILED_LAYERS if form == "compiled" else 1
-        rounds = [[_microseconds(call, x, gemms) for call in (ours, theirs)] for _ in range(REPLAYS)]
+        rounds = [[_microseconds(call, x, gemms) for call in (ours, theirs)] for _ in range(_ROUNDS)]
         times = dict(zip((OURS, BF16), map(statistics.median, zip(*rounds, strict=True)), strict=True))
         yield Comparison(case, (f"host time, {recipe}",), backend, times, error)

@@ -181,8 +181,7 @@ def _fake(text: str, *tensors: Any) -> torch.Tensor:
     options = _decoded(text)
     a, _, _, w, *_ = tensors
     leading = a.shape[:-1] if options.a is None or options.a.shape is None else options.a.shape[:-1]
-    n = (options.w.shape or w.shape)[-2]
-    return a.new_empty((*leading, n), dtype=options.out_dtype or a.dtype)
+    return a.new_empty((*leading, *(options.w.shape or w.shape)[-2:-1]), dtype=options.out_dtype or a.dtype)
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
@@ -224,12 +223,19 @@ OPERATOR = Operator(
 torch.library.register_autograd("lowprec::gemm", _backward, setup_context=_remember)
 
 
+def _leaves_checks_to_body(tensors: Tensors) -> bool:
+    """The body checks again. Traced, the checks would cost every compiled call hundreds of guards."""
+    if not torch.compiler.is_dynamo_compiling():
+        # The TorchScript tracer cannot record their views.
+        return torch_shims.is_jit_tracing()
+    given = [each for each in tensors if each is not None]
+    are_tensors = all(isinstance(each, torch.Tensor) for each in given)
+    return are_tensors and all(each.device == tensors.w.device for each in given)
+
+
 def _through_operator(options: Options, *given: Any) -> torch.Tensor:
-    # The TorchScript tracer cannot record the checks' views. The operator's body checks again.
-    is_jit = not torch.compiler.is_compiling() and torch_shims.is_jit_tracing()
-    request = None if is_jit else _checked(options, *given).request
     tensors = Tensors(*given)
-    if request is not None:
+    if not _leaves_checks_to_body(tensors) and (request := _checked(options, *given).request):
         name = "a_scale" if tensors.a_global is None else "a_global"
         tensors = tensors._replace(**{name: request.given})
     refuse_tangents(_WHAT, tensors)

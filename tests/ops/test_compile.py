@@ -208,3 +208,18 @@ def test_gradients_reach_the_bias_and_pass_straight_through_to_the_input(recipe,
     out.backward(gradient)
     assert_rows_close(x.grad, float64(gradient) @ float64(w))
     assert_rows_close(bias.grad, float64(gradient).sum((0, 1)))
+
+
+@pytest.mark.parametrize(
+    ("cause", "arguments"),
+    [
+        ("must be", lambda x, w: (x[:, :32], w)),
+        ("bias has shape", lambda x, w: (x, w, x[0])),
+        ("w must have shape", lambda x, w: (x, lowprec.quantize(x[0], "nvfp4"))),
+        ("need a format", lambda x, w: (x, w, None, None, 1.0)),
+    ],
+)
+def test_a_compiled_gemm_refuses_bad_input_as_an_eager_one_does(cause, arguments):
+    x, w = operands("nvfp4_w4a16", uneven(8, 64), uneven(16, 64))
+    with pytest.raises(lowprec.LowprecError, match=cause):
+        compiled(lowprec.linear)[0](*arguments(x, w))
