@@ -31,10 +31,13 @@ from lowprec.interfaces import (
 from lowprec.platform import Target
 from lowprec.tensor import QuantizedTensor
 
-_ROWS, _SIDE, _BATCHES = 16, 256, 2
+_ROWS = 16
+_SIDE = 256
+_BATCHES = 2
 # A column's quantization error is steady only over many values.
 _QUANTIZED_ROWS = 128
-_KV_LENS, _QUERY_LENS = (300, 75), (2, 70)
+_KV_LENS = (300, 75)
+_QUERY_LENS = (2, 70)
 
 
 def small(problem: Problem) -> Problem:
@@ -87,7 +90,8 @@ def _gemm(plan: Any, problem: MMProblem) -> None:
     bias = None if problem.bias_dtype is None else v.bias(problem.n, problem.k).to(problem.bias_dtype)
     actual = _floats(_run_gemm(plan, problem, x, a, w, bias))
 
-    rows, channels = _floats(a), _floats(w).mT
+    rows = _floats(a)
+    channels = _floats(w).mT
     added = 0 if bias is None else bias.double()
     expected = rows @ channels + added
     usual_sizes = (rows.square() @ channels.square() + added**2).sqrt()

@@ -17,10 +17,19 @@ from lowprec.envconfig.settings import Settings, from_environment, replaced
 
 
 @dataclass(frozen=True, slots=True)
+class Findings:
+    """What was learned about vendors' kernels. It does not depend on flags, so overrides share it."""
+
+    # By backend and problem: why the known answer was wrong, or None.
+    known_answers: dict[tuple[str, Hashable], str | None] = field(default_factory=dict)
+    broken_packages: dict[str, str] = field(default_factory=dict)
+    quirks: set[str] = field(default_factory=set)
+
+
+@dataclass(frozen=True, slots=True)
 class Snapshot:
     settings: Settings
-    # What vendor kernels did in their checks. It does not depend on flags, so overrides share it.
-    findings: dict[Hashable, Any] = field(default_factory=dict)
+    findings: Findings = field(default_factory=Findings)
     plans: dict[Hashable, Any] = field(default_factory=dict)
     # Plans that are bound to one call's tensors, the oldest first.
     calls: OrderedDict[Hashable, Any] = field(default_factory=OrderedDict)

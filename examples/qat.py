@@ -17,7 +17,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import lowprec
 
-BATCH, LENGTH, LEARNING_RATE = 4, 64, 3e-5
+BATCH = 4
+LENGTH = 64
+LEARNING_RATE = 3e-5
 
 
 def kl_from(teacher: Any, student: Any, tokens: torch.Tensor) -> torch.Tensor:
@@ -30,7 +32,8 @@ def kl_from(teacher: Any, student: Any, tokens: torch.Tensor) -> torch.Tensor:
 
 def main(name: str = "distilbert/distilgpt2", steps: str = "60") -> None:
     torch.manual_seed(0)
-    device, count = "cuda" if torch.cuda.is_available() else "cpu", int(steps)
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    count = int(steps)
     tokenizer = AutoTokenizer.from_pretrained(name)
     teacher = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(device).eval()
     essay = tokenizer(

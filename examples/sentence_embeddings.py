@@ -48,7 +48,8 @@ def pairs_found(embeddings: torch.Tensor) -> int:
 
 def compare_layers(model: Any, twin: Any, batch: dict[str, torch.Tensor]) -> tuple[float, set[str | None]]:
     """Give each layer of `twin`, on the CPU, the input that its counterpart saw on the GPU."""
-    errors, backends = [], set()
+    errors = []
+    backends = set()
     twins = dict(zip(model.modules(), twin.modules(), strict=True))
 
     def check(layer: Any, inputs: tuple[torch.Tensor], output: torch.Tensor) -> None:
@@ -70,7 +71,8 @@ def main(name: str = "sentence-transformers/all-MiniLM-L6-v2") -> None:
     sentences = [sentence for pair in PAIRS for sentence in pair]
     batch = dict(AutoTokenizer.from_pretrained(name)(sentences, padding=True, return_tensors="pt"))
     original = AutoModel.from_pretrained(name, dtype=torch.bfloat16).eval()
-    expected, has_gpu = embed(original, batch), torch.cuda.is_available()
+    expected = embed(original, batch)
+    has_gpu = torch.cuda.is_available()
     if has_gpu:
         drift = distance(embed(copy.deepcopy(original).cuda(), batch), expected)
         print(f"unquantized: GPU from CPU {drift:.4f}")

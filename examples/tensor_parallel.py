@@ -22,10 +22,8 @@ def main(checkpoint: str) -> None:
     # ROCm's RCCL answers to the same name.
     dist.init_process_group("nccl" if on_gpus else "gloo", device_id=device if on_gpus else None)
 
-    model, tokenizer = (
-        lowprec.load(checkpoint, device, tensor_parallel=True),
-        AutoTokenizer.from_pretrained(checkpoint),
-    )
+    model = lowprec.load(checkpoint, device, tensor_parallel=True)
+    tokenizer = AutoTokenizer.from_pretrained(checkpoint)
     prompt = tokenizer("The capital of France is", return_tensors="pt").to(device)
     # Every rank must choose the same tokens, so sampling would need one seed for all.
     tokens = model.generate(**prompt, max_new_tokens=12, do_sample=False)

@@ -51,7 +51,9 @@ def viewer(like: Part, given: Part = None) -> Callable[[Any], Any]:
     """
     if like is None:
         return _unchanged
-    dtype, shape, strides = like.dtype, like.shape, like.stride()
+    dtype = like.dtype
+    shape = like.shape
+    strides = like.stride()
     needs_dtype = given is None or given.dtype != dtype
     if given is not None and (given.shape, given.stride()) == (shape, strides):
         return methodcaller("view", dtype) if needs_dtype else _unchanged

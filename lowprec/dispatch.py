@@ -146,7 +146,7 @@ def _objections(
         )
     if reasons:
         return list(reasons)
-    failure = snapshot.findings.get((name, _known_answer(implementation, problem)))
+    failure = snapshot.findings.known_answers.get((name, _known_answer(implementation, problem)))
     return [failure] if failure else []
 
 
@@ -234,13 +234,15 @@ def _make_plan(problem: Problem, snapshot: state.Snapshot, unchecked: tuple[str,
     implementation = backend.find(problem.operation)
     assert implementation is not None
     small = _known_answer(implementation, problem)
-    is_due = implementation.needs_known_answer(problem) and (name, small) not in snapshot.findings
+    is_due = (
+        implementation.needs_known_answer(problem) and (name, small) not in snapshot.findings.known_answers
+    )
     if is_due and is_capturing(problem.device):
         plan = _make_plan(problem, snapshot, (*unchecked, name))
         warn_once(f"{name} is not used for {_described(problem)} in this CUDA graph: {_UNCHECKED}.")
         return plan
     if is_due:
-        failure = snapshot.findings[name, small] = known_answers.failure(implementation, small)
+        failure = snapshot.findings.known_answers[name, small] = known_answers.failure(implementation, small)
         if failure and not _forced(problem, snapshot.settings):
             warn_once(f"{name} is not used for {_described(problem)}: {failure}.")
         return _make_plan(problem, snapshot)

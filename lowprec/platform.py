@@ -11,7 +11,7 @@ from lowprec.formats import FN, FNUZ
 from lowprec.torch_shims import untraced
 
 KIB = 1024
-# The most shared memory that one block may use. An unlisted chip gets its vendor's least.
+# The most shared memory that one CTA may use. An unlisted chip gets its vendor's least.
 _SHARED_MEMORY = {
     "nvidia": 99 * KIB,
     "sm_80": 163 * KIB,
@@ -21,8 +21,8 @@ _SHARED_MEMORY = {
     "amd": 64 * KIB,
     "gfx950": 160 * KIB,
 }
-_AMD_FP8_UNITS = {"gfx942": FNUZ, "gfx950": FN, "gfx1200": FN, "gfx1201": FN}
-_PRETENDED_PROCESSORS = 128
+_AMD_FP8_MMA_DTYPES = {"gfx942": FNUZ, "gfx950": FN, "gfx1200": FN, "gfx1201": FN}
+_PRETENDED_SMS = 128
 
 
 class Target(NamedTuple):
@@ -30,7 +30,7 @@ class Target(NamedTuple):
 
     arch: str  # "sm_90", "gfx942", or a device type such as "cpu"
     vendor: str | None = None  # "nvidia", "amd", or None
-    processors: int = 1  # multiprocessors or compute units
+    num_sms: int = 1  # SMs, or CUs on AMD
 
     @property
     def sm(self) -> int:
@@ -38,17 +38,17 @@ class Target(NamedTuple):
         return int(self.arch[3:]) if self.vendor == "nvidia" else 0
 
     @property
-    def fp8_unit(self) -> torch.dtype | None:
-        """The FP8 type that the matrix unit multiplies, if any."""
-        return FN if self.sm >= 89 else _AMD_FP8_UNITS.get(self.arch)
+    def fp8_mma_dtype(self) -> torch.dtype | None:
+        """The FP8 type that the tensor cores multiply, if any."""
+        return FN if self.sm >= 89 else _AMD_FP8_MMA_DTYPES.get(self.arch)
 
     @property
-    def has_fp4_unit(self) -> bool:
+    def has_fp4_mma(self) -> bool:
         return self.sm in (100, 103, 120, 121)
 
     @property
     def fp8_sums_are_coarse(self) -> bool:
-        """Ada's and Hopper's FP8 units cut a sum to about 14 bits, which a float32 result would show."""
+        """Ada's and Hopper's FP8 tensor cores cut a sum to about 14 bits, which a float32 result would show."""
         return self.sm in (89, 90)
 
     @property
@@ -69,9 +69,9 @@ def parse_target(name: str) -> Target:
     if arch == "cpu":
         return Target(arch)
     if sm := re.fullmatch(r"sm_?([1-9]\d{1,2})[af]?", arch):
-        return Target(f"sm_{sm[1]}", "nvidia", _PRETENDED_PROCESSORS)
+        return Target(f"sm_{sm[1]}", "nvidia", _PRETENDED_SMS)
     if re.fullmatch(r"gfx[1-9][0-9a-f]{2,3}", arch):
-        return Target(arch, "amd", _PRETENDED_PROCESSORS)
+        return Target(arch, "amd", _PRETENDED_SMS)
     raise ArgumentError(f"Unknown target {name!r}: name a chip, as in sm_90, sm_121 or gfx942, or cpu.")
 
 
@@ -107,13 +107,13 @@ def _detect(device: torch.device) -> Target:
     return Target(f"sm_{chip.major}{chip.minor}", "nvidia", chip.multi_processor_count)
 
 
-class Pretence(NamedTuple):
+class TargetOverride(NamedTuple):
     target: Target
     device: torch.device | None  # None: every device
 
 
 # Innermost first. A plain list, so that torch.compile sees a change and traces again.
-pretences: list[Pretence] = []
+pretences: list[TargetOverride] = []
 
 
 def pretended_target(device: torch.device) -> Target | None:
@@ -128,9 +128,9 @@ def target_of(device: torch.device) -> Target:
 
 
 def fp8_dtype_after_move(source: torch.device, destination: torch.device) -> torch.dtype | None:
-    """The type that the new chip multiplies. None if it has no FP8 unit, or if the chip stays the same."""
+    """The type that the new chip multiplies. None if it has no FP8 tensor cores, or if the chip stays the same."""
     moves = source != destination or pretended_target(destination) is not None
-    return target_of(destination).fp8_unit if moves else None
+    return target_of(destination).fp8_mma_dtype if moves else None
 
 
 def made_current(device: torch.device) -> AbstractContextManager[Any]:

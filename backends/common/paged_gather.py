@@ -36,7 +36,8 @@ def consecutive_tables(first_pages: torch.Tensor, longest: int, page_size: int, 
 def places(
     cache: torch.Tensor, tables: torch.Tensor, sequence: torch.Tensor, position: torch.Tensor
 ) -> Places:
-    (pages, page_size), (rows, width) = cache.shape[:2], tables.shape
+    pages, page_size = cache.shape[:2]
+    rows, width = tables.shape
     entry = position // page_size
     page = tables[sequence.clamp(0, rows - 1), entry.clamp(0, width - 1)]
     is_bad = (

@@ -41,7 +41,7 @@ _ITS_LAYOUTS = {LINEAR: "layout_linear", SWIZZLED: "layout_128x4", "8x4": "layou
 _BMM_CHIPS = (89, 90, 100, 103, 120, 121)
 # Older ones fold padded scales into rows of the unpadded width, and raise where that does not divide.
 _PADS_COLUMNS_SINCE = (0, 6, 8)
-_FORGETS_ROW_PADDING = (NAME, "forgets row padding")
+_FORGETS_ROW_PADDING = "flashinfer forgets row padding"
 
 
 def _library() -> Any:
@@ -75,8 +75,11 @@ def _after_barrier_kernel(scale: torch.Tensor) -> torch.Tensor:
 
 class _Quantize:
     def __init__(self, problem: QuantizeProblem) -> None:
-        library, snapshot = _library(), state.current()
-        self.function, self.findings, self.device = library.nvfp4_quantize, snapshot.findings, problem.device
+        library = _library()
+        snapshot = state.current()
+        self.function = library.nvfp4_quantize
+        self.quirks = snapshot.findings.quirks
+        self.device = problem.device
         self.wanted = problem.result.layout or LINEAR
         # Its own shuffle refuses ragged shapes, and it has no sm103.
         self.layout = self.wanted if self.wanted in _ITS_LAYOUTS else LINEAR
@@ -107,11 +110,12 @@ class _Quantize:
         g = global_scale_for(finite_magnitudes(x)) if given is None else usable_or_nan(given)
         layout = LAYOUTS[self.layout]
         data_shape, scale_shape = part_shapes(Format.NVFP4, x.shape, self.layout)
-        missing_rows, pads = -len(rows) % layout.tile_rows, _FORGETS_ROW_PADDING in self.findings
+        missing_rows = -len(rows) % layout.tile_rows
+        pads = _FORGETS_ROW_PADDING in self.quirks
         data, scale = self._once(rows, g, missing_rows if pads else 0)
         # Against the padded width: with 255 rows of 129 scales, 255 x 132 bytes exceed 256 x 129.
         if missing_rows and not pads and scale.numel() < scale_shape[0] * scale_shape[1]:
-            self.findings[_FORGETS_ROW_PADDING] = True
+            self.quirks.add(_FORGETS_ROW_PADDING)
             message = (
                 "This FlashInfer does not pad the rows of its scales, so its inputs are padded; upgrade it."
             )
@@ -136,7 +140,7 @@ class FlashInferQuantizer(_FlashInferKernel, Quantizer):
         return unmet(
             (problem.format is Format.NVFP4, "it quantizes only to nvfp4"),
             # Below Blackwell it runs without an error, and writes nothing.
-            (problem.target.has_fp4_unit, f"its quantizer needs Blackwell, not {arch}"),
+            (problem.target.has_fp4_mma, f"its quantizer needs Blackwell, not {arch}"),
             (problem.dtype.itemsize == 2, "its quantizer takes only 16-bit input"),
             (_is_asked_for(problem, settings), "a vendor's quantizer runs only if LOWPREC_BACKEND names it"),
         ) or _unavailable("nvfp4_quantize")

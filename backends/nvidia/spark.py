@@ -1,6 +1,6 @@
 """The DGX Spark fence.
 
-On GB10, a FlashInfer quantize that is queued together with the product after it can give different
+On GB10, a FlashInfer quantize that is queued together with the GEMM after it can give different
 results from run to run. Its users found that waiting for the quantize on the host cures that.
 """
 

@@ -46,7 +46,8 @@ def _factors(value: torch.Tensor | QuantizedTensor) -> tuple[torch.Tensor, torch
 def scaled_mm(
     a: torch.Tensor | QuantizedTensor, w: QuantizedTensor, bias: torch.Tensor | None, dtype: torch.dtype
 ) -> torch.Tensor:
-    (a_values, a_scale), (w_values, w_scale) = _factors(a), _factors(w)
+    a_values, a_scale = _factors(a)
+    w_values, w_scale = _factors(w)
     if a_values.is_cuda:
         # A float32 GEMM would follow the program's TF32 setting.
         a_values, w_values = a_values.double(), w_values.double()

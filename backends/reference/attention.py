@@ -30,7 +30,8 @@ def write_kv(key: torch.Tensor, value: torch.Tensor, cache: Cache, slots: torch.
             f"slots has the value {last}, but the cache has {pages} pages of {page_size} slots."
         )
     kept = slots >= 0
-    page, slot = slots[kept] // page_size, slots[kept] % page_size
+    page = slots[kept] // page_size
+    slot = slots[kept] % page_size
     for x, destination, scale in ((key, cache.keys, cache.k_scale), (value, cache.values, cache.v_scale)):
         q = fp8.quantize(x[kept], scale[:, None], Operand(Format.FP8_TOKEN, destination.dtype, LINEAR))
         as_bits(destination)[page, slot] = as_bits(q.data)
@@ -50,7 +51,8 @@ def _query_starts(sequences: Sequences, tokens: int) -> list[int]:
 def _history(cache: Cache, table: torch.Tensor, positions: torch.Tensor, sequence: int) -> list[torch.Tensor]:
     """Keys and values of [KV heads, positions, head size]. float64 is beyond TF32 and autocast."""
     pages, page_size = cache.keys.shape[:2]
-    page, slot = table[positions // page_size], positions % page_size
+    page = table[positions // page_size]
+    slot = positions % page_size
     if len(bad := page[(page < 0) | (page >= pages)]):
         raise ArgumentError(
             f"block_tables[{sequence}] names page {int(bad[0])}, but the cache has {pages} pages."
@@ -63,7 +65,8 @@ def _history(cache: Cache, table: torch.Tensor, positions: torch.Tensor, sequenc
 
 def _weights_in_fp8(scores: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """The best key of each few gets FP8's largest value, and the weights are normalized after rounding."""
-    keys, size = scores.shape[-1], _KEYS_FOR_EACH_FP8_SCALE
+    keys = scores.shape[-1]
+    size = _KEYS_FOR_EACH_FP8_SCALE
     blocks = F.pad(scores, (0, -keys % size), value=-torch.inf).unflatten(-1, (-1, size))
     best = blocks.amax(-1, keepdim=True).clamp(min=torch.finfo(scores.dtype).min)
     rounded = ((blocks - best).exp() * FP8_MAX[dtype]).float().to(dtype).double()
@@ -88,11 +91,9 @@ def paged_attention(
     problem: AttentionProblem, query: torch.Tensor, cache: Cache, sequences: Sequences, softmax_scale: float
 ) -> torch.Tensor:
     _refuse_capture(query.device)
-    out, tables, starts = (
-        query.new_zeros(query.shape),
-        sequences.block_tables,
-        _query_starts(sequences, len(query)),
-    )
+    out = query.new_zeros(query.shape)
+    tables = sequences.block_tables
+    starts = _query_starts(sequences, len(query))
     if problem.fp8_products:
         query = fp8.dequantize(
             fp8.quantize(query, None, Operand(Format.FP8_TOKEN, problem.cache_dtype, LINEAR))

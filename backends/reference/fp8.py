@@ -20,7 +20,8 @@ def decode_e4m3(codes: torch.Tensor) -> torch.Tensor:
 def quantize(x: torch.Tensor, scale: torch.Tensor | None, result: Operand) -> QuantizedTensor:
     format, dtype, layout, group_size = result
     assert format is not None
-    values, limit = x.float().contiguous(), FP8_MAX[dtype]
+    values = x.float().contiguous()
+    limit = FP8_MAX[dtype]
     by_reciprocal = scale is not None or format is Format.FP8_TENSOR
     if scale is None:
         scale = scale_for(block_maxima(finite_magnitudes(values), format.spec, group_size), dtype)

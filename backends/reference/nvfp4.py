@@ -21,7 +21,8 @@ from lowprec.validation import usable_or_nan
 # Halfway between the E2M1 magnitudes 0, 0.5, 1, 1.5, 2, 3, 4 and 6.
 _MIDPOINTS = (0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5.0)
 # A search goes through this many blocks at a time: what stays in a CPU's cache, or fills a GPU.
-_SEARCHED_ON_CPU, _SEARCHED_ON_GPU = 2**10, 2**17
+_SEARCHED_ON_CPU = 2**10
+_SEARCHED_ON_GPU = 2**17
 
 
 def encode_e2m1(values: torch.Tensor) -> torch.Tensor:
@@ -34,7 +35,8 @@ def encode_e2m1(values: torch.Tensor) -> torch.Tensor:
 
 
 def _decode_e2m1(codes: torch.Tensor) -> torch.Tensor:
-    exponent, mantissa = (codes >> 1) & 3, codes & 1
+    exponent = (codes >> 1) & 3
+    mantissa = codes & 1
     halves = torch.where(exponent == 0, mantissa, (2 + mantissa) << (exponent.clamp(min=1) - 1))
     return halves * torch.where(codes >= 8, -0.5, 0.5).float()
 
@@ -66,7 +68,8 @@ def nearby_scales(scale: torch.Tensor) -> torch.Tensor:
 
 
 def _best_scale(blocks: torch.Tensor, nearest: torch.Tensor, global_scale: torch.Tensor) -> torch.Tensor:
-    candidates, values = nearby_scales(nearest), blocks.t().contiguous()[:, None]
+    candidates = nearby_scales(nearest)
+    values = blocks.t().contiguous()[:, None]
     scales = decode_e4m3(candidates)
     errors = (
         round_to_e2m1(values * _multiplier(scales, global_scale)).mul_(scales).sub_(values * global_scale)

@@ -155,7 +155,8 @@ def _nvfp4(
         assert q.global_scale is not None
         return dense(q.data).view(torch.float4_e2m1fn_x2), [dense(q.scale), q.global_scale.reciprocal()]
 
-    (a_data, a_scales), (w_data, w_scales) = operand(a), operand(w)
+    a_data, a_scales = operand(a)
+    w_data, w_scales = operand(w)
     levels = [F.ScalingType.BlockWise1x16, F.ScalingType.TensorWise]
     swizzles = [F.SwizzleType.SWIZZLE_32_4_4, F.SwizzleType.NO_SWIZZLE]
     bias = None if bias is None else dense(bias)
@@ -189,7 +190,7 @@ class TorchMM(VendorKernel, ScaledMM):
 
     def why_not(self, problem: MMProblem, settings: Settings) -> list[str]:
         target = problem.target
-        unit = target.fp8_unit
+        unit = target.fp8_mma_dtype
         if problem.is_w4a4:
             return _shared_limits(problem, k_multiple=32) + fp4_mma_limits(problem) + _races(problem)
         if problem.a.dtype not in FP8_DTYPES or problem.w.dtype not in FP8_DTYPES:

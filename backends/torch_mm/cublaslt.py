@@ -20,11 +20,19 @@ from lowprec.torch_shims import allocator, stream_getter
 
 _TYPES = {torch.float32: 0, torch.float16: 2, torch.bfloat16: 14, FN: 28}
 _COMPUTE_32F = 68
-_TRANSPOSE_A, _EPILOGUE, _BIAS_TYPE, _A_SCALE_MODE, _B_SCALE_MODE = 3, 7, 26, 31, 32
-_BIAS_POINTER, _A_SCALE_POINTER, _B_SCALE_POINTER = 8, 17, 18
+_TRANSPOSE_A = 3
+_EPILOGUE = 7
+_BIAS_TYPE = 26
+_A_SCALE_MODE = 31
+_B_SCALE_MODE = 32
+_BIAS_POINTER = 8
+_A_SCALE_POINTER = 17
+_B_SCALE_POINTER = 18
 _ADD_BIAS = 4
 _SCALE_BY_ROW = 3
-_MOST_WORKSPACE, _A_ALIGNMENT, _B_ALIGNMENT = 1, 5, 6
+_MOST_WORKSPACE = 1
+_A_ALIGNMENT = 5
+_B_ALIGNMENT = 6
 _ALIGNMENT_BYTES = 16
 # With this much workspace the heuristic may split K. A kernel that does not asks for a counter at most.
 _AMPLE_WORKSPACE_BYTES = 2**25
@@ -140,7 +148,9 @@ def bind(
     if ample is None or choice is None or ample.workspace_bytes > _COUNTER_BYTES:
         return None
     matmul = functools.partial(_library().cublasLtMatmul, _handle(gpu))
-    one, zero, algorithm = byref(_ONE), byref(_ZERO), byref(choice)
+    one = byref(_ONE)
+    zero = byref(_ZERO)
+    algorithm = byref(choice)
     allocate = allocator(meta(shape, dtype), w.device)
     stream = stream_getter(gpu)
 

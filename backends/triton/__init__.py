@@ -60,7 +60,7 @@ class TritonQuantizer(_TritonKernel, Quantizer):
 
     def needs_known_answer(self, problem: QuantizeProblem) -> bool:
         """Blackwell's FP4 conversion has never run for us."""
-        return problem.target.has_fp4_unit and problem.result.spec.element == E2M1
+        return problem.target.has_fp4_mma and problem.result.spec.element == E2M1
 
     def plan(self, problem: QuantizeProblem) -> QuantizePlan:
         from lowprec.backends.triton.quantize import fp8, nvfp4
@@ -96,14 +96,14 @@ class TritonMM(_TritonKernel, ScaledMM):
 
     def drawbacks(self, problem: Any, settings: Settings) -> list[str]:
         target = problem.target
-        emulates = problem.is_w4a4 and target.has_fp4_unit and not multiplies_fp4_natively(target)
+        emulates = problem.is_w4a4 and target.has_fp4_mma and not multiplies_fp4_natively(target)
         return super().drawbacks(problem, settings) + unmet(
             (not emulates, f"this Triton only emulates FP4 on {target.arch}")
         )
 
     def needs_known_answer(self, problem: MMProblem) -> bool:
         """Blackwell's FP4 tensor cores have never run for us."""
-        return problem.target.has_fp4_unit and problem.is_w4a4
+        return problem.target.has_fp4_mma and problem.is_w4a4
 
     def fuses_quantize(self, problem: MMProblem) -> bool:
         """Emulated NVFP4 needs no codes, and a batched FP8 GEMM quantizes each group as it comes to it."""
@@ -128,7 +128,7 @@ class TritonMM(_TritonKernel, ScaledMM):
         """Blackwell's tensor cores read tiled scales. Older NVIDIA chips decode fragments in registers."""
         if w.format.spec.family != "nvfp4" or len(w.shape) != 2 or target.vendor != "nvidia":
             return None
-        if target.has_fp4_unit:
+        if target.has_fp4_mma:
             return rearranged(w, SWIZZLED)
         in_whole_tiles = w.shape[0] % FRAGMENT_ROWS == 0 and w.shape[1] % FRAGMENT_COLUMNS == 0
         return rearranged(w, PREPARED) if in_whole_tiles else None

@@ -14,7 +14,10 @@ from lowprec.bench.timing import copies_past_cache, copy_bytes_per_microsecond, 
 from lowprec.envconfig.state import override
 from lowprec.platform import real_target
 
-HEADS, KV_HEADS, HEAD_SIZE, PAGE = 32, 8, 128, 16
+HEADS = 32
+KV_HEADS = 8
+HEAD_SIZE = 128
+PAGE = 16
 # (sequences, context, new tokens of each).
 CASES = ((1, 32768, 1), (16, 4096, 1), (64, 4096, 1), (256, 1024, 1), (1, 4096, 4096))
 _SCALE = 2.0**-5
@@ -35,12 +38,11 @@ def _sdpa(query: torch.Tensor, cache: torch.Tensor, table: torch.Tensor) -> Any:
 
 
 def _compare(sequences: int, context: int, new: int) -> Comparison:
-    caches, query = _caches(sequences * context), gaussian(sequences * new, HEADS, HEAD_SIZE)
+    caches = _caches(sequences * context)
+    query = gaussian(sequences * new, HEADS, HEAD_SIZE)
     tables = torch.randperm(caches[0].shape[1], device="cuda", dtype=torch.int32).view(sequences, -1)
-    scale, starts = (
-        query.new_full((), _SCALE, dtype=torch.float32),
-        None if new == 1 else tables.new_tensor([0, new]),
-    )
+    scale = query.new_full((), _SCALE, dtype=torch.float32)
+    starts = None if new == 1 else tables.new_tensor([0, new])
     rest = (tables, tables.new_full((sequences,), context), scale, scale, starts)
     calls = [partial(ops.paged_attention, query, cache[0], cache[1], *rest) for cache in caches]
     rivals: dict[str, list[Any]] = {OURS: calls}

@@ -1,4 +1,4 @@
-"""The batched FP8 product, at the shapes of attention absorption. Our time includes quantizing x."""
+"""The batched FP8 GEMM, at the shapes of attention absorption. Our time includes quantizing x."""
 
 import itertools
 from collections.abc import Iterator
@@ -18,11 +18,9 @@ CASES = tuple(
 
 def _compare(b: int, k: int, n: int, m: int) -> Comparison:
     floats = [gaussian(b, n, k) for _ in range(copies_past_cache(b * n * k))]
-    weights, x, case = (
-        [ops.quantize(w, "fp8_tensor") for w in floats],
-        gaussian(b, m, k),
-        f"B={b} K={k} N={n} M={m}",
-    )
+    weights = [ops.quantize(w, "fp8_tensor") for w in floats]
+    x = gaussian(b, m, k)
+    case = f"B={b} K={k} N={n} M={m}"
     rivals = {
         OURS: [partial(ops.linear, x, w, activations="fp8_group") for w in weights],
         BF16: [partial(torch.bmm, x, w.mT) for w in floats],

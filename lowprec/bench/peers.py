@@ -54,7 +54,8 @@ def humming_layers(w: QuantizedTensor, copies: int) -> list[Any]:
             "group_size": 16,
             "scale_2_type": "tensor",
         }
-        parts["weight_scale_2"], inputs = 1 / w.global_scale[None], {}
+        parts["weight_scale_2"] = 1 / w.global_scale[None]
+        inputs = {}
     elif w.group_size:
         weights |= {"group_size": w.group_size, "group_size_n": w.group_size}
     layer = HummingLayer(*w.shape, weight_config=weights, input_config=inputs, torch_dtype=torch.bfloat16).to(
@@ -81,7 +82,8 @@ def flashinfer_decode(
     """Its tensor-core decode over full pages, planned for these lengths. It takes keys and values."""
     from flashinfer import BatchDecodeWithPagedKVCacheWrapper
 
-    (sequences, width), (_, page_size, kv_heads, head_size) = tables.shape, keys.shape
+    sequences, width = tables.shape
+    _, page_size, kv_heads, head_size = keys.shape
     workspace = keys.new_zeros(_FLASHINFER_WORKSPACE_BYTES, dtype=torch.uint8)
     wrapper = BatchDecodeWithPagedKVCacheWrapper(workspace, "NHD", use_tensor_cores=True)
     starts = width * torch.arange(sequences + 1, dtype=torch.int32, device=keys.device)

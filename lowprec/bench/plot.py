@@ -1,4 +1,4 @@
-"""The products' speed against the row count, as a picture."""
+"""The GEMMs' speed against the row count, as a picture."""
 
 import statistics
 from collections import defaultdict
@@ -12,17 +12,17 @@ from lowprec.formats import ceil_div
 _COLOURS = {BF16: "tab:blue", TORCH: "tab:orange", HUMMING: "tab:green", W4A16: "tab:red"}
 
 
-def _memory_limits(products: Sequence[GemmResult]) -> list[tuple[int, float]]:
+def _memory_limits(gemms: Sequence[GemmResult]) -> list[tuple[int, float]]:
     ratios = defaultdict(list)
-    for result in products:
+    for result in gemms:
         ratios[result.m].append(result.microseconds[BF16] / result.memory_microseconds)
     return sorted((m, statistics.geometric_mean(each)) for m, each in ratios.items())
 
 
-def draw(products: Sequence[GemmResult], title: str, path: Path) -> None:
+def draw(gemms: Sequence[GemmResult], title: str, path: Path) -> None:
     from matplotlib.figure import Figure
 
-    results = speedups(products)
+    results = speedups(gemms)
     recipes = list(dict.fromkeys(s.recipe for s in results))
     columns = min(len(recipes), 3)
     rows = ceil_div(len(recipes), columns)
@@ -39,7 +39,7 @@ def draw(products: Sequence[GemmResult], title: str, path: Path) -> None:
         axes.set_xticks(ticks, [str(m) for m in ticks])
         axes.minorticks_off()
         axes.axhline(1, color="grey", linewidth=0.8)
-        limits = _memory_limits([result for result in products if result.recipe == recipe])
+        limits = _memory_limits([result for result in gemms if result.recipe == recipe])
         axes.plot(*zip(*limits, strict=True), "--", color=_COLOURS[BF16], label="memory limit, over bf16")
         highest = max(limits[0][1], *(s.geometric_mean for s in results if s.recipe == recipe))
         axes.set(ylabel="speed of lowprec", ylim=(0, 1.3 * highest))

@@ -67,7 +67,8 @@ def _quantizer(case: str, given: dict[str, Any]) -> QuantizeResult:
     operation, halves = (ops.silu_mul_quantize, 2) if case.startswith(_FUSED) else (ops.quantize, 1)
     shape = (SIDE, halves * SIDE)
     inputs = [gaussian(*shape) for _ in range(copies_past_cache(2 * shape[0] * shape[1]))]
-    destination, size = torch.empty_like(inputs[0]), inputs[0].nbytes
+    destination = torch.empty_like(inputs[0])
+    size = inputs[0].nbytes
     options: dict[str, Any] = {
         key: torch.tensor(value, device="cuda") if isinstance(value, float) else value
         for key, value in given.items()

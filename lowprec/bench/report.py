@@ -15,13 +15,13 @@ from lowprec.bench.speedups import GEMM_PEERS, group_speedups, speedups
 def as_json(
     machine: dict[str, Any],
     quantizers: Sequence[QuantizeResult],
-    products: Sequence[GemmResult],
+    gemms: Sequence[GemmResult],
     comparisons: Sequence[Comparison],
 ) -> dict[str, Any]:
     sections: dict[str, Sequence[Any]] = {
         "quantize": quantizers,
-        "products": products,
-        "speedups": speedups(products),
+        "products": gemms,
+        "speedups": speedups(gemms),
         "comparisons": comparisons,
         "group_speedups": group_speedups(comparisons),
     }
@@ -42,7 +42,7 @@ def comparison_tables(comparisons: Sequence[Comparison]) -> Iterator[Table]:
     yield table
 
 
-def tables(quantizers: Sequence[QuantizeResult], products: Sequence[GemmResult]) -> Iterator[Table]:
+def tables(quantizers: Sequence[QuantizeResult], gemms: Sequence[GemmResult]) -> Iterator[Table]:
     table = Table("case", "backend", "us", "TB/s", "of a copy", title="Quantize", box=box.SIMPLE_HEAD)
     for q in quantizers:
         table.add_row(
@@ -57,7 +57,7 @@ def tables(quantizers: Sequence[QuantizeResult], products: Sequence[GemmResult])
     table = Table(
         "recipe", "N x K", "M", "backend", OURS, *GEMM_PEERS, title="GEMMs, us", box=box.SIMPLE_HEAD
     )
-    for p in products:
+    for p in gemms:
         times = (
             f"{p.microseconds[name]:.1f}" if name in p.microseconds else "" for name in (OURS, *GEMM_PEERS)
         )
@@ -65,7 +65,7 @@ def tables(quantizers: Sequence[QuantizeResult], products: Sequence[GemmResult])
     yield table
 
     cells: dict[tuple[str, int], dict[str, str]] = defaultdict(dict)
-    for s in speedups(products):
+    for s in speedups(gemms):
         cells[s.recipe, s.m][s.peer] = f"{s.geometric_mean:.2f} ({s.worst:.2f})"
     title = "Our speed over each peer's: geometric mean (worst shape)"
     table = Table("recipe", "M", *GEMM_PEERS, title=title, box=box.SIMPLE_HEAD)

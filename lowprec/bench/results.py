@@ -7,7 +7,12 @@ import torch
 
 from lowprec.errors import LowprecError
 
-OURS, COPY, BF16, TORCH, HUMMING, W4A16 = "lowprec", "copy", "bf16", "torch", "humming", "our w4a16"
+OURS = "lowprec"
+COPY = "copy"
+BF16 = "bf16"
+TORCH = "torch"
+HUMMING = "humming"
+W4A16 = "our w4a16"
 FLASHINFER = "flashinfer"
 _ROW_ERROR = 5e-3
 # Peers may round twice. This only has to show that they compute the same thing.

@@ -37,10 +37,10 @@ def _summaries(cases: Iterable[tuple[tuple[Any, ...], dict[str, float]]]) -> Ite
     return ((*key, statistics.geometric_mean(each), min(each)) for key, each in ratios.items())
 
 
-def speedups(products: Sequence[GemmResult]) -> list[Speedup]:
+def speedups(gemms: Sequence[GemmResult]) -> list[Speedup]:
     cases = (
         ((result.recipe, result.m, peer), result.microseconds)
-        for result, peer in itertools.product(products, GEMM_PEERS)
+        for result, peer in itertools.product(gemms, GEMM_PEERS)
         if peer in result.microseconds
     )
     return [Speedup(*summary) for summary in _summaries(cases)]

@@ -37,13 +37,16 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         return app(list(arguments) or ["--help"], prog_name="lowprec", standalone_mode=False) or 0
     except typer.Abort:
-        message, status = "interrupted", 130
+        message = "interrupted"
+        status = 130
     except (LowprecError, OSError, torch.OutOfMemoryError) as error:
-        message, status = str(error), 1
+        message = str(error)
+        status = 1
     except Exception as error:
         # The class of a usage error is click's or typer's own, by version.
         if not hasattr(error, "format_message"):
             raise
-        message, status = error.format_message(), 2
+        message = error.format_message()
+        status = 2
     output.print_line("lowprec:", *(line.strip() for line in message.splitlines()), stderr=True)
     return status

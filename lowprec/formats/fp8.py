@@ -18,7 +18,9 @@ FP8_MAX = {FN: E4M3_MAX, FNUZ: E4M3_MAX / 2}
 FP8_NAN = {FN: 0x7F, FNUZ: 0x80}
 FP8_AMAX_FLOOR = 1e-10
 FP8_BLOCK = 128
-_SIGN, _MAGNITUDE, _EXPONENT_STEP = 0x80, 0x7F, 0x08
+_SIGN = 0x80
+_MAGNITUDE = 0x7F
+_EXPONENT_STEP = 0x08
 
 PER_TENSOR = FormatSpec("fp8", E4M3, None, None, torch.float32, by_rows="fp8_token")
 PER_TOKEN = FormatSpec("fp8", E4M3, 1, None, torch.float32)

@@ -131,7 +131,8 @@ def attend(
 ) -> torch.Tensor:
     """Store the new tokens, and attend to the layer's cache. `options` are those of transformers' call."""
     layer = tokens.layer
-    key, value = tokens.key, tokens.value
+    key = tokens.key
+    value = tokens.value
     is_causal = (
         getattr(module, "is_causal", True) if options.get("is_causal") is None else options["is_causal"]
     )

@@ -29,7 +29,8 @@ class KVStore:
         self.scales = torch.full((2, kv_heads), _LEAST_SCALE, dtype=torch.float32, device=device)
         self.is_static = static is not None
         if static is not None:
-            self.scales[0], self.scales[1] = static.k_scale, static.v_scale
+            self.scales[0] = static.k_scale
+            self.scales[1] = static.v_scale
             self.scales *= E4M3_MAX / FP8_MAX[self.dtype]
 
     def select(self, rows: torch.Tensor) -> None:

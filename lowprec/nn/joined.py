@@ -50,7 +50,8 @@ def joined_groups(names: Iterable[str]) -> list[list[str]]:
         layer = _WRAPPERS.sub("", name)
         parent, _, child = layer.rpartition(".")
         if (nested := f"{parent.rpartition('.')[2]}.{child}") in _NESTED:
-            parent, child = parent.rpartition(".")[0], nested
+            parent = parent.rpartition(".")[0]
+            child = nested
         children[parent][child].append(name)
     return [
         [name for child, found in siblings.items() if child in group for name in found]

@@ -22,7 +22,9 @@ from lowprec.ops.mutation import write_safely
 from lowprec.ops.operation import EXAMPLE_SIDE, Example, Operation, Operator, example_values
 from lowprec.platform import Target, real_target, target_of
 
-_EXAMPLE_HEADS, _EXAMPLE_HEAD_SIZE, _EXAMPLE_PAGE = 32, 128, 16
+_EXAMPLE_HEADS = 32
+_EXAMPLE_HEAD_SIZE = 128
+_EXAMPLE_PAGE = 16
 
 
 def _write(key: torch.Tensor, value: torch.Tensor, slots: torch.Tensor, *parts: torch.Tensor) -> None:

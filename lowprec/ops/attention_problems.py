@@ -75,7 +75,8 @@ def check_new_tokens(
 
 
 def checked_sequences(query: torch.Tensor, key_cache: torch.Tensor, sequences: Sequences) -> Sequences:
-    (tokens, heads, head_size), (tables, kv_lens, starts) = query.shape, sequences
+    tokens, heads, head_size = query.shape
+    tables, kv_lens, starts = sequences
     if head_size != key_cache.shape[3] or heads % key_cache.shape[2] or heads == 0:
         raise ArgumentError(
             f"query has {heads} heads of size {head_size}, and the cache {key_cache.shape[2]} KV heads of "
@@ -134,7 +135,8 @@ def attention_problem(
     target: Target, query: torch.Tensor, cache: Cache, sequences: Sequences, causal: bool, window: int | None
 ) -> AttentionProblem:
     _, page_size, kv_heads, head_size = shape = cache.keys.shape
-    (tokens, heads, _), (count, entries) = query.shape, sequences.block_tables.shape
+    tokens, heads, _ = query.shape
+    count, entries = sequences.block_tables.shape
     limits.check_cache(shape)
     if (tokens + count) * heads + entries * page_size > limits.LONGEST:
         limits.check("query", tokens * heads, "heads in all its tokens", limits.LONGEST, "split the batch")
@@ -156,5 +158,7 @@ def attention_problem(
         causal=causal,
         window=window,
         is_decode=sequences.cu_query_lens is None,
-        fp8_products=wants_fp8 and cache.keys.itemsize == 1 and target_of(query.device).fp8_unit is not None,
+        fp8_products=wants_fp8
+        and cache.keys.itemsize == 1
+        and target_of(query.device).fp8_mma_dtype is not None,
     )

@@ -40,7 +40,8 @@ def _scaled_mm_arguments(a: Any, w: QuantizedTensor, bias: Any, out_dtype: Any) 
         packing, parts = input_parts(a)
     else:
         validation.check_float_tensor("a", a)
-        packing, parts = None, (a, None, None)
+        packing = None
+        parts = (a, None, None)
     options = Options(packing_of(w), packing, None, resolve_out_dtype(a, out_dtype))
     return options, *parts, plain_data(w), w.scale, w.global_scale, bias
 

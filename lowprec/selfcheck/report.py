@@ -36,7 +36,7 @@ def machine(device: torch.device, packages: dict[str, str]) -> dict[str, Any]:
             "device": str(device),
             "name": torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU",
             "target": target.arch,
-            "processors": target.processors,
+            "processors": target.num_sms,
             "fp8_dtype": str(target.fp8_dtype).removeprefix("torch."),
         },
         "flags": {name.upper(): value for name, value in state.settings()},

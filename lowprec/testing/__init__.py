@@ -10,7 +10,7 @@ from lowprec.accuracy import bounds, comparisons
 from lowprec.envconfig import state
 from lowprec.errors import ArgumentError, suggest
 from lowprec.formats import FP8_DTYPES
-from lowprec.platform import Pretence, Target, parse_device, parse_target, pretences, real_target
+from lowprec.platform import Target, TargetOverride, parse_device, parse_target, pretences, real_target
 from lowprec.tensor import QuantizedTensor
 from lowprec.validation import check_float_dtype
 
@@ -24,7 +24,7 @@ def pretend(target: str, device: torch.device | str | int | None = None) -> Iter
     The target sets the default FP8 type, what `prepare` does and what `explain` says. Operations still
     run, on a backend that the real device can run.
     """
-    pretence = Pretence(parse_target(target), None if device is None else parse_device(device))
+    pretence = TargetOverride(parse_target(target), None if device is None else parse_device(device))
     pretences.insert(0, pretence)
     state.forget_plans()
     try:

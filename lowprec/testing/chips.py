@@ -34,8 +34,10 @@ def can_run_kernels_of(chip: str) -> bool:
     target = parse_target(chip)
     if here.vendor is None:
         # Triton's interpreter has every instruction but Blackwell's for NVFP4.
-        return not target.has_fp4_unit
-    return target.fp8_unit is None and target.sm <= here.sm and target.shared_memory <= here.shared_memory
+        return not target.has_fp4_mma
+    return (
+        target.fp8_mma_dtype is None and target.sm <= here.sm and target.shared_memory <= here.shared_memory
+    )
 
 
 @contextmanager

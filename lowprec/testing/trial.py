@@ -79,7 +79,7 @@ def _refusal(trial: Trial, arguments: Arguments) -> Outcome | None:
     if choice.backend == trial.backend:
         return None
     reasons = tuple(choice.rejected[trial.backend])
-    failed_its_check = any(finding in reasons for finding in state.current().findings.values())
+    failed_its_check = any(finding in reasons for finding in state.current().findings.known_answers.values())
     return Outcome("rejected" if failed_its_check else "skipped", reasons)
 
 

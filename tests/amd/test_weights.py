@@ -116,7 +116,7 @@ def test_nan_between_the_rows_changes_no_result(backend, recipe):
 @pytest.mark.parametrize("recipe", ["fp8_w8a8", "fp8_w8a8_tensor"])
 def test_nan_between_the_rows_changes_no_result_of_torch(recipe):
     a, w = operands(recipe, uneven(3, 512), uneven(64, 512))
-    if lowprec.platform.target_of(w.device).fp8_unit is None:
+    if lowprec.platform.target_of(w.device).fp8_mma_dtype is None:
         pytest.skip("needs an FP8 matrix unit")
     with lowprec.override(lowprec_backend="torch"):
         assert_rows_close(lowprec.scaled_mm(a, with_poisoned_gaps(w, 768)), exact_product(a, w))

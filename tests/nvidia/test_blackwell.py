@@ -209,7 +209,7 @@ def test_the_dot_scaled_kernel_in_the_interpreter(monkeypatch, layout, m, n, k):
 @pytest.mark.parametrize("backend", ["flashinfer", "torch", "triton"])
 @pytest.mark.parametrize("m", [1, 90, 1000])
 def test_native_products_on_blackwell(backend, m):
-    if not real_target(torch.device(DEVICE)).has_fp4_unit:
+    if not real_target(torch.device(DEVICE)).has_fp4_mma:
         pytest.skip("needs a Blackwell GPU")
     if backend == "flashinfer":
         pytest.importorskip("flashinfer")

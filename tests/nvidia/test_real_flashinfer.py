@@ -119,7 +119,7 @@ def test_the_known_answer_check_catches_its_quantizer_on_hopper():
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif(not TARGET.has_fp4_unit, reason="needs a Blackwell GPU")
+@pytest.mark.skipif(not TARGET.has_fp4_mma, reason="needs a Blackwell GPU")
 @pytest.mark.parametrize("layout", ["linear", "128x4", "8x4", "128x4_shuffled"])
 @shapes
 def test_its_quantizer_is_within_a_rare_step_of_ours(layout, shape):

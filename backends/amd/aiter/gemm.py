@@ -45,7 +45,9 @@ def _batched_limits(problem: MMProblem) -> list[str]:
 
 
 def _matrix_limits(problem: MMProblem) -> list[str]:
-    a, n, k = problem.a, problem.n, problem.k
+    a = problem.a
+    n = problem.n
+    k = problem.k
     if problem.format is Format.FP8_BLOCK:
         return unmet(
             (a.group_size == FP8_BLOCK, "its block GEMM takes activations in groups of 128"),
@@ -104,7 +106,8 @@ def _matrix(
             # A split K would be added up by atomics, in any order.
             options["splitK"] = 0
             if bias is not None and bias.dtype == problem.out_dtype:
-                options["bias"], bias = dense(bias), None
+                options["bias"] = dense(bias)
+                bias = None
     with made_current(a.device):
         out = function(*operands, **options)
     return out if bias is None else out.add_(bias)
@@ -114,11 +117,15 @@ class AiterMM(VendorKernel, ScaledMM):
     """FP8 by FP8 in the chip's own type. Where a kernel takes no bias, that is added after its rounding."""
 
     def why_not(self, problem: MMProblem, settings: Settings) -> list[str]:
-        target, flag = problem.target, aiter.FP8BMM if problem.batched else aiter.LINEAR
+        target = problem.target
+        flag = aiter.FP8BMM if problem.batched else aiter.LINEAR
         if reasons := aiter.wrong_chip(target) + aiter.switched_off(settings, flag):
             return reasons
         reasons = (_batched_limits if problem.batched else _matrix_limits)(problem) + unmet(
-            (problem.a.dtype == problem.w.dtype == target.fp8_unit, f"it multiplies only {target.fp8_unit}"),
+            (
+                problem.a.dtype == problem.w.dtype == target.fp8_mma_dtype,
+                f"it multiplies only {target.fp8_mma_dtype}",
+            ),
             (problem.out_dtype.itemsize == 2, "its GEMMs have 16-bit output only"),
         )
         return reasons or _tuning_limits(problem, settings) or aiter.unavailable(*_entry_point(problem))

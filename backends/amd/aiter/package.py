@@ -73,14 +73,16 @@ def function(name: str, module: str = NAME) -> Any:
 
 def unavailable(name: str, module: str = NAME) -> list[str]:
     """Why `function` would fail. A failed import is remembered: a second try would fail for another cause."""
-    findings = state.current().findings
-    if reasons := not_installed() or findings.get(NAME):
-        return list(reasons)
+    broken = state.current().findings.broken_packages
+    if reasons := not_installed():
+        return reasons
+    if NAME in broken:
+        return [broken[NAME]]
     try:
         importlib.import_module(NAME)
     except (Exception, SystemExit) as error:
-        findings[NAME] = [f"the installed AITER is broken ({type(error).__name__}: {error})"]
-        return list(findings[NAME])
+        broken[NAME] = f"the installed AITER is broken ({type(error).__name__}: {error})"
+        return [broken[NAME]]
     try:
         function(name, module)
     except (Exception, SystemExit) as error:

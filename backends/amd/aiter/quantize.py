@@ -62,7 +62,9 @@ def _quantize(
 
 class AiterQuantizer(VendorKernel, Quantizer):
     def why_not(self, problem: QuantizeProblem, settings: Settings) -> list[str]:
-        target, format, group = problem.target, problem.format, problem.result.group_size
+        target = problem.target
+        format = problem.format
+        group = problem.result.group_size
         if reasons := aiter.wrong_chip(target) + aiter.switched_off(settings):
             return reasons
         if format not in _FUNCTIONS:

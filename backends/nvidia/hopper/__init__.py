@@ -31,7 +31,8 @@ def _cannot_compile() -> list[str]:
 
 
 def _operand_limits(problem: MMProblem) -> list[str]:
-    a, w = problem.a, problem.w
+    a = problem.a
+    w = problem.w
     if Source.of(problem) is Source.W4A16:
         return unmet(
             (w.layout == PREPARED, "the weight is not prepared for Hopper"),
@@ -57,7 +58,7 @@ def _against_torch(problem: MMProblem, settings: Settings) -> list[str]:
     rows = problem.row_bucket
     many = 1024 if Format.FP8_TOKEN in (problem.a.format, problem.format) else 256
     # Our gain is in starting, ending and filling the chip. Over a long K only the last counts.
-    fills_chip = rows >= 256 and rows * problem.n >= 0.9 * _TORCH_TILE * problem.target.processors
+    fills_chip = rows >= 256 and rows * problem.n >= 0.9 * _TORCH_TILE * problem.target.num_sms
     return unmet(
         (rows <= many, "torch is faster at so many rows"),
         (not fills_chip or problem.k <= _LONG_K, "torch is as fast over so long a K"),

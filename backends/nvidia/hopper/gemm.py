@@ -60,7 +60,7 @@ def _resident_ctas(problem: MMProblem) -> dict[int, int]:
     return {
         size: size * _loaded("probe.cu", (("CLUSTER", size),), *block).clusters_at_once(size)
         for size in range(2, LARGEST_CLUSTER + 1)
-    } | {1: problem.target.processors}
+    } | {1: problem.target.num_sms}
 
 
 def _rows(values: torch.Tensor, box_rows: int) -> Matrix:

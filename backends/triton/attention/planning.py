@@ -68,7 +68,7 @@ class Attention:
         self.group = problem.heads // problem.kv_heads
         self.decode = Phase(decode_tile(problem), attention_kernel, is_prefill=False)
         self.has_gluon = prefills_in_gluon(problem)
-        self.has_native_fp8 = problem.fp8_products and problem.cache_dtype == problem.target.fp8_unit
+        self.has_native_fp8 = problem.fp8_products and problem.cache_dtype == problem.target.fp8_mma_dtype
 
     def __call__(
         self, query: torch.Tensor, cache: Cache, sequences: Sequences, softmax_scale: float
@@ -106,7 +106,7 @@ class Attention:
     def _split(self, phase: Phase, tiles: int, capacity: int) -> Split:
         problem = self.problem
         tile = phase.tile
-        room = max(tile.programs_per_sm * problem.target.processors // problem.kv_heads, 1)
+        room = max(tile.programs_per_sm * problem.target.num_sms // problem.kv_heads, 1)
         longest = min(capacity, (problem.window or capacity) + tile.block_m + 16)
         max_chunks = max(longest // tile.min_chunk, 1)
         usual_chunks = max(min(room // tiles, max_chunks), 1)

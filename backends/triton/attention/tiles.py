@@ -55,6 +55,6 @@ def gluon_tile(problem: AttentionProblem, rows: int) -> Tile:
     if padded_head_size(problem) <= 128:
         return tile
     # With wider heads only one fits. If the SMs stay busy, it gets two warpgroups, which share its keys.
-    if rows // 128 * problem.kv_heads >= problem.target.processors:
+    if rows // 128 * problem.kv_heads >= problem.target.num_sms:
         return tile._replace(block_m=128, block_n=64, warps=8, programs_per_sm=1)
     return tile._replace(block_n=64)

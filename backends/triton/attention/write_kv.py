@@ -63,7 +63,8 @@ def _write_kv_kernel(
     v = tl.load(
         value + token * value_token_stride + heads * value_head_stride + columns, mask=inside, other=0.0
     )
-    page, slot = place // PAGE_SIZE, place % PAGE_SIZE
+    page = place // PAGE_SIZE
+    slot = place % PAGE_SIZE
     inside &= (place >= 0) & (page < k_cache.page_count)
     _store(k, k_cache, page, slot, heads, columns, inside, FNUZ, SM)
     _store(v, v_cache, page, slot, heads, columns, inside, FNUZ, SM)

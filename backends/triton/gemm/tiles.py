@@ -43,7 +43,7 @@ def _sliced(problem: MMProblem, depth: int) -> Tile:
     """For a few rows: programs thin enough to fill the chip in one launch, with no partial sums in memory."""
     tokens = problem.row_bucket
     channels = 32 if tokens == 16 and problem.a.format is None else 16
-    crowded = _count(problem, tokens, channels) > 2 * problem.target.processors and tokens > 2
+    crowded = _count(problem, tokens, channels) > 2 * problem.target.num_sms and tokens > 2
     return Tile(tokens, channels, depth, _SLICES, 1, _SLICES, 3 if crowded else 4)
 
 
@@ -52,7 +52,7 @@ def _split(problem: MMProblem, tile: Tile, resident: int) -> Tile:
     # The parts are indexed in 32 bits, which the last bucket could pass.
     if problem.batched or in_last_bucket(problem.row_bucket):
         return tile
-    room = resident * problem.target.processors // _count(problem, tile.block_m, tile.block_n)
+    room = resident * problem.target.num_sms // _count(problem, tile.block_m, tile.block_n)
     limit = max(min(room, problem.k // (_FEWEST_STEPS * tile.block_k), _MOST_SPLITS), 1)
     return tile._replace(split_k=1 << (limit.bit_length() - 1))
 
@@ -77,7 +77,7 @@ def _for_16_bit_mma(problem: MMProblem, depth: int) -> Tile:
     if _scales_each_step(problem) or problem.a.dtype.itemsize != 2:
         most_tokens = 64
     tokens = min(max(problem.row_bucket, 16), most_tokens)
-    if _count(problem, tokens, 128) >= (0.7 if tokens == 256 else 1.4) * problem.target.processors:
+    if _count(problem, tokens, 128) >= (0.7 if tokens == 256 else 1.4) * problem.target.num_sms:
         return Tile(tokens, 128, depth, 1, 1, 4 if tokens == 16 else 8, 4 if tokens <= 32 else 3)
     tile = Tile(min(tokens, 128), 64, depth, 1, 1, 4, 4 if tokens <= 32 else 3)
     return _split(problem, tile, resident=3 if tokens <= 64 else 2)
@@ -96,7 +96,7 @@ def _quantizing(problem: MMProblem, depth: int, fp8_mma: bool) -> Tile:
     fits = (
         size
         for size in sizes
-        if size[0] <= max(rows, 16) and _count(problem, *size[:2]) >= 0.9 * problem.target.processors
+        if size[0] <= max(rows, 16) and _count(problem, *size[:2]) >= 0.9 * problem.target.num_sms
     )
     tokens, channels, warps = next(fits, (16, 32, 2) if one_step else (16, 64, 4))
     return Tile(tokens, channels, depth, 1, 1, warps, stages, fp8_mma)
@@ -136,7 +136,7 @@ def choose_tile(problem: MMProblem) -> Tile:
     groups = (problem.a.group_size or 0, problem.w.group_size or 0) if _scales_each_step(problem) else ()
     depth = math.gcd(_BLOCK_K, *groups)
     precise_enough = problem.out_dtype.itemsize == 2 or not target.fp8_sums_are_coarse
-    fp8_mma = problem.a.dtype == problem.w.dtype == target.fp8_unit and precise_enough
+    fp8_mma = problem.a.dtype == problem.w.dtype == target.fp8_mma_dtype and precise_enough
     quantizes = problem.quantize is not None and problem.a.format is Format.FP8_GROUP
     if quantizes:
         tile = _quantizing(problem, depth, fp8_mma)

@@ -105,7 +105,8 @@ class W4A4Gemm(BindableGemm):
         return GemmOperands(_readable(a), _readable(w), None if bias is None else bias.contiguous())
 
     def bind_readable(self, operands: GemmOperands, shape: Sequence[int]) -> BoundGemm:
-        a, w = operands.a, operands.w
+        a = operands.a
+        w = operands.w
         allocate = allocator(meta(shape, self._problem.out_dtype), w.device)
         multiply = bind_tiles(
             _mm_fp4_kernel,

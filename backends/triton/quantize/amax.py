@@ -79,7 +79,7 @@ def bind_tensor_scale(
     # The launches depend on the bucket alone, so that a new row count in it compiles nothing.
     bucket_tiles = ceil_div(row_bucket(m), rows) * ceil_div(k, columns)
     final = bucket_tiles <= _TILES_FOR_ONE_PROGRAM and not in_last_bucket(m)
-    programs = 1 if final else _PROGRAMS_PER_SM * problem.target.processors
+    programs = 1 if final else _PROGRAMS_PER_SM * problem.target.num_sms
     if not in_last_bucket(m):
         programs = min(programs, bucket_tiles)
     like = meta(shape if final else (1, programs), torch.float32)

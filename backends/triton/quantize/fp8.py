@@ -32,7 +32,8 @@ _WIDEST_TILE = 16384
 _MOST_THREADS = 512
 _VALUES_PER_THREAD = 16
 # A block is read in halves, the second twice. Holding it whole leaves too few programs on an SM.
-_BLOCK_WIDTH, _BLOCK_THREADS = 64, 256
+_BLOCK_WIDTH = 64
+_BLOCK_THREADS = 256
 
 
 @triton.jit(do_not_specialize=["m"])

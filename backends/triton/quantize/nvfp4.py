@@ -108,7 +108,7 @@ class Nvfp4Quantizer(RowQuantizer):
             ROWS=tile_rows,
             COLUMNS=columns,
             LAYOUT=result.layout,
-            HAS_FP4_CVT=bool(sm_of(problem.target)) and problem.target.has_fp4_unit,
+            HAS_FP4_CVT=bool(sm_of(problem.target)) and problem.target.has_fp4_mma,
             SEARCHES=problem.searches,
             num_warps=threads // problem.target.warp_size,
             enable_fp_fusion=False,

@@ -159,7 +159,7 @@ def _of_decode_and_mixed(case: Attention, odd: Pages, target: Target) -> Iterato
         yield replace(case, pages=usual._replace(order=order))
     yield replace(case, strided=True)
     yield replace(case, pages=odd, group=3, dtype=FP16, window=21)
-    if target.vendor == "amd" and target.fp8_unit is not None:
+    if target.vendor == "amd" and target.fp8_mma_dtype is not None:
         yield replace(case, fp8_products=True)
     brief = replace(case, kv_lens=(45, 6), query_lens=case.query_lens and (18, 1), softmax_scale=0.2)
     yield replace(brief, pages=Pages(usual.dtype, size=1, kv_heads=1), group=1, dtype=FP16)
