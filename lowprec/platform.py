@@ -48,7 +48,7 @@ class Target(NamedTuple):
 
     @property
     def fp8_sums_are_coarse(self) -> bool:
-        """Ada's and Hopper's FP8 tensor cores cut a sum to about 14 bits, which a float32 result would show."""
+        """Ada's and Hopper's FP8 tensor cores cut a sum to about 14 bits, which float32 would show."""
         return self.sm in (89, 90)
 
     @property
@@ -128,7 +128,7 @@ def target_of(device: torch.device) -> Target:
 
 
 def fp8_dtype_after_move(source: torch.device, destination: torch.device) -> torch.dtype | None:
-    """The type that the new chip multiplies. None if it has no FP8 tensor cores, or if the chip stays the same."""
+    """The type that the new chip multiplies. None if it has no FP8 MMA, or if the chip stays the same."""
     moves = source != destination or pretended_target(destination) is not None
     return target_of(destination).fp8_mma_dtype if moves else None
 
