@@ -15,6 +15,7 @@ import lowprec
 from lowprec.testing import pretend
 
 BF16 = torch.bfloat16
+SHARDS_INTEGERS = torch.__version__ >= "2.14"
 FULL = states.StateDictOptions(full_state_dict=True)
 
 
@@ -27,6 +28,8 @@ def build(recipe, seed=0):
 
 def sharded(model, **options):
     mesh = dist.init_device_mesh("cpu", (2,))
+    if not SHARDS_INTEGERS:
+        options["ignored_params"] = {each for each in model.parameters() if not each.is_floating_point()}
     for block in model:
         fully_shard(block, mesh=mesh, **options)
     return fully_shard(model, mesh=mesh, **options)
@@ -75,8 +78,9 @@ def check_state_dicts(recipe, folder):
     weight = model[0][1].weight
     assert (weight.shape, weight.dtype) == ((128, 64), torch.float32)
     assert weight.layout == whole[0][1].weight.layout
-    held = sum(each.to_local().nbytes for each in model.parameters())
-    assert held < 0.55 * sum(each.nbytes for each in whole.parameters())
+    if SHARDS_INTEGERS:
+        held = sum(each.to_local().nbytes for each in model.parameters())
+        assert held < 0.55 * sum(each.nbytes for each in whole.parameters())
     assert_same_state(model, expected)
     dcp.save(model.state_dict(), checkpoint_id=folder)
 
