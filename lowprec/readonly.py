@@ -39,7 +39,11 @@ def _written_by(function: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
 
 def _casts_codes(function: Any, args: Any) -> bool:
     """As `new.weight.data[:n] = layer.weight.data` does, where a head is resized."""
-    source = {"copy_": args[1:2], "__setitem__": args[2:3]}.get(getattr(function, "__name__", ""), ())
+    name = getattr(function, "__name__", "")
+    if name == "to" and isinstance(args[0], ReadOnly) and args[0].plain.dtype == torch.uint8:
+        # Packed codes are no numbers at all.
+        return any(isinstance(each, torch.dtype) and each.is_floating_point for each in args[1:])
+    source = {"copy_": args[1:2], "__setitem__": args[2:3]}.get(name, ())
     are_codes = any(isinstance(each, ReadOnly) and each.plain.element_size() == 1 for each in source)
     return are_codes and args[0].is_floating_point() and args[0].element_size() > 1
 
@@ -62,7 +66,7 @@ class ReadOnly(torch.Tensor):
             raise write_refused(f"{function.__name__} on a part of a QuantizedTensor")
         if _casts_codes(function, args):
             raise ArgumentError(
-                "A quantized layer's weight.data holds codes, not values, and cannot be copied into a float "
+                "A quantized layer's weight.data holds codes, not values, and cannot be cast to a float "
                 "tensor. Use weight.dequantize(), or change the model before you quantize it."
             )
         guarded = [each.plain for each in pytree.tree_leaves((args, kwargs)) if isinstance(each, cls)]

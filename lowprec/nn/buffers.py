@@ -7,7 +7,7 @@ import torch
 
 
 class ExactBuffers(torch.nn.Module):
-    """A module whose own float32 buffers follow it to a device, but never take another dtype."""
+    """A module whose own buffers follow it to a device, but never take another dtype."""
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
         originals = dict(self.named_buffers(recurse=False))

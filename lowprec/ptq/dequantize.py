@@ -12,6 +12,7 @@ from lowprec.nn.kv_scales import KVScales
 from lowprec.nn.linear import Linear
 from lowprec.nn.parallel import ParallelLinear
 from lowprec.nn.selection import SKIP_REASON, check_model, has_hooks, swap_layers
+from lowprec.nn.sharded import is_sharded
 
 ModelT = TypeVar("ModelT", bound=torch.nn.Module)
 _CONV1D_NAMES = ("c_attn", "q_attn", "c_proj", "c_fc")
@@ -34,6 +35,8 @@ def _weights(model: torch.nn.Module) -> list[list[str]]:
             continue
         if has_hooks(module) or other_tools.has_own_forward(module):
             raise UnsupportedError(f"{name} has hooks, which a new layer would lose; remove them first.")
+        if is_sharded(module.qweight.data):
+            raise UnsupportedError(f"{name} is sharded by FSDP; dequantize an unsharded model.")
         if module.weight.device.type == "meta":
             raise ArgumentError(
                 f"The weight of {name} is on the meta device; load the model's weights first."

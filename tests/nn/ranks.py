@@ -5,6 +5,7 @@ import sys
 from datetime import timedelta
 from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
@@ -81,6 +82,9 @@ def check_state_dicts(recipe, folder):
     if SHARDS_INTEGERS:
         held = sum(each.to_local().nbytes for each in model.parameters())
         assert held < 0.55 * sum(each.nbytes for each in whole.parameters())
+        for refused in (lowprec.dequantize_model, lambda model: lowprec.save(model, folder)):
+            with pytest.raises(lowprec.LowprecError, match="sharded"):
+                refused(model)
     assert_same_state(model, expected)
     dcp.save(model.state_dict(), checkpoint_id=folder)
 

@@ -8,6 +8,7 @@ from lowprec import errors
 from lowprec.nn import Linear
 from lowprec.testing import pretend
 from tests.helpers.support import DEVICE, every_recipe, gaussian
+from tests.helpers.tiny_models import tiny_llama
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*dequantizes it at each call:lowprec.LowprecWarning")
 
@@ -82,6 +83,14 @@ def test_codes_are_not_copied_into_a_float_weight_as_if_they_were_values(recipe)
     with pytest.raises(lowprec.LowprecError, match="codes, not values"):
         larger[:32].copy_(w.data)
     assert not larger.any()
+
+
+@pytest.mark.parametrize("recipe", ["nvfp4_w4a16", "fp8_w8a16"])
+@pytest.mark.parametrize("mean_resizing", [False, True])
+def test_resizing_a_quantized_head_is_refused(recipe, mean_resizing):
+    model = lowprec.quantize_model(tiny_llama(), {"lm_head": recipe}, skip=())
+    with pytest.raises(lowprec.LowprecError, match="before you quantize"):
+        model.resize_token_embeddings(272, mean_resizing=mean_resizing)
 
 
 def test_a_slice_of_a_weight_passes_gradients_to_the_input():
