@@ -1,12 +1,12 @@
 """A checkpoint's folder: its JSON files, and its tensors one at a time."""
 
-import glob
 import importlib
 import json
 import math
 import os
 import re
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any, NamedTuple
@@ -26,6 +26,9 @@ INDEX = "model.safetensors.index.json"
 CARRIED = "lowprec.carried"
 # The model_type of a folder that holds any other module than a transformers model.
 OWN_MODULE = "lowprec_module"
+# Opening a file parses its whole header, and keeping it open keeps every page that was read in memory.
+# So it stays open until this much is read for each of its tensors, which makes both costs small and linear.
+_BYTES_PER_HEADER_ENTRY = 8192
 
 
 def require(module: str) -> Any:
@@ -33,42 +36,6 @@ def require(module: str) -> Any:
         return importlib.import_module(module)
     except ImportError:
         raise UnsupportedError(f"Checkpoints need {module}; install lowprec's models extra.") from None
-
-
-def local_folder(source: str | os.PathLike[str]) -> Path | None:
-    """None for a hub name."""
-    if not isinstance(source, str | os.PathLike):
-        raise ArgumentError(f"A checkpoint is a folder or a hub name, not {type(source).__name__}.")
-    path = Path(source).expanduser()
-    if os.path.isdir(path):
-        return path
-    is_name = isinstance(source, str) and source[:1] not in (".", "/", "~") and source[-1:] != "/"
-    if os.path.exists(path) or not is_name or os.fspath(source).count("/") > 1:
-        raise ArgumentError(f"Cannot load {source}: it is not a folder.")
-    return None
-
-
-def folder_of(source: str | os.PathLike[str]) -> Path:
-    """A local folder, or the download of a hub name."""
-    if folder := local_folder(source):
-        return folder
-    source = os.fspath(source)
-    folder = _download(source, [CONFIG, GENERATION_CONFIG, MODELOPT_CONFIG, INDEX, WEIGHTS])
-    if (folder / WEIGHTS).is_file() or not (folder / INDEX).is_file():
-        return folder
-    shards = {str(name) for name in _places(folder / INDEX).values()}
-    patterns = sorted(glob.escape(name) for name in shards if name.endswith(".safetensors"))
-    # A snapshot is named for its commit, so a push in between changes nothing.
-    return _download(source, patterns, revision=folder.name)
-
-
-def _download(source: str, patterns: list[str], revision: str | None = None) -> Path:
-    hub = require("huggingface_hub")
-    try:
-        return Path(hub.snapshot_download(source, revision=revision, allow_patterns=patterns))
-    except Exception as error:
-        cause = " ".join(str(error).split())
-        raise ArgumentError(f"{source} is not a folder, and the hub did not give it: {cause}") from error
 
 
 def _version(file: Path) -> tuple[int, int, int] | None:
@@ -177,7 +144,7 @@ def _shard(index: Path, tensor: str, name: object) -> Path:
     return file
 
 
-def _places(index: Path) -> dict[str, Any]:
+def weight_map(index: Path) -> dict[str, Any]:
     places = read_json(index, limits.INDEX_BYTES).get("weight_map")
     if not isinstance(places, dict) or not places:
         raise ArgumentError(f"{index} has no weight_map from tensors to files.")
@@ -189,40 +156,89 @@ def weight_files(folder: Path) -> set[Path]:
     """The safetensors files of the model in a folder, whether or not they are whole."""
     files = {folder / WEIGHTS} if (folder / WEIGHTS).exists() else set()
     if (folder / INDEX).exists():
-        names = {str(name) for name in _places(folder / INDEX).values()}
+        names = {str(name) for name in weight_map(folder / INDEX).values()}
         files |= {folder / name for name in names if name.endswith(".safetensors")}
     return files
 
 
-def _sharded_entries(index: Path) -> dict[str, Entry]:
-    places = _places(index)
-    files: dict[str, Path] = {}
-    for tensor, place in places.items():
-        if not isinstance(place, str) or place not in files:
-            files[place] = _shard(index, tensor, place)
+def _entries_of(files: Iterable[Path]) -> dict[str, Entry]:
     entries: dict[str, Entry] = {}
-    for file in dict.fromkeys(files.values()):
+    for file in dict.fromkeys(files):
         for name, entry in _entries(file).items():
             if entries.setdefault(name, entry) is not entry:
                 raise ArgumentError(f"{name} is in both {entries[name].file} and {file}.")
         _check_count(file, len(entries))
+    return entries
+
+
+def _sharded_entries(index: Path) -> dict[str, Entry]:
+    places = weight_map(index)
+    files: dict[str, Path] = {}
+    for tensor, place in places.items():
+        if not isinstance(place, str) or place not in files:
+            files[place] = _shard(index, tensor, place)
+    entries = _entries_of(files.values())
     for name, place in places.items():
         if name not in entries:
             raise ArgumentError(f"{files[place]} lacks {name}, which {index.name} puts there.")
     return entries
 
 
-class Tensors:
-    """The tensors of a folder. `unread` keeps count, so that none is passed over in silence."""
+class TensorSource:
+    """A checkpoint's tensors by name. `unread` keeps count, so that none is passed over in silence."""
 
-    def __init__(self, folder: Path) -> None:
+    unread: set[str]
+
+    def __contains__(self, name: str) -> bool:
+        raise NotImplementedError
+
+    def _get(self, name: str) -> torch.Tensor:
+        raise NotImplementedError
+
+    def error(self, name: str, fault: str) -> ArgumentError:
+        return ArgumentError(f"{name} {fault}.")
+
+    def read(self, name: str) -> torch.Tensor:
+        """Not a copy, so copy what is to be kept."""
+        if name not in self:
+            raise self.error(name, "is missing")
+        self.unread.discard(name)
+        return self._get(name)
+
+    def pass_over(self, names: Iterable[str]) -> None:
+        self.unread.difference_update(names)
+
+
+class LoadedTensors(TensorSource):
+    """Those that a host has read."""
+
+    def __init__(self, tensors: Mapping[str, torch.Tensor]) -> None:
+        self._tensors = tensors
+        self.unread = set(tensors)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._tensors
+
+    def _get(self, name: str) -> torch.Tensor:
+        return self._tensors[name]
+
+
+class Tensors(TensorSource):
+    """Those of a folder, or of these files in it. They are mapped, so only the parts in use are read."""
+
+    def __init__(self, folder: Path, files: Sequence[Path] = ()) -> None:
         self.listing = folder / (WEIGHTS if (folder / WEIGHTS).is_file() else INDEX)
-        if not self.listing.is_file():
+        if files:
+            self.entries = _entries_of(files)
+        elif not self.listing.is_file():
             raise ArgumentError(f"{folder} has neither {WEIGHTS} nor {INDEX}; only safetensors is read.")
-        self.entries = (
-            _entries(self.listing) if self.listing.name == WEIGHTS else _sharded_entries(self.listing)
-        )
+        elif self.listing.name == WEIGHTS:
+            self.entries = _entries(self.listing)
+        else:
+            self.entries = _sharded_entries(self.listing)
         self.unread = {name for name, entry in self.entries.items() if not entry.is_carried}
+        self._counts = Counter(entry.file for entry in self.entries.values())
+        self._open: dict[Path, tuple[Any, int]] = {}  # each file's mapping, and the bytes read through it
 
     def __contains__(self, name: str) -> bool:
         return name in self.entries
@@ -230,10 +246,13 @@ class Tensors:
     def error(self, name: str, fault: str) -> ArgumentError:
         return ArgumentError(f"{self.entries[name].file if name in self else self.listing}: {name} {fault}.")
 
-    def read(self, name: str) -> torch.Tensor:
-        """Mapped from its file, so only the parts that are used are read. Copy what is to be kept."""
-        if name not in self:
-            raise self.error(name, "is missing")
-        self.unread.discard(name)
-        with _opened(self.entries[name].file) as opened:
-            return opened.get_tensor(name)
+    def _get(self, name: str) -> torch.Tensor:
+        entry = self.entries[name]
+        opened, nbytes = self._open.pop(entry.file, None) or (_opened(entry.file), 0)
+        nbytes += entry.nbytes
+        if nbytes < _BYTES_PER_HEADER_ENTRY * self._counts[entry.file]:
+            self._open[entry.file] = (opened, nbytes)
+        return opened.get_tensor(name)
+
+    def is_quantized(self, name: str) -> bool:
+        return name in self.entries and self.entries[name].is_quantized

@@ -7,13 +7,14 @@ from dataclasses import dataclass, field
 from lowprec.checkpoints import layers
 from lowprec.checkpoints.dialects import dialect_of
 from lowprec.checkpoints.dialects.base import Dialect, Layer, Scheme
-from lowprec.checkpoints.files import CONFIG, Tensors, folder_of, read_config, unchanged
+from lowprec.checkpoints.files import CONFIG, Tensors, read_config, unchanged
+from lowprec.checkpoints.hub import folder_of
 from lowprec.errors import ArgumentError
 from lowprec.ptq import shared_scales
 
 _PLAIN = "not quantized"
 _CACHE = "KV scales"
-_CACHE_SCALES = ("k_scale", "v_scale", "kv_scale", "output_scale")
+_CACHE_SCALES = ("k_scale", "v_scale", "kv_scale", "q_scale", "output_scale", "prob_output_scale")
 
 
 @dataclass
@@ -33,7 +34,7 @@ class Inspection:
 
 
 def _scheme(dialect: Dialect, tensors: Tensors, prefix: str) -> Scheme | None:
-    if not layers.is_quantized(tensors, prefix, dialect.names):
+    if not dialect.is_stored_quantized(tensors, prefix):
         return None
     if scheme := dialect.scheme_of(Layer((prefix,))):
         return scheme
@@ -73,7 +74,7 @@ def _inspect(dialect: Dialect, tensors: Tensors) -> Inspection:
                 layers.read_scale(tensors, prefix, (values,))
             elif scheme := _scheme(dialect, tensors, prefix):
                 kind = str(scheme)
-                weight, input_scale = _stored_layer(dialect, tensors, prefix, scheme)
+                weight, _, input_scale = _stored_layer(dialect, tensors, prefix, scheme)
                 values = weight.shape.numel()
                 if scheme.static and input_scale is None:
                     dynamic.append(prefix)

@@ -4,26 +4,26 @@ import os
 import re
 import warnings
 from collections import defaultdict
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from lowprec import validation
-from lowprec.checkpoints import layers, renaming
+from lowprec.checkpoints import attention_scales, layers, renaming
 from lowprec.checkpoints.dialects import dialect_of
 from lowprec.checkpoints.dialects.base import Layer, Scheme, Unquantized
-from lowprec.checkpoints.files import CONFIG, Tensors, folder_of, local_folder, read_config, unchanged
+from lowprec.checkpoints.files import CONFIG, Tensors, read_config, unchanged
+from lowprec.checkpoints.hub import folder_of, local_folder
 from lowprec.checkpoints.skeleton import is_computed, optional_tensors, skeleton
 from lowprec.checkpoints.tensor_parallel import Plan
 from lowprec.errors import ArgumentError, LowprecWarning
-from lowprec.formats import FLOAT_DTYPES, FN, FP8_DTYPES, rescaled
+from lowprec.formats import FLOAT_DTYPES
 from lowprec.log import log
 from lowprec.nn.kv_scales import KVScales, attention_layers
 from lowprec.nn.linear import Linear
 from lowprec.nn.selection import conv1d_class, kept_in_float32, matches, matrix
-from lowprec.platform import parse_device, target_of
+from lowprec.platform import parse_device
 
 
 class _Loader:
@@ -50,7 +50,6 @@ class _Loader:
     def schemes(self) -> dict[str, Scheme]:
         """The quantized layers, the largest first: preparing one takes a few times its size for a moment."""
         found = {}
-        head = self.model.get_output_embeddings()
         for name, module in self.model.named_modules(remove_duplicate=False):
             if not (isinstance(module, torch.nn.Linear) or conv1d_class(module)):
                 continue
@@ -59,11 +58,7 @@ class _Loader:
             # Before transformers 5, a renamed layer had its stored name under the base model's.
             older = () if prefix == name else (f"{self.model.base_model_prefix}.{prefix}",)
             scheme = self.dialect.scheme_of(Layer((prefix, name, *older), classes))
-            if (
-                scheme
-                and (self.dialect.omits_exemptions or module is head)
-                and not layers.is_quantized(self.tensors, prefix, self.dialect.names)
-            ):
+            if scheme and not self.dialect.is_stored_quantized(self.tensors, prefix):
                 log.info("%s is stored unquantized.", prefix)
             elif scheme:
                 found[name] = scheme
@@ -73,20 +68,15 @@ class _Loader:
         old = self.model.get_submodule(name)
         prefix = self.stored(name)
         n, k = matrix(old).shape
-        weight, scale = layers.read_layer(self.tensors, prefix, self.dialect.names, scheme, (n, k))
-        written_for = weight.data.dtype if weight.data.dtype in FP8_DTYPES else FN
-        weight = replace(self.plan.weight_shard(name, weight), dtype=old.weight.dtype).to(self.device)
-        activations = None if self.weight_only else scheme.activations
-        options = {}
-        if activations and scheme.static and scale is None:
+        if self.weight_only:
+            scheme = scheme._replace(activations=None, static=False)
+        stored = layers.read_layer(self.tensors, prefix, self.dialect.names, scheme, (n, k))
+        if scheme.static and stored.input_scale is None:
             self.without_scale.append(prefix)
-        elif activations and activations.spec.has_global_scale:
-            options["input_global_scale"] = scale
-        elif activations and scale is not None:
-            dtype = weight.data.dtype if weight.data.dtype in FP8_DTYPES else target_of(self.device).fp8_dtype
-            options["input_scale"] = rescaled(scale, written_for, dtype)
-        bias = None if old.bias is None else self.plain_tensor(f"{name}.bias")
-        self.model.set_submodule(name, Linear(weight, bias, activations, **options).eval())
+        stored = stored._replace(weight=self.plan.weight_shard(name, stored.weight))
+        layer = layers.build_layer(stored, old.weight.dtype, self.device)
+        layer.bias = None if old.bias is None else self.plain_tensor(f"{name}.bias")
+        self.model.set_submodule(name, layer.eval())
 
     def read_plain(self, stored: str, like: torch.Tensor) -> torch.Tensor:
         dtypes = (like.dtype, *FLOAT_DTYPES, torch.float64) if like.is_floating_point() else (like.dtype,)
@@ -164,14 +154,14 @@ class _Loader:
         config = self.model.config.get_text_config()
         heads = getattr(config, "num_key_value_heads", None) or getattr(config, "num_attention_heads", 1)
         for name, module in attention_layers(self.model).items():
-            scales = layers.read_kv_scales(self.tensors, self.stored(name), heads)
-            if self.weight_only:
+            scales = attention_scales.read_kv_scales(self.tensors, self.stored(name), heads)
+            if self.weight_only or self.dialect.cache_bits() == 4:
                 continue
             if scales is not None:
                 module.kv_scales = KVScales(
                     *(self.plan.head_shard(scale).to(self.device) for scale in scales)
                 )
-            elif self.dialect.has_fp8_cache():
+            elif self.dialect.cache_bits() == 8:
                 self.without_scale.append(f"the KV cache of {self.stored(name)}")
 
     def check_nothing_is_left(self) -> None:

@@ -6,6 +6,7 @@ import torch
 
 from lowprec.checkpoints.dialects.base import Scheme
 from lowprec.checkpoints.dialects.compressed_tensors import CompressedTensors
+from lowprec.checkpoints.layers import stored_tensors
 from lowprec.errors import ArgumentError
 from lowprec.formats import FN, FP8_BLOCK, Format, rescaled
 from lowprec.formats.layouts import LINEAR
@@ -29,22 +30,24 @@ def scheme_of(name: str, layer: Linear) -> Scheme:
     return Scheme(weight.format, activations, static, blocks.get(weight.format))
 
 
-def _layer_tensors(layer: Linear) -> dict[str, torch.Tensor]:
+def layer_tensors(layer: Linear, scheme: Scheme) -> dict[str, torch.Tensor]:
     """On the CPU, so that a full GPU is no obstacle. Always copies, because tied layers are stored apart."""
-    names = CompressedTensors.names
     weight = layer.weight
     weight = weight.to("cpu", fp8_dtype=FN if weight.format.spec.follows_chip else None).with_layout(LINEAR)
-    parts = {
-        names.scale[0]: weight.scale,
-        names.codes(weight.format): weight.data,
-    }
-    if weight.global_scale is not None:
-        parts[names.global_scale] = weight.global_scale.reshape(1)
-    if layer.input_global_scale is not None:
-        parts[names.input_global_scale] = layer.input_global_scale.reshape(1)
+    input_scale = layer.input_global_scale
     if layer.input_scale is not None:
-        parts[names.input_scale[0]] = rescaled(layer.input_scale.reshape(1), layer.input_fp8_dtype(), FN)
-    return {name: part.to("cpu", copy=True).contiguous() for name, part in parts.items()}
+        input_scale = rescaled(layer.input_scale, layer.input_fp8_dtype(), FN)
+    parts: dict[str, Any] = {
+        "codes": weight.data,
+        "scale": weight.scale,
+        "global_scale": weight.global_scale,
+        "input_scale": input_scale,
+    }
+    specs = stored_tensors(CompressedTensors.names, scheme, (layer.out_features, layer.in_features))
+    return {
+        spec.names[0]: parts[role].reshape(spec.shape).to("cpu", copy=True).contiguous()
+        for role, spec in specs.items()
+    }
 
 
 def quantized_tensors(model: Any) -> dict[str, torch.Tensor]:
@@ -52,7 +55,8 @@ def quantized_tensors(model: Any) -> dict[str, torch.Tensor]:
     state: dict[str, torch.Tensor] = {}
     for name, module in model.named_modules(remove_duplicate=False):
         if isinstance(module, Linear):
-            state |= {f"{name}.{own}": part for own, part in _layer_tensors(module).items()}
+            parts = layer_tensors(module, scheme_of(name, module))
+            state |= {f"{name}.{own}": part for own, part in parts.items()}
         elif isinstance(module, KVScales):
             attention = name.rpartition(".")[0]
             for own, scale in (("k_scale", module.k_scale), ("v_scale", module.v_scale)):

@@ -15,7 +15,7 @@ from rich import box
 from rich.table import Table
 
 import lowprec
-from lowprec.checkpoints.files import folder_of
+from lowprec.checkpoints.hub import folder_of
 from lowprec.cli import models, output
 from lowprec.errors import ArgumentError, UnsupportedError, suggest
 from lowprec.evaluation import language_model, layer_errors, texts

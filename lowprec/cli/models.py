@@ -14,11 +14,11 @@ from lowprec.checkpoints.files import (
     CONFIG,
     MODELOPT_CONFIG,
     Tensors,
-    local_folder,
     read_config,
     require,
     weight_files,
 )
+from lowprec.checkpoints.hub import local_folder
 from lowprec.checkpoints.skeleton import skeleton
 from lowprec.errors import ArgumentError, LowprecError
 

@@ -7,6 +7,7 @@ from pydantic import ValidationError
 
 from lowprec.checkpoints.dialects.base import Dialect, Unquantized
 from lowprec.checkpoints.dialects.compressed_tensors import CompressedTensors
+from lowprec.checkpoints.dialects.fbgemm import Fbgemm
 from lowprec.checkpoints.dialects.fp8 import Fp8
 from lowprec.checkpoints.dialects.modelopt import ModelOpt
 from lowprec.checkpoints.dialects.quark import Quark
@@ -16,7 +17,10 @@ from lowprec.errors import ArgumentError
 DIALECTS: dict[str, type[Dialect]] = {
     "compressed-tensors": CompressedTensors,
     "modelopt": ModelOpt,
+    "modelopt_fp4": ModelOpt,
+    "modelopt_mixed": ModelOpt,
     "fp8": Fp8,
+    "fbgemm_fp8": Fbgemm,
     "quark": Quark,
 }
 _FIELD = "quantization_config"
@@ -46,15 +50,18 @@ def declares_quantization(folder: Path, config: dict[str, Any]) -> bool:
     return bool(_section(config)) or (folder / MODELOPT_CONFIG).is_file()
 
 
+def _modelopts_own(folder: Path) -> Dialect:
+    file = folder / MODELOPT_CONFIG
+    return _validated(ModelOpt, read_json(file).get("quantization"), file, "quantization")
+
+
 def dialect_of(folder: Path, config: dict[str, Any]) -> Dialect:
     file = folder / CONFIG
     if config.get("model_type") == OWN_MODULE:
         raise ArgumentError(f"{folder} holds a module that is not from transformers; use lowprec.load_into.")
     section = _section(config)
     if not section:
-        if not (file := folder / MODELOPT_CONFIG).is_file():
-            return Unquantized()
-        return _validated(ModelOpt, read_json(file).get("quantization"), file, "quantization")
+        return _modelopts_own(folder) if (folder / MODELOPT_CONFIG).is_file() else Unquantized()
     if not isinstance(section, dict):
         raise ArgumentError(f"{file}: {_FIELD} must be an object, not {section!r:.80}.")
     method = section.get("quant_method") or ("modelopt" if "quant_algo" in section else None)
@@ -62,4 +69,9 @@ def dialect_of(folder: Path, config: dict[str, Any]) -> Dialect:
         raise ArgumentError(
             f"{file}: {_FIELD}.quant_method is {method!r}, but lowprec reads {', '.join(DIALECTS)}."
         )
+    if DIALECTS[method] is ModelOpt and "quant_algo" not in section:
+        if "quantization" in section:
+            return _validated(ModelOpt, section["quantization"], file, f"{_FIELD}.quantization")
+        if (folder / MODELOPT_CONFIG).is_file():
+            return _modelopts_own(folder)
     return _validated(DIALECTS[method], section, file, _FIELD)

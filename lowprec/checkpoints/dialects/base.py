@@ -6,6 +6,7 @@ from typing import Annotated, Any, ClassVar, NamedTuple
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, PrivateAttr
 
 from lowprec.checkpoints.dialects.patterns import PatternList
+from lowprec.checkpoints.files import Tensors
 from lowprec.formats import FP8_BLOCK, Format
 from lowprec.ops.limits import LONGEST
 
@@ -49,8 +50,6 @@ class Dialect(BaseModel):
 
     title: ClassVar[str]
     names: ClassVar[Names] = Names()
-    # Whether a layer that the config does not exempt may be stored unquantized.
-    omits_exemptions: ClassVar[bool] = False
 
     _exempt: PatternList = PrivateAttr()
 
@@ -67,8 +66,15 @@ class Dialect(BaseModel):
     def scheme_of(self, layer: Layer) -> Scheme | None:
         raise NotImplementedError
 
-    def has_fp8_cache(self) -> bool:
-        return False
+    def cache_bits(self) -> int | None:
+        """Of the KV cache, if the config asks for a quantized one with static scales."""
+        return None
+
+    def is_stored_quantized(self, tensors: Tensors, prefix: str) -> bool:
+        """Whether the layer has codes or a scale, whatever the config says."""
+        has_scale = any(f"{prefix}.{own}" in tensors for own in self.names.scale)
+        codes = (self.names.packed_codes, "weight")
+        return has_scale or any(tensors.is_quantized(f"{prefix}.{own}") for own in codes)
 
 
 class Unquantized(Dialect):

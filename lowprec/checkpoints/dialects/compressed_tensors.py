@@ -1,5 +1,6 @@
 """compressed-tensors, as llm-compressor writes it and as we do."""
 
+import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
@@ -24,11 +25,21 @@ _WEIGHTS = {
     "group": Format.FP8_GROUP,
     "block": Format.FP8_BLOCK,
 }
+# The type of numbers in a checkpoint that other readers would misread. They refuse a type that they lack.
+OURS_ALONE = "float; import lowprec.integrations.transformers"
+PRODUCER = {"name": "lowprec"}
 _INPUTS = {"tensor": Format.FP8_TENSOR, "token": Format.FP8_TOKEN, "group": Format.FP8_GROUP}
+_PRESETS = {
+    "FP8": Scheme(Format.FP8_TENSOR, Format.FP8_TENSOR, static=True),
+    "FP8_DYNAMIC": Scheme(Format.FP8_TOKEN, Format.FP8_TOKEN),
+    "FP8_BLOCK": Scheme(Format.FP8_BLOCK, Format.FP8_GROUP, block=(FP8_BLOCK, FP8_BLOCK)),
+    "NVFP4": Scheme(Format.NVFP4, Format.NVFP4, static=True),
+    "NVFP4A16": Scheme(Format.NVFP4),
+}
 
 
 class _Numbers(BaseModel):
-    type: Literal["float"]
+    type: Annotated[Literal["float"], BeforeValidator(lambda kind: "float" if kind == OURS_ALONE else kind)]
     num_bits: Literal[4, 8]
     strategy: str
     symmetric: Literal[True] = True
@@ -96,14 +107,32 @@ class _Group(BaseModel):
 
 class _Cache(BaseModel):
     type: Literal["float"]
-    num_bits: Literal[8]
-    strategy: Literal["tensor", "attn_head"] = "tensor"
+    num_bits: Literal[4, 8]
+    strategy: Literal["tensor", "attn_head", "tensor_group"] = "tensor"
     symmetric: Literal[True] = True
-    dynamic: bool = False
+    dynamic: Literal[True, False, "local"] = False
 
 
 class _Sparsity(BaseModel):
     format: Literal["dense"] = "dense"
+
+
+def _is_for_attention(group: Any) -> bool:
+    """Such a group has no weights. Its scales are judged by their names."""
+    if not isinstance(group, dict) or group.get("weights") or not isinstance(group.get("targets"), list):
+        return False
+    return all(re.search(r"(Attention|attn)\$?$", str(target)) for target in group["targets"])
+
+
+def _linear_groups(groups: Any) -> Any:
+    """With the name of a preset, a group may be just its targets."""
+    if not isinstance(groups, dict):
+        return {} if groups is None else groups
+    return {
+        name: describe_group(_PRESETS[name], group) if name in _PRESETS and isinstance(group, list) else group
+        for name, group in groups.items()
+        if not _is_for_attention(group)
+    }
 
 
 def _best_entry(entries: PatternList, layer: Layer) -> str | None:
@@ -118,7 +147,7 @@ class CompressedTensors(Dialect):
     title = "compressed-tensors"
     names = Names(packed_codes="weight_packed")
 
-    config_groups: Annotated[dict[str, _Group], BeforeValidator(lambda value: {} if value is None else value)]
+    config_groups: Annotated[dict[str, _Group], BeforeValidator(_linear_groups)]
     ignore: Patterns = []
     kv_cache_scheme: _Cache | None = None
     transform_config: Annotated[Any, absent("rotations")] = None
@@ -138,12 +167,15 @@ class CompressedTensors(Dialect):
         return self.ignore
 
     def scheme_of(self, layer: Layer) -> Scheme | None:
+        # The format has no Conv1D, so one that is stored quantized was taken for a Linear.
+        layer = layer._replace(classes=(*layer.classes, "Linear"))
         if _best_entry(self._exempt, layer) or not (target := _best_entry(self._targets, layer)):
             return None
         return self._groups[target].scheme()
 
-    def has_fp8_cache(self) -> bool:
-        return self.kv_cache_scheme is not None and not self.kv_cache_scheme.dynamic
+    def cache_bits(self) -> int | None:
+        cache = self.kv_cache_scheme
+        return cache.num_bits if cache and cache.dynamic is not True else None
 
 
 def _numbers(
@@ -196,6 +228,7 @@ def describe(
     cache = {"type": "float", "num_bits": 8, "strategy": cache_strategy, "symmetric": True, "dynamic": False}
     return {
         "quant_method": CompressedTensors.title,
+        "producer": PRODUCER,
         "format": formats.pop() if len(formats) == 1 else "mixed-precision",
         "quantization_status": "compressed",
         "config_groups": {f"group_{index}": group for index, group in enumerate(groups)},

@@ -10,9 +10,8 @@ class Fp8(Dialect):
     title = "fp8"
     # weight_scale_inv multiplies, whatever its name says.
     names = Names(scale=("weight_scale_inv", "weight_scale"), input_scale=("input_scale", "activation_scale"))
-    omits_exemptions = True
 
-    fmt: Literal["e4m3"] = "e4m3"
+    fmt: Literal["e4m3", "e4m3fn", "float8_e4m3fn"] = "e4m3"
     activation_scheme: Literal["dynamic", "static"] = "dynamic"
     weight_block_size: tuple[Extent, Extent] | None = None
     modules_to_not_convert: Patterns = []
@@ -32,5 +31,5 @@ class Fp8(Dialect):
         activations = Format.FP8_TENSOR if static or block is None else Format.FP8_GROUP
         return Scheme(Format.FP8_BLOCK if block else Format.FP8_TENSOR, activations, static, block)
 
-    def has_fp8_cache(self) -> bool:
-        return self.kv_cache_scheme is not None
+    def cache_bits(self) -> int | None:
+        return 8 if self.kv_cache_scheme else None

@@ -5,15 +5,31 @@ from typing import Annotated, Any, Literal
 from pydantic import AliasChoices, BaseModel, BeforeValidator, Field, ValidationInfo, model_validator
 
 from lowprec.checkpoints.dialects.base import Dialect, Layer, Names, Patterns, Scheme
-from lowprec.formats import Format
+from lowprec.formats import FP8_BLOCK, Format
 
 _SCHEMES = {
     "NVFP4": Scheme(Format.NVFP4, Format.NVFP4, static=True),
     "W4A16_NVFP4": Scheme(Format.NVFP4),
     "FP8": Scheme(Format.FP8_TENSOR, Format.FP8_TENSOR, static=True),
     "FP8_PER_CHANNEL_PER_TOKEN": Scheme(Format.FP8_TOKEN, Format.FP8_TOKEN),
+    # Its name says weight-only, but vLLM quantizes the inputs by groups.
+    "FP8_PB_WO": Scheme(Format.FP8_BLOCK, Format.FP8_GROUP, block=(FP8_BLOCK, FP8_BLOCK)),
 }
-_Algorithm = Literal["NVFP4", "W4A16_NVFP4", "FP8", "FP8_PER_CHANNEL_PER_TOKEN"]
+_Algorithm = Literal["NVFP4", "W4A16_NVFP4", "FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO"]
+_CACHE_BITS = {"FP8": 8, "NVFP4": 4}
+
+
+def _in_capitals(word: Any) -> Any:
+    if not isinstance(word, str):
+        return word
+    return None if word.upper() in ("NONE", "") else word.upper()
+
+
+def _cache_word(scheme: Any) -> Any:
+    """A cache is named by a word, or by its numbers as in compressed-tensors."""
+    if isinstance(scheme, dict) and scheme.get("type") == "float":
+        return next((word for word, bits in _CACHE_BITS.items() if bits == scheme.get("num_bits")), scheme)
+    return _in_capitals(scheme)
 
 
 def _unless_fp8(size: Any, info: ValidationInfo) -> Any:
@@ -25,13 +41,11 @@ _GroupSize = Annotated[Literal[16] | None, BeforeValidator(_unless_fp8)]
 
 
 class _OneLayer(BaseModel):
-    quant_algo: _Algorithm
+    quant_algo: Annotated[_Algorithm, BeforeValidator(_in_capitals)]
     group_size: _GroupSize = None
 
 
-class _Cache(BaseModel):
-    type: Literal["float"]
-    num_bits: Literal[8]
+_Cache = Annotated[Literal["FP8", "NVFP4", None], BeforeValidator(_cache_word)]
 
 
 class ModelOpt(Dialect):
@@ -40,12 +54,12 @@ class ModelOpt(Dialect):
         global_scale="weight_scale_2", input_global_scale="input_scale", global_scales_multiply=True
     )
 
-    quant_algo: Literal[_Algorithm, "MIXED_PRECISION", None]
+    quant_algo: Annotated[Literal[_Algorithm, "MIXED_PRECISION", None], BeforeValidator(_in_capitals)]
     group_size: _GroupSize = None
     quantized_layers: dict[str, _OneLayer] = {}
     ignore: Patterns = Field([], validation_alias=AliasChoices("ignore", "exclude_modules"))
-    kv_cache_scheme: _Cache | Literal["FP8"] | None = None
-    kv_cache_quant_algo: Literal["FP8"] | None = None
+    kv_cache_scheme: _Cache = None
+    kv_cache_quant_algo: _Cache = None
 
     @model_validator(mode="after")
     def _lists_mixed_layers(self) -> "ModelOpt":
@@ -64,5 +78,5 @@ class ModelOpt(Dialect):
         listed = (self.quantized_layers[name] for name in layer.names if name in self.quantized_layers)
         return next((_SCHEMES[each.quant_algo] for each in listed), None)
 
-    def has_fp8_cache(self) -> bool:
-        return bool(self.kv_cache_scheme or self.kv_cache_quant_algo)
+    def cache_bits(self) -> int | None:
+        return _CACHE_BITS.get(self.kv_cache_scheme or self.kv_cache_quant_algo or "")

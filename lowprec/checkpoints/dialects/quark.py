@@ -1,41 +1,80 @@
-"""AMD Quark's FP8."""
+"""AMD Quark's FP8 and NVFP4."""
 
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, model_validator
 
-from lowprec.checkpoints.dialects.base import Dialect, Layer, Patterns, Scheme, absent
+from lowprec.checkpoints.dialects.base import Dialect, Extent, Layer, Names, Patterns, Scheme, absent
 from lowprec.checkpoints.dialects.patterns import PatternList
-from lowprec.formats import Format
+from lowprec.formats import FP8_BLOCK, NVFP4_BLOCK, Format
 
-_FORMATS = {"per_tensor": Format.FP8_TENSOR, "per_channel": Format.FP8_TOKEN}
+# By the dtype and qscheme of each step. NVFP4's second step quantizes the first one's scales.
+_FORMATS = {
+    "fp8_e4m3 per_tensor": Format.FP8_TENSOR,
+    "fp8_e4m3 per_channel": Format.FP8_TOKEN,
+    "fp8_e4m3 per_group": Format.FP8_GROUP,
+    "fp8_e4m3 per_block": Format.FP8_BLOCK,
+    "fp4 per_group, fp8_e4m3 per_tensor": Format.NVFP4,
+}
 # These change the weights alone. A rotation may also need a step at run time.
 _OFFLINE_ALGORITHMS = ("awq", "gptq", "gptaq", "qronos", "smooth", "smoothquant", "autosmoothquant")
 
 
 class _Numbers(BaseModel):
-    dtype: Literal["fp8_e4m3"]
-    qscheme: Literal["per_tensor", "per_channel"]
+    dtype: Literal["fp8_e4m3", "fp4"]
+    qscheme: Literal["per_tensor", "per_channel", "per_group", "per_block"]
     is_dynamic: bool = False
     ch_axis: int | None = None
+    group_size: int | None = None
+    block_size: tuple[Extent, Extent] | None = None
+
+
+def _as_list(steps: Any) -> Any:
+    return [steps] if isinstance(steps, dict) else steps or []
+
+
+_Steps = Annotated[list[_Numbers], BeforeValidator(_as_list)]
+
+
+def _format(steps: list[_Numbers]) -> Format:
+    spelling = ", ".join(f"{step.dtype} {step.qscheme}" for step in steps)
+    if spelling not in _FORMATS or (steps[1:] and steps[0].group_size != NVFP4_BLOCK):
+        raise ValueError(f"it has {spelling} with group_size {steps[0].group_size}")
+    return _FORMATS[spelling]
 
 
 class _OneLayer(BaseModel):
-    weight: _Numbers | None = None
-    input_tensors: _Numbers | None = None
-    output_tensors: _Numbers | None = None
+    weight: _Steps = []
+    input_tensors: _Steps = []
+    output_tensors: _Steps = []
     bias: Annotated[Any, absent("a quantized bias")] = None
 
     @model_validator(mode="after")
     def _has_a_scheme(self) -> "_OneLayer":
-        weight, inputs = self.weight, self.input_tensors
-        if weight and weight.qscheme == "per_channel" and weight.ch_axis not in (0, -2, None):
-            raise ValueError(f"its weight has scales along ch_axis {weight.ch_axis}, and not for each output")
-        if inputs and (weight is None or (inputs.qscheme == "per_channel" and not inputs.is_dynamic)):
-            raise ValueError(
-                "its input_tensors have a static scale for each channel, or its weight is not quantized"
-            )
+        self.scheme()
         return self
+
+    def scheme(self) -> Scheme | None:
+        if not self.weight:
+            if self.input_tensors:
+                raise ValueError("it has input_tensors, and its weight is not quantized")
+            return None
+        weights = _format(self.weight)
+        first = self.weight[0]
+        if weights is Format.FP8_TOKEN and first.ch_axis not in (0, -2, None):
+            raise ValueError(f"its weight has scales along ch_axis {first.ch_axis}, and not for each output")
+        block = first.block_size if weights is Format.FP8_BLOCK else None
+        if weights in (Format.FP8_BLOCK, Format.FP8_GROUP) and block is None:
+            raise ValueError("its weight is in groups, or in blocks with no block_size")
+        if not self.input_tensors:
+            return Scheme(weights, block=block)
+        activations = _format(self.input_tensors)
+        last = self.input_tensors[-1]
+        if activations is Format.FP8_BLOCK or not (last.is_dynamic or activations.spec.has_tensor_scale):
+            raise ValueError(f"its input_tensors have a static scale or a block, with qscheme {last.qscheme}")
+        if activations is Format.FP8_GROUP and last.group_size != (block[1] if block else FP8_BLOCK):
+            raise ValueError(f"its input_tensors have group_size {last.group_size}, unlike its weight")
+        return Scheme(weights, activations, not last.is_dynamic, block)
 
 
 class _Export(BaseModel):
@@ -56,12 +95,14 @@ _Layers = Annotated[dict[str, _OneLayer], BeforeValidator(lambda value: value or
 
 class Quark(Dialect):
     title = "quark"
+    names = Names(
+        global_scale="weight_scale_2", input_global_scale="input_scale_2", global_scales_multiply=True
+    )
 
     global_quant_config: _OneLayer
     layer_quant_config: _Layers = {}
     layer_type_quant_config: _Layers = {}
     kv_cache_quant_config: _Layers = {}
-    softmax_quant_spec: Annotated[Any, absent("quantized attention weights")] = None
     exclude: Patterns = []
     algo_config: Annotated[Any, AfterValidator(_offline_only)] = None
     export: _Export = _Export()
@@ -80,10 +121,10 @@ class Quark(Dialect):
             return None
         by_name = (self.layer_quant_config[pattern] for pattern in self._listed.fitting(layer.names))
         config = next(by_name, None) or self.layer_type_quant_config.get("Linear") or self.global_quant_config
-        if config.weight is None:
-            return None
-        weights, inputs = _FORMATS[config.weight.qscheme], config.input_tensors
-        return Scheme(weights, _FORMATS[inputs.qscheme], not inputs.is_dynamic) if inputs else Scheme(weights)
+        return config.scheme()
 
-    def has_fp8_cache(self) -> bool:
-        return bool(self.export.kv_cache_group or self.kv_cache_quant_config)
+    def cache_bits(self) -> int | None:
+        outputs = [step for each in self.kv_cache_quant_config.values() for step in each.output_tensors]
+        if any(step.dtype == "fp4" for step in outputs):
+            return 4
+        return 8 if self.export.kv_cache_group or self.kv_cache_quant_config else None
