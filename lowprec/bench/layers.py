@@ -1,15 +1,17 @@
-"""A whole model's decode step."""
+"""A whole model: a decode step under a CUDA graph, and eager `generate`."""
 
 import copy
 import importlib.util
 import inspect
+import statistics
+import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
 from lowprec.bench.results import BF16, OURS, Comparison, checked_error, gaussian
-from lowprec.bench.timing import median_microseconds
+from lowprec.bench.timing import REPLAYS, median_microseconds
 from lowprec.envconfig.state import override
 from lowprec.nn import Linear
 from lowprec.ops import explain
@@ -17,6 +19,8 @@ from lowprec.ptq.convert import quantize_model
 
 RECIPES = ("nvfp4_w4a16", "fp8_w8a8")
 _CONTEXT = 512
+_PROMPT_TOKENS = 8
+_NEW_TOKENS = 16
 _MODEL_BYTES = 44 * 2**30
 _LLAMA_3_8B = {
     "hidden_size": 4096,
@@ -57,7 +61,23 @@ def _decode_step(model: Any) -> Callable[[], torch.Tensor]:
     return lambda: model(token, attention_mask=mask, use_cache=True, **options).logits.argmax(-1)
 
 
-def decodes() -> Iterator[Comparison]:
+def _generate_microseconds(model: Any) -> float:
+    """For each new token, as users call it: eager, and so bound by the host."""
+    prompt = torch.ones(1, _PROMPT_TOKENS, dtype=torch.int64, device="cuda")
+    lengths = {"min_new_tokens": _NEW_TOKENS, "max_new_tokens": _NEW_TOKENS}
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    model.generate(prompt, attention_mask=prompt, do_sample=False, pad_token_id=0, **lengths).cpu()
+    return 1e6 * (time.perf_counter() - start) / _NEW_TOKENS
+
+
+def _generate_times(rivals: dict[str, Any]) -> dict[str, float]:
+    """The first round warms up."""
+    rounds = [[_generate_microseconds(model) for model in rivals.values()] for _ in range(REPLAYS + 1)]
+    return dict(zip(rivals, map(statistics.median, zip(*rounds[1:], strict=True)), strict=True))
+
+
+def decodes() -> Iterator[list[Comparison]]:
     from transformers import AutoModelForCausalLM, LlamaConfig
 
     with torch.device("cuda"):
@@ -68,4 +88,8 @@ def decodes() -> Iterator[Comparison]:
         layer = model.model.layers[-1].mlp.down_proj
         backend, error = checked_layer(case, layer, gaussian(1, layer.in_features))
         times = median_microseconds({OURS: [_decode_step(model)], BF16: [_decode_step(original)]})
-        yield Comparison(case, (case,), backend, times, error)
+        eager = f"Llama-3-8B eager generate, {recipe}"
+        yield [
+            Comparison(case, (case,), backend, times, error),
+            Comparison(eager, (eager,), backend, _generate_times({OURS: model, BF16: original}), error),
+        ]

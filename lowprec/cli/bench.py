@@ -76,7 +76,8 @@ def bench(
         if "model" in sections and (obstacle := layers.cannot_decode()):
             print(f"The whole model is not timed: {obstacle}.", file=sys.stderr)
         else:
-            comparisons += run("model", layers.decodes(), len(layers.RECIPES))
+            for some in run("model", layers.decodes(), len(layers.RECIPES)):
+                comparisons += some
 
     gpu = torch.cuda.get_device_name()
     results = report.as_json({"gpu": gpu, **output.versions()}, quantized, multiplied, comparisons)
