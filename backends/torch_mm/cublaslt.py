@@ -138,7 +138,8 @@ def bind(
     if _library() is None:
         return None
     gpu = w.device.index
-    describe = functools.partial(_Descriptors, m, *w.shape, dtype, has_bias)
+    n, k = w.shape
+    describe = functools.partial(_Descriptors, m, n, k, dtype, has_bias)
     own = threading.local()
     own.descriptors = describe()
     # The heuristic looks at these for their alignment alone.

@@ -47,7 +47,8 @@ def test_info_gives_a_reason_once_with_all_that_it_holds_for(run, register):
         "aiter VLLM_ROCM_USE_AITER is off quantize, scaled_mm, paged_attention"
     ]
     assert (
-        "scaled_mm sevens nvfp4_w4a16, M=1; nvfp4_w4a16, M=4096; nvfp4_w4a4, M=1; nvfp4_w4a4, M=4096" in lines
+        "scaled_mm sevens nvfp4_w4a16, M=1; nvfp4_w4a16, M=4096; nvfp4_w4a4, M=1; nvfp4_w4a4, M=4096; "
+        "nvfp4_w4a4, quantized input" in lines
     )
     assert any(line.startswith("sevens only nvfp4 scaled_mm (fp8_w8a16, M=1;") for line in lines)
 

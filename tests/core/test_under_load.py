@@ -92,15 +92,16 @@ def test_memory_is_flat_over_a_hundred_thousand_calls_with_varying_row_counts():
             module(x[:rows])
 
     lowprec.reload()
-    # The cache of calls is bounded, and the baseline is taken with it full.
-    for module, rows in itertools.product(layers[:3], [*range(1, 102), 2048, *range(513, 1025)]):
+    for module, rows in itertools.product(layers[:3], [*range(1, 102), 2048]):
         module(x[:rows])
+    # The cache of calls is bounded. Both readings find it full, of the same mix of layers.
+    run(range(1025, 1536), 2_000)
     before = memory()
     run(range(1, 102), 96_000)
     # A vendor's library may load more of its code for new row counts, so this is read before those.
     assert memory().resident - before.resident < 16 * 2**20
-    run(range(1025, 2046), 4_000)
-    # One object kept for each new row count would be more.
+    run(range(1536, 2047), 4_000)
+    # One object kept for each new shape would be more.
     assert memory().objects - before.objects < 1000
     assert memory().on_gpu <= before.on_gpu
 

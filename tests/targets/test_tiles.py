@@ -23,14 +23,14 @@ def fused_problems(target):
 def test_a_quantizing_tile_keeps_its_rows_however_little_shared_memory_there_is(arch):
     for problem in fused_problems(parse_target(arch)):
         tile = choose_tile(problem)
-        assert tile.tokens >= min(problem.row_bucket, 16) and tile.channels >= 16 and tile.depth == 128
+        assert tile.block_m >= min(problem.row_bucket, 16) and tile.block_n >= 16 and tile.block_k == 128
 
 
 def test_the_last_bucket_is_never_split_because_its_parts_could_pass_32_bits():
     w = lowprec.quantize(torch.empty(256, 1024, device="meta"), "fp8_token")
     x = torch.empty(2**22 + 8, 1024, dtype=torch.float16, device="meta")
     splits = [
-        choose_tile(gemm_problems.mm_problem(parse_target("sm_90"), a, w, None, x.dtype)).splits
+        choose_tile(gemm_problems.mm_problem(parse_target("sm_90"), a, w, None, x.dtype)).split_k
         for a in (x[:64], x)
     ]
     assert splits[0] > 1 == splits[1]
