@@ -1,4 +1,4 @@
-"""The README and docs/: their examples run, and their links lead somewhere."""
+"""The README and docs/: their examples run, and their links and paths lead somewhere."""
 
 import re
 import shlex
@@ -16,6 +16,7 @@ from tests.helpers.tiny_models import tiny_llama
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+TUTORIAL = ROOT / "docs/tutorial.md"
 BLOCK = re.compile(r"^```(\w*)\n(.*?)^```$", re.M | re.S)
 HUB_NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ONE_RANK = {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
@@ -33,6 +34,8 @@ def steps_of(section):
 
 def sections():
     for page in PAGES:
+        if page == TUTORIAL:
+            continue
         for section in re.split(r"^(?=## )", page.read_text(encoding="utf-8"), flags=re.M):
             if steps := list(steps_of(section)):
                 yield pytest.param(steps, id=f"{page.name}: {section.splitlines()[0].lstrip('# ')}")
@@ -78,10 +81,7 @@ def is_long(command):
     return command[0] == "bench" or (command[0] == "check" and not any(Path().glob("*.py")))
 
 
-@pytest.mark.usefixtures("readers_folder")
-@pytest.mark.parametrize("steps", list(sections()))
-def test_the_examples_of_a_section_run(steps, folder, run):
-    names = readers_names(folder)
+def follow(steps, names, run):
     for step in steps:
         if isinstance(step, list):
             # With --help, the options are still parsed.
@@ -94,6 +94,19 @@ def test_the_examples_of_a_section_run(steps, folder, run):
             if "lowprec.save(model" in step:
                 lowprec.quantize_model(names["model"], "nvfp4_w4a16")
             exec(step.replace('"cuda"', repr(DEVICE)).replace('"nccl"', '"gloo"'), names)
+
+
+@pytest.mark.usefixtures("readers_folder")
+@pytest.mark.parametrize("steps", list(sections()))
+def test_the_examples_of_a_section_run(steps, folder, run):
+    follow(steps, readers_names(folder), run)
+
+
+@pytest.mark.usefixtures("readers_folder")
+def test_the_tutorial_runs_as_one_program_with_nothing_at_hand(run):
+    names = {}
+    follow(steps_of(TUTORIAL.read_text(encoding="utf-8")), names, run)
+    assert lowprec.summary(names["network"]).formats["nvfp4"]
 
 
 def prose(page):
@@ -111,6 +124,12 @@ def test_links_lead_to_a_file_and_a_heading(page):
         target = page.parent / name if name else page
         assert target.exists(), name
         assert not anchor or anchor in anchors(target), f"{name}#{anchor}"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_source_files_that_a_page_names_exist(page):
+    paths = re.findall(r"`((?:lowprec|backends|envconfig|tests|examples)/[\w./]*)`", prose(page))
+    assert [path for path in paths if not (ROOT / path).exists()] == []
 
 
 def test_the_readme_lists_every_page():
