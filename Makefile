@@ -33,7 +33,7 @@ test-without-triton: $(INSTALLED)
 
 # The interpreter of that torch's Triton fails on a later NumPy.
 test-oldest:
-	$(MAKE) test test-slow VENV=$(VENV)/oldest TORCH='"torch==2.11.*" "numpy<2.4"'
+	$(MAKE) test test-slow VENV=$(VENV)/oldest TORCH='"torch==2.11.*" "numpy<2.4" "transformers==5.17.*"'
 
 test-installs: $(INSTALLED)
 	$(BIN)/python .ci/check_installs.py

@@ -202,5 +202,6 @@ def load_into(
         filling.check_layers()
         filling.check_plain()
         filling.fill(filling.empty_tensors(), filling.new_layers(builder))
+    other_tools.announce_new_layers(inner)
     builder.warn_of_unknown_activations()
     return module

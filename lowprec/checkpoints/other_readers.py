@@ -26,6 +26,16 @@ _NO_EXPERTS = "re:no_experts_are_quantized$"
 _CROSS_ATTENTION = re.compile(r"cross|encoder_attn|EncDec")
 
 
+class Misread(ArgumentError):
+    """Another reader would load the checkpoint and compute something else."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(
+            f"Cannot save {cause} For lowprec alone, use model.save_pretrained, or store model.state_dict()."
+        )
+        self.cause = cause
+
+
 def _and_more(names: list[str]) -> str:
     return names[0] + (f" and {len(names) - 1} more" if names[1:] else "")
 
@@ -33,9 +43,9 @@ def _and_more(names: list[str]) -> str:
 def check_no_conv1d(names: list[str]) -> None:
     """`names` are quantized layers that transformers builds as Conv1D."""
     if names:
-        raise ArgumentError(
-            f"Cannot save {_and_more(names)}: compressed-tensors has no quantized Conv1D, and transformers "
-            f"would load random weights in its place. Name such layers in skip. {STATE_DICT}"
+        raise Misread(
+            f"{_and_more(names)}: compressed-tensors has no quantized Conv1D, and transformers "
+            f"would load random weights in its place. Name such layers in skip."
         )
 
 
@@ -56,9 +66,9 @@ def _check_joined(model: Any, layers: Mapping[str, Linear], schemes: Mapping[str
             fault = "input scales"
         else:
             continue
-        raise ArgumentError(
-            f"Cannot save {', '.join(group)}: vLLM joins them into one layer, and would misread their "
-            f"different {fault}. Quantize them from the original, in one call of quantize_model. {STATE_DICT}"
+        raise Misread(
+            f"{', '.join(group)}: vLLM joins them into one layer, and would misread their "
+            f"different {fault}. Quantize them from the original, in one call of quantize_model."
         )
 
 
@@ -67,9 +77,8 @@ def _check_none_is_swapped(model: Any) -> None:
     swaps = require("transformers.quantizers.base").MODULES_TO_PATCH_FOR_QUANTIZATION
     for name, module in model.named_modules():
         if CompressedTensors.title in swaps.get(type(module).__name__, {}).get("quantization_methods", ()):
-            raise ArgumentError(
-                f"Cannot save {name}: transformers would load random weights in place of a "
-                f"{type(module).__name__}. {STATE_DICT}"
+            raise Misread(
+                f"{name}: transformers would load random weights in place of a {type(module).__name__}."
             )
 
 
@@ -80,10 +89,10 @@ def check_layers(model: Any, layers: Mapping[str, Linear], schemes: Mapping[str,
         if scheme.activations and scheme.activations.spec.has_global_scale and not scheme.static
     ]
     if unscaled:
-        raise ArgumentError(
-            f"Cannot save {_and_more(unscaled)}: other readers misread NVFP4 activations that have no static "
+        raise Misread(
+            f"{_and_more(unscaled)}: other readers misread NVFP4 activations that have no static "
             "scale. Quantize with calibration that reaches each layer, name the rest in skip, or use "
-            f"nvfp4_w4a16. {STATE_DICT}"
+            f"nvfp4_w4a16."
         )
     _check_joined(model, layers, schemes)
     _check_none_is_swapped(model)

@@ -1,10 +1,7 @@
 """transformers renames, joins and splits some tensors as it loads them. These follow its rules."""
 
-import copy
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
-
-import torch
 
 from lowprec.checkpoints.files import require
 
@@ -55,35 +52,14 @@ def rearranged_on_save(model: Any, names: Iterable[str]) -> list[str]:
     return [name for name in names if any(rule.rename_source_key(name)[1] for rule in converters)]
 
 
-class Rearrangement:
-    """Stored tensors that become the model's only when joined, split or permuted, such as experts."""
-
-    def __init__(self, model: Any, target: str, rule: Any) -> None:
-        self.model = model
-        self.target = target
-        self.rule = rule
-        self.sources: dict[str, str] = {}  # each stored name, and the pattern that it fits
-
-    def apply(self, read: Callable[[str], torch.Tensor]) -> dict[str, torch.Tensor]:
-        rule = copy.deepcopy(self.rule)
-        for stored, pattern in self.sources.items():
-            rule.add_tensor(self.target, stored, pattern, read(stored))
-        results = rule.convert(self.target, model=self.model, config=self.model.config)
-        return {name: each[0] if isinstance(each, list) else each for name, each in results.items()}
-
-
-def rearrangements(model: Any, names: Iterable[str]) -> list[Rearrangement]:
+def rearranged(model: Any, names: Iterable[str]) -> dict[str, str]:
+    """The stored tensors that transformers joins, splits or permutes, and what they become."""
     renamings = _rules(model, "WeightRenaming")
     converters = _rules(model, "WeightConverter")
     if not converters:
-        return []
-    # Expert 10 comes after expert 9.
-    names = sorted(names, key=require("transformers.core_model_loading").dot_natural_key)
-    found: dict[str, Rearrangement] = {}
-    for stored, target in _renamed(model, names, renamings + converters).items():
-        name = _apply(renamings, stored)
-        for rule in converters:
-            if pattern := rule.rename_source_key(name)[1]:
-                found.setdefault(target, Rearrangement(model, target, rule)).sources[stored] = pattern
-                break
-    return list(found.values())
+        return {}
+    return {
+        stored: target
+        for stored, target in _renamed(model, names, renamings + converters).items()
+        if any(rule.rename_source_key(_apply(renamings, stored))[1] for rule in converters)
+    }

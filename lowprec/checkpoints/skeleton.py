@@ -9,7 +9,8 @@ from typing import Any
 import torch
 
 from lowprec.checkpoints import limits
-from lowprec.checkpoints.files import CONFIG, GENERATION_CONFIG, read_json, require
+from lowprec.checkpoints.files import CONFIG
+from lowprec.checkpoints.host import require_transformers
 from lowprec.errors import ArgumentError
 from lowprec.formats import FLOAT_DTYPES
 
@@ -73,33 +74,20 @@ def optional_tensors(model: Any) -> set[str]:
     return buffers | set(model._keys_to_ignore_on_save or ())
 
 
-def _compute_unstored(model: Any, file: Path) -> None:
-    """Fill what a checkpoint need not hold, such as rotary frequencies and Marian's sinusoidal positions."""
+def _check_computed_size(model: Any, file: Path) -> None:
+    """Of what a checkpoint need not hold, such as rotary frequencies and Marian's sinusoidal positions."""
     names = {name for name, _ in model.named_buffers(remove_duplicate=False)}
     names = (names - model.state_dict().keys()) | optional_tensors(model)
-    empty = {name: model.get_parameter_or_buffer(name) for name in names}
-    if sum(each.nbytes for each in empty.values()) > limits.COMPUTED_BUFFER_BYTES:
+    sizes = {name: model.get_parameter_or_buffer(name).nbytes for name in names}
+    if sum(sizes.values()) > limits.COMPUTED_BUFFER_BYTES:
         raise ArgumentError(
-            f"{file} asks for buffers, such as {max(empty, key=lambda name: empty[name].nbytes)}, past the "
-            f"limit of {limits.COMPUTED_BUFFER_BYTES // 2**30} GiB."
+            f"{file} asks for buffers, such as {max(sizes, key=sizes.__getitem__)}, past the limit of "
+            f"{limits.COMPUTED_BUFFER_BYTES // 2**30} GiB."
         )
-    for parameter in model.parameters():
-        parameter._is_hf_initialized = True  # so that transformers passes it over
-    for name, old in empty.items():
-        parent, _, own = name.rpartition(".")
-        new = torch.zeros_like(old, device="cpu") if old.is_meta else old
-        is_parameter = isinstance(old, torch.nn.Parameter)
-        setattr(
-            model.get_submodule(parent),
-            own,
-            torch.nn.Parameter(new, old.requires_grad) if is_parameter else new,
-        )
-    with torch.device("cpu"):
-        model.initialize_weights()
 
 
 def skeleton(folder: Path, raw: dict[str, Any], dtype: torch.dtype | None, stored_tensors: int) -> Any:
-    transformers = require("transformers")
+    transformers = require_transformers()
     file = folder / CONFIG
     model_type = raw.get("model_type")
     if not isinstance(model_type, str) or model_type not in transformers.CONFIG_MAPPING:
@@ -113,9 +101,7 @@ def skeleton(folder: Path, raw: dict[str, Any], dtype: torch.dtype | None, store
         config = kind.from_dict(_without_remote_code(decoded))
         dtype = dtype or (config.dtype if config.dtype in FLOAT_DTYPES else torch.bfloat16)
         model = _on_meta(_model_class(transformers, config, file), config, dtype, file, stored_tensors)
-        _compute_unstored(model, file)
-        if (file := folder / GENERATION_CONFIG).is_file() and model.can_generate():
-            model.generation_config = transformers.GenerationConfig.from_dict(read_json(file))
+        _check_computed_size(model, file)
     except ArgumentError:
         raise
     except Exception as error:

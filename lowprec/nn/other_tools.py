@@ -1,6 +1,6 @@
 """What PEFT, accelerate and other quantizers have done to a model, seen without importing them."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -17,6 +17,13 @@ PEFT_METHODS = (
     "lora", "adalora", "ia3", "loha", "lokr", "oft", "boft", "road", "vera", "pvera", "vblora", "randlora",
     "gralora", "unilora", "fourierft", "waveft", "c3a", "beft", "lily",
 )  # fmt: skip
+# Those who keep a host's model in step with its layers. They stand above the code that replaces layers.
+LAYER_LISTENERS: list[Callable[[torch.nn.Module], None]] = []
+
+
+def announce_new_layers(model: torch.nn.Module) -> None:
+    for listener in LAYER_LISTENERS:
+        listener(model)
 
 
 def adapter_modules(model: torch.nn.Module) -> set[torch.nn.Module]:

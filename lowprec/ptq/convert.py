@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
 from functools import reduce
 from typing import Any, TypeVar
 
@@ -224,7 +225,9 @@ def quantize_model(
     description = (
         f"Quantizing to {recipe if isinstance(recipe, str) else ', '.join(sorted({*recipe.values()}))}"
     )
-    with torch.no_grad() if calibration is None else evaluating(model):
+    with ExitStack() as stack:
+        stack.callback(other_tools.announce_new_layers, model)
+        stack.enter_context(torch.no_grad() if calibration is None else evaluating(model))
         if calibration is not None and (selection.recipes or attention):
             batches = batches_of(calibration, model)
             conversion.calibrate(batches, attention)

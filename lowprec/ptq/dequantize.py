@@ -78,4 +78,5 @@ def dequantize_model(model: ModelT) -> ModelT:
         vars(module).pop(SKIP_REASON, None)
         if isinstance(getattr(module, "kv_scales", None), KVScales):
             del module.kv_scales
+    other_tools.announce_new_layers(model)
     return model

@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.helpers.stock_readers import read_as_stock_transformers
+
 pytest.importorskip("transformers")
 safetensors = pytest.importorskip("safetensors.torch")
 SAMPLES = Path(__file__).parent / "samples"
@@ -45,6 +47,12 @@ class Sample:
     def index(self, places):
         (self.path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
         return places
+
+
+@pytest.fixture(autouse=True)
+def _stock_transformers(monkeypatch):
+    """Another test may have imported the integration, and here transformers stands for another reader."""
+    read_as_stock_transformers(monkeypatch)
 
 
 @pytest.fixture

@@ -30,7 +30,7 @@ class Net(torch.nn.Module):
         self.last = torch.nn.Linear(width, width)
         self.lm_head = torch.nn.Linear(width, 16, bias=False)
         self.lm_head.weight = self.embedding.weight
-        self.register_buffer("positions", torch.linspace(0, 1, width), persistent=False)
+        self.register_buffer("positions", torch.arange(width) / width, persistent=False)
 
     def forward(self, ids):
         x = self.embedding(ids.to(self.positions.device)) + self.positions

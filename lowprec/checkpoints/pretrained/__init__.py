@@ -1,0 +1,1 @@
+"""lowprec inside transformers' `from_pretrained` and `save_pretrained`. Its modules import transformers."""

@@ -1,0 +1,66 @@
+"""lowprec in transformers. Once this is imported, `from_pretrained` reads what lowprec has saved."""
+
+from pathlib import Path
+from typing import Any, ClassVar
+
+from lowprec.checkpoints.dialects import DIALECTS, dialect_of
+from lowprec.checkpoints.dialects.compressed_tensors import PRODUCER, CompressedTensors
+from lowprec.checkpoints.host import require_transformers
+from lowprec.errors import ArgumentError
+
+require_transformers()
+
+from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING as _TABLE  # noqa: E402
+
+import lowprec.checkpoints.pretrained.quantizer  # noqa: E402, F401  (it registers itself)
+from lowprec.checkpoints.pretrained.config import LowprecConfig, StoredConfig  # noqa: E402
+
+__all__ = ["LowprecConfig", "disable", "enable"]
+
+
+def _is_readable(section: dict[str, Any]) -> bool:
+    try:
+        dialect_of(Path(), {"quantization_config": section})
+    except ArgumentError:
+        return False
+    return True
+
+
+class _Switch:
+    """In transformers' table of configs, it takes our checkpoints and leaves the rest to the old entry."""
+
+    takes_all: ClassVar[bool] = False
+
+    def __init__(self, old: Any) -> None:
+        self.old = old
+
+    def from_dict(self, section: dict[str, Any]) -> Any:
+        is_ours = section.get("producer") == PRODUCER
+        if is_ours or self.old is None or (self.takes_all and _is_readable(section)):
+            return StoredConfig(section)
+        return self.old.from_dict(section)
+
+
+def _take_over(method: str) -> None:
+    if not isinstance(old := _TABLE.get(method), _Switch):
+        _TABLE[method] = _Switch(old)
+
+
+def enable() -> None:
+    """Until `disable`, `from_pretrained` keeps other tools' checkpoints packed, on lowprec's kernels."""
+    _Switch.takes_all = True
+    for method in DIALECTS:
+        _take_over(method)
+
+
+def disable() -> None:
+    """Give other tools' checkpoints back to transformers. Models that are loaded stay as they are."""
+    _Switch.takes_all = False
+    for method in DIALECTS.keys() - {CompressedTensors.title}:
+        if isinstance(switch := _TABLE.get(method), _Switch):
+            _TABLE[method] = switch.old
+            if switch.old is None:
+                del _TABLE[method]
+
+
+_take_over(CompressedTensors.title)
