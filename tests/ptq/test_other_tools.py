@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 import lowprec
+from tests.helpers.stock_readers import read_as_stock_transformers
 from tests.helpers.support import assert_rows_close
 from tests.helpers.tiny_models import tiny_gpt2, tiny_llama
 from tests.ptq.support import quantized_names, stack
@@ -81,7 +82,11 @@ def test_an_offloaded_model_is_refused_and_the_device_map_is_blamed(tmp_path):
         (None, "FP8 codes without their scales"),
     ],
 )
-def test_a_checkpoint_that_transformers_has_opened_is_not_quantized_again(tmp_path, declared, sign):
+def test_a_checkpoint_that_transformers_has_opened_is_not_quantized_again(
+    monkeypatch, tmp_path, declared, sign
+):
+    pytest.importorskip("transformers")
+    read_as_stock_transformers(monkeypatch)
     pytest.importorskip("compressed_tensors")
     lowprec.save(lowprec.quantize_model(tiny_llama(), "fp8_w8a16", skip=["lm_head", "mlp"]), tmp_path)
     assert len(quantized_names(lowprec.quantize_model(lowprec.load(tmp_path), "nvfp4_w4a16"))) == 7
