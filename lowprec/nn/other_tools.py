@@ -52,7 +52,7 @@ def adapter_that_reads_weight(module: torch.nn.Module) -> str | None:
     return None if method in PEFT_METHODS else method
 
 
-def _offloads(module: torch.nn.Module) -> bool:
+def offloads(module: torch.nn.Module) -> bool:
     hook = getattr(module, "_hf_hook", None)
     registry = getattr(module, "_diffusers_hook", None)
     by_accelerate = any(getattr(each, "offload", False) is True for each in getattr(hook, "hooks", [hook]))
@@ -61,7 +61,7 @@ def _offloads(module: torch.nn.Module) -> bool:
 
 def check_not_offloaded(model: torch.nn.Module) -> None:
     for name, module in model.named_modules():
-        if _offloads(module):
+        if offloads(module):
             raise UnsupportedError(
                 f"A device_map or an offloading hook holds the weights of {name or 'the model'}, so its "
                 "layers cannot be replaced. Load the model without offloading, on the CPU if need be, and "

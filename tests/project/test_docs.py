@@ -89,6 +89,9 @@ def follow(steps, names, run):
         elif file := re.match(r"# (\w+\.py)\n", step):
             Path(file[1]).write_text(step)
         else:
+            if "FLUX.1-schnell" in step:
+                diffusion = pytest.importorskip("tests.helpers.tiny_diffusers")
+                diffusion.tiny_pipeline().save_pretrained("black-forest-labs/FLUX.1-schnell")
             if 'lowprec.load("smol"' in step:
                 lowprec.save(lowprec.quantize_model(tiny_llama(), "nvfp4_w4a16"), "smol")
             if "lowprec.save(model" in step:
