@@ -28,7 +28,7 @@ CARRIED = "lowprec.carried"
 OWN_MODULE = "lowprec_module"
 # Opening a file parses its whole header, and keeping it open keeps every page that was read in memory.
 # So it stays open until this much is read for each of its tensors, which makes both costs small and linear.
-_BYTES_PER_HEADER_ENTRY = 8192
+_BYTES_PER_HEADER_ENTRY = 2048
 
 
 def require(module: str) -> Any:

@@ -30,6 +30,10 @@ class _Unread:
         return self.tensors.read(self.name)[index]
 
 
+def _class_and_config(model: Any) -> tuple[Any, Any]:
+    return type(model), model.config
+
+
 def _read_generation_config(model: Any, file: Path) -> None:
     if file.is_file() and model.can_generate():
         fields = read_json(file)
@@ -99,14 +103,14 @@ def load(
         if quantizing and not isinstance(dialect, Unquantized):
             raise ArgumentError(f"{path_or_name} is already quantized; load it without a recipe.")
         tensors = Tensors(folder)
-        empty = skeleton(folder, config, dtype, len(tensors.entries))
+        kind, checked = _class_and_config(skeleton(folder, config, dtype, len(tensors.entries)))
         request = Request(tensors, dialect, quantizing, place, weight_only, tensor_parallel, is_strict=True)
-        model = type(empty).from_pretrained(
+        model = kind.from_pretrained(
             None,
-            config=empty.config,
+            config=checked,
             state_dict={name: _Unread(tensors, name) for name in tensors.unread},
             quantization_config=RequestConfig(request),
-            dtype=empty.config.dtype,
+            dtype=checked.dtype,
             device_map=device_map,
             offload_folder=offload_folder,
             use_kernels=False,  # those are code from the hub

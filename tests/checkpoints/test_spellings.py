@@ -9,8 +9,8 @@ import lowprec
 from lowprec.checkpoints import files, layers, packing
 from lowprec.checkpoints.dialects.compressed_tensors import CompressedTensors
 from lowprec.formats.recipes import RECIPES
-from tests.checkpoints.conftest import SAMPLES, edited_tensors
-from tests.checkpoints.support import TOKENS, Q, assert_same_model, quantized
+from tests.checkpoints.conftest import SAMPLES, edited_tensors, safetensors
+from tests.checkpoints.support import TOKENS, Q, assert_same_model
 from tests.checkpoints.tiny import tiny
 from tests.helpers.support import NAN
 
@@ -154,13 +154,16 @@ def test_tensors_cut_along_the_described_axes_build_the_layers_shard(recipe):
         assert shard.weight.dequantize().equal(layer.weight.dequantize().chunk(2, dim)[1])
 
 
-def test_a_file_of_small_tensors_is_not_opened_for_each(tmp_path, monkeypatch):
-    lowprec.save(quantized(), tmp_path)
+def test_a_file_with_ten_times_the_tensors_is_opened_no_more_often(tmp_path, monkeypatch):
     opened = []
     real = files._opened
-    monkeypatch.setattr(files, "_opened", lambda file: opened.append(file) or real(file))
-    lowprec.load(tmp_path)
-    assert 0 < len(opened) < 5
+    monkeypatch.setattr(files, "_opened", lambda file: opened.append(file.parent.name) or real(file))
+    for count in (100, 1000):
+        (folder := tmp_path / str(count)).mkdir()
+        safetensors.save_file({str(name): torch.ones(2048) for name in range(count)}, folder / files.WEIGHTS)
+        tensors = files.Tensors(folder)
+        assert all(tensors.read(name).all() for name in tensors.entries)
+    assert 0 < opened.count("1000") <= opened.count("100") + 1
 
 
 def test_a_revision_a_subfolder_and_a_token_reach_the_hub(monkeypatch):
