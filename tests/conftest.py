@@ -49,3 +49,9 @@ def register():
     yield lambda *arguments: removers.append(lowprec.register_backend(*arguments))
     for remove in removers:
         remove()
+
+
+@pytest.fixture
+def mended_torch(monkeypatch):
+    """As a torch whose GEMMs race on no chip, so that the choices are the same on every version."""
+    monkeypatch.setattr("lowprec.backends.torch_mm._TORCH", (2, 14))

@@ -139,13 +139,19 @@ def bind(
         return None
     gpu = w.device.index
     n, k = w.shape
-    describe = functools.partial(_Descriptors, m, n, k, dtype, has_bias)
     own = threading.local()
-    own.descriptors = describe()
+
+    def describe() -> _Descriptors:
+        # A new thread has no CUDA context, and cuBLASLt would not make one. This GPU is the current one.
+        torch.cuda.set_device(gpu)
+        own.descriptors = _Descriptors(m, n, k, dtype, has_bias)
+        return own.descriptors
+
+    probe = describe()
     # The heuristic looks at these for their alignment alone.
-    own.descriptors.point_at(w.data_ptr(), w.data_ptr(), w.data_ptr() if has_bias else 0)
-    ample = own.descriptors.best(gpu, _AMPLE_WORKSPACE_BYTES)
-    choice = own.descriptors.best(gpu, 0)
+    probe.point_at(w.data_ptr(), w.data_ptr(), w.data_ptr() if has_bias else 0)
+    ample = probe.best(gpu, _AMPLE_WORKSPACE_BYTES)
+    choice = probe.best(gpu, 0)
     if ample is None or choice is None or ample.workspace_bytes > _COUNTER_BYTES:
         return None
     matmul = functools.partial(_library().cublasLtMatmul, _handle(gpu))
@@ -156,8 +162,7 @@ def bind(
     stream = stream_getter(gpu)
 
     def run(a: Any, a_scale: Any, _: None, w: Any, w_scale: Any, __: None, bias: Any) -> torch.Tensor:
-        if (kept := getattr(own, "descriptors", None)) is None:
-            kept = own.descriptors = describe()
+        kept = getattr(own, "descriptors", None) or describe()
         kept.point_at(a_scale.data_ptr(), w_scale.data_ptr(), bias.data_ptr() if has_bias else 0)
         out = allocate()
         inputs = (one, w.data_ptr(), kept.w, a.data_ptr(), kept.a)

@@ -1,16 +1,15 @@
 """Launching a Triton kernel: once, or again and again on other tensors."""
 
 from collections.abc import Callable
-from functools import partial
 from json import JSONDecodeError
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 
 from lowprec.backends.triton.codecs.numerics import sm_of
-from lowprec.backends.triton.support import has_known_launcher
+from lowprec.backends.triton.support import triton_version
 from lowprec.errors import UnsupportedError
 from lowprec.formats import next_power_of_2
 from lowprec.platform import Target, made_current
@@ -18,6 +17,9 @@ from lowprec.torch_shims import stream_getter
 
 # Where kernels use programmatic dependent launch (PDL). Blackwell could too; that is untested.
 _PDL_SM = tl.constexpr(90)
+_KNOWN_LAUNCHERS = ((3, 6), (3, 7), (3, 8))
+_STREAM_POSITION = 3
+_runtime = triton.knobs.runtime
 
 
 @triton.jit
@@ -54,25 +56,31 @@ def launch(kernel: Any, grid: tuple[int, ...], target: Target, *positional: Any,
         _through_jit(kernel, grid, *positional, **named, **_chip_options(target))
 
 
-def _starter(compiled: Any, grid: tuple[int, ...], gpu: int) -> Callable[[list[Any]], None]:
-    """`compiled[grid]` spends microseconds on describing each launch, even if no profiler listens."""
-    described = compiled[grid]
-    stream = stream_getter(gpu)
-    if not has_known_launcher():
-        return lambda arguments: described(*arguments, stream=stream())
-    runtime = triton.knobs.runtime
-    run = partial(compiled.run, *grid)
-    handles = (compiled.function, compiled.packed_metadata, None, None, None)
+def _private_launcher(compiled: Any) -> tuple[Callable[..., None], tuple[Any, ...]] | None:
+    """A function, and its arguments between the stream and the kernel's own. None for an unknown Triton.
 
-    def start(arguments: list[Any]) -> None:
-        before = runtime.launch_enter_hook
-        after = runtime.launch_exit_hook
-        if getattr(before, "calls", before) or getattr(after, "calls", after):
-            described(*arguments, stream=stream())
-        else:
-            run(stream(), *handles, *arguments)
+    The public way, `compiled[grid]`, spends microseconds on describing each launch to profilers.
+    """
+    version = triton_version()
+    if version not in _KNOWN_LAUNCHERS:
+        return None
+    launcher = compiled.run
+    no_hooks = (None, None, None)
+    is_cuda_3_6 = version == (3, 6) and compiled.metadata.target.backend == "cuda"
+    if is_cuda_3_6 and not (launcher.global_scratch_size or launcher.profile_scratch_size):
+        # Its wrapper only allocates scratch memory.
+        modes = (launcher.launch_cooperative_grid, launcher.launch_pdl)
+        return launcher.launch, (compiled.function, *modes, None, None, compiled.packed_metadata, *no_hooks)
+    return launcher, (compiled.function, compiled.packed_metadata, *no_hooks)
 
-    return start
+
+class _Resolved(NamedTuple):
+    """A compiled variant, ready to be started."""
+
+    launcher: Callable[..., None] | None
+    arguments: list[Any]  # the launcher's: the grid, the stream, its own, and last the kernel's
+    positions: list[int]  # of the tensors, from the end
+    stream: Callable[[], int]
 
 
 class Launch:
@@ -92,24 +100,30 @@ class Launch:
         **arguments: Any,
     ) -> None:
         self._kernel = kernel
-        self._grid = grid
+        self._grid = (*grid, 1, 1)[:3]
         self._pointers = pointers
         self._named = arguments | _chip_options(target)
         self._compiled: Any = None
-        self._direct: tuple[Callable[[list[Any]], None], list[Any], list[int]] | None = None
+        self._resolved: _Resolved | None = None
 
     def __call__(self, *tensors: torch.Tensor | None) -> None:
-        if self._direct is None:
+        if self._resolved is None:
             if self._compiled is None:
                 self._compiled = _through_jit(self._kernel, self._grid, **self._typed(tensors), **self._named)
                 return
-            self._direct = self._resolved()
-        start, template, positions = self._direct
+            self._resolved = self._resolve()
+        launcher, template, positions, stream = self._resolved
         arguments = template.copy()
         for position, tensor in zip(positions, tensors):  # noqa: B905 (the first call counted them)
             if tensor is not None:
                 arguments[position] = tensor.data_ptr()
-        start(arguments)
+        before = _runtime.launch_enter_hook
+        after = _runtime.launch_exit_hook
+        if launcher is None or getattr(before, "calls", before) or getattr(after, "calls", after):
+            self._compiled[self._grid](*arguments[-len(self._kernel.arg_names) :], stream=stream())
+        else:
+            arguments[_STREAM_POSITION] = stream()
+            launcher(*arguments)
 
     def _typed(self, tensors: tuple[torch.Tensor | None, ...]) -> dict[str, torch.Tensor | None]:
         return {
@@ -117,11 +131,16 @@ class Launch:
             for (name, dtype), tensor in zip(self._pointers.items(), tensors, strict=True)
         }
 
-    def _resolved(self) -> tuple[Callable[[list[Any]], None], list[Any], list[int]]:
+    def _resolve(self) -> _Resolved:
         names = self._kernel.arg_names
-        template = [None if name in self._pointers else self._named[name] for name in names]
-        start = _starter(self._compiled, (*self._grid, 1, 1)[:3], torch.cuda.current_device())
-        return start, template, [names.index(name) for name in self._pointers]
+        launcher, its_own = _private_launcher(self._compiled) or (None, ())
+        kernels = [None if name in self._pointers else self._named[name] for name in names]
+        return _Resolved(
+            launcher,
+            [*self._grid, None, *its_own, *kernels],
+            [names.index(name) - len(names) for name in self._pointers],
+            stream_getter(torch.cuda.current_device()),
+        )
 
 
 def tile_columns(k: int, widest: int) -> int:

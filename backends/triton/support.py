@@ -16,8 +16,6 @@ _OLDEST_TRITON = (3, 6)
 _NATIVE_FP4_SINCE = {100: (3, 6), 103: (3, 6), 120: (3, 6), 121: (3, 8)}
 # Gluon is experimental. Our kernel has run on the first of these, and compiles on the others.
 _GLUON_VERSIONS = ((3, 6), (3, 7), (3, 8))
-# A compiled kernel's `run` is private. These versions take the same arguments; others go the public way.
-_LAUNCHER_VERSIONS = ((3, 6), (3, 7), (3, 8))
 _MOST_ROWS_PACKED = 256
 # Hopper decodes a prepared weight beside its tensor cores at nearly no cost.
 _MOST_ROWS_PREPARED = 2048
@@ -25,12 +23,8 @@ _MOST_ROWS_PREPARED = 2048
 _FEWEST_CHANNELS_DEQUANTIZED = 256
 
 
-def _version() -> tuple[int, ...]:
+def triton_version() -> tuple[int, ...]:
     return Version(importlib.import_module("triton").__version__).release[:2]
-
-
-def has_known_launcher() -> bool:
-    return _version() in _LAUNCHER_VERSIONS
 
 
 def _is_interpreted() -> bool:
@@ -41,7 +35,7 @@ def cannot_launch(target: Target) -> list[str]:
     if target.vendor is None and not (target.arch == "cpu" and _is_interpreted()):
         return [f"Triton needs an NVIDIA or AMD GPU, not {target.arch}"]
     try:
-        version = _version()
+        version = triton_version()
     except Exception as error:
         return [f"Triton cannot be imported ({error})"]
     return unmet(
@@ -51,7 +45,7 @@ def cannot_launch(target: Target) -> list[str]:
 
 
 def multiplies_fp4_natively(target: Target) -> bool:
-    return target.sm in _NATIVE_FP4_SINCE and _version() >= _NATIVE_FP4_SINCE[target.sm]
+    return target.sm in _NATIVE_FP4_SINCE and triton_version() >= _NATIVE_FP4_SINCE[target.sm]
 
 
 def uses_fp4_mma(problem: MMProblem) -> bool:
@@ -76,8 +70,8 @@ def dequantizes_weight(problem: MMProblem) -> bool:
 def prefills_in_gluon(problem: AttentionProblem) -> bool:
     fits = problem.cache_dtype.itemsize == 1 and problem.head_size % 16 == 0 and problem.head_size > 32
     wanted = problem.target.sm == 90 and not problem.is_decode and not problem.fp8_products
-    return fits and wanted and not _is_interpreted() and _version() in _GLUON_VERSIONS
+    return fits and wanted and not _is_interpreted() and triton_version() in _GLUON_VERSIONS
 
 
 def gluon_is_proven() -> bool:
-    return _version() == _GLUON_VERSIONS[0]
+    return triton_version() == _GLUON_VERSIONS[0]

@@ -13,7 +13,7 @@ from lowprec.formats.recipes import parse_recipe
 from lowprec.nn.buffers import ExactBuffers
 from lowprec.nn.record import RECORD, Record
 from lowprec.nn.sharded import is_sharded
-from lowprec.nn.weight import QuantizedWeight, held
+from lowprec.nn.weight import QuantizedWeight
 from lowprec.ops.gemm_problems import activation_request, check_operands
 from lowprec.packing import code_dtype
 from lowprec.platform import target_of
@@ -221,12 +221,15 @@ class Linear(ExactBuffers, torch.nn.Linear):
 
     def forward(self, x: torch.Tensor | QuantizedTensor) -> torch.Tensor:
         """An `x` that is quantized already is multiplied as it is."""
+        # As in QuantizedWeight.forward, the dictionaries are the quick way.
+        try:
+            bias: torch.Tensor | None = self._parameters["bias"]
+            input_scale = self._buffers["input_scale"]
+            input_global_scale = self._buffers["input_global_scale"]
+        except KeyError:
+            bias, input_scale, input_global_scale = self.bias, self.input_scale, self.input_global_scale
         if is_any_autocast_on():
             x, bias = self._under_autocast(x)
-        else:
-            bias = held(self, self._parameters, "bias")
-        input_scale = held(self, self._buffers, "input_scale")
-        input_global_scale = held(self, self._buffers, "input_global_scale")
         weight: Any = self._modules["qweight"]
         return weight(x, bias, self.activations, input_scale, input_global_scale)
 

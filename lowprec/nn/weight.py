@@ -8,7 +8,7 @@ from torch.utils import _pytree as pytree
 
 from lowprec import validation
 from lowprec.errors import ArgumentError
-from lowprec.formats import FLOAT_DTYPES, Format, parse_format, part_shapes
+from lowprec.formats import FLOAT_DTYPES, Format, part_shapes
 from lowprec.formats.layouts import LINEAR
 from lowprec.nn.buffers import in_own_dtype
 from lowprec.nn.sharded import gathered, is_sharded, sharded_like
@@ -20,11 +20,6 @@ from lowprec.platform import fp8_dtype_after_move
 from lowprec.tensor import QuantizedTensor, rearranged
 
 PARTS = ("data", "scale", "global_scale")
-
-
-def held(module: torch.nn.Module, store: dict[str, Any], name: str) -> Any:
-    """A parameter or a buffer. A module's attributes are slow, but a host may have moved it among those."""
-    return store[name] if name in store else getattr(module, name)
 
 
 def _stored_parts(weight: QuantizedTensor) -> dict[str, torch.Tensor]:
@@ -142,17 +137,17 @@ class QuantizedWeight(torch.nn.Module):
         input_scale: torch.Tensor | None,
         input_global_scale: torch.Tensor | None,
     ) -> torch.Tensor:
-        parameters = self._parameters
-        data = held(self, parameters, "data")
-        scale = held(self, parameters, "scale")
-        global_scale = held(self, parameters, "global_scale")
+        parameters: dict[str, Any] = self._parameters
+        # A module's attributes are slow to look up, but a host may have moved the parameters among those.
+        try:
+            data, scale, global_scale = parameters["data"], parameters["scale"], parameters["global_scale"]
+        except KeyError:
+            data, scale, global_scale = self.data, self.scale, self.global_scale
         if isinstance(x, QuantizedTensor):
             packing, parts = input_parts(x)
             options = Options(self._packing(data), packing, None, x.dtype)
             return multiply(options, *parts, data, scale, global_scale, bias)
-        options = Options(
-            self._packing(data), None, None if activations is None else parse_format(activations)
-        )
+        options = Options(self._packing(data), None, activations)
         return multiply(options, x, input_scale, input_global_scale, data, scale, global_scale, bias)
 
     @torch.inference_mode(False)

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from lowprec.envconfig import state
-from lowprec.platform import is_capturing
+from lowprec.platform import is_capturing, made_current
 from lowprec.torch_shims import current_gpu_getter, tensor_guard
 
 # A model has a few shapes of weight, and each comes at up to a hundred row counts.
@@ -53,10 +53,11 @@ def _on_its_gpu(bound: Bound, gpu: int) -> Bound:
 
 
 def bind_and_keep(signature: Hashable, bind: Callable[..., Bound], options: Any, tensors: Tensors) -> Bound:
-    """`bind(options, *tensors)`. The first tensor's device is current while the result runs."""
+    """`bind(options, *tensors)`. The first tensor's device is current then, and at each run."""
     calls = state.current().calls
-    bound = bind(options, *tensors)
     device = tensors[0].device
+    with made_current(device):
+        bound = bind(options, *tensors)
     if device.type == "cuda":
         bound = _on_its_gpu(bound, device.index)
     present = [tensor for tensor in tensors if tensor is not None]

@@ -69,7 +69,7 @@ def _linear_arguments(
         input_scale = _as_tensor("input_scale", input_scale, w)
     if input_global_scale is not None:
         input_global_scale = _as_tensor("input_global_scale", input_global_scale, w)
-    options = Options(packing_of(w), None, None if activations is None else parse_format(activations))
+    options = Options(packing_of(w), None, activations)
     return options, x, input_scale, input_global_scale, plain_data(w), w.scale, w.global_scale, bias
 
 

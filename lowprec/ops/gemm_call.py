@@ -29,7 +29,7 @@ from lowprec.torch_shims import is_watched
 class Options(NamedTuple):
     w: Packing
     a: Packing | None = None  # None: floats
-    activations: Format | None = None  # what to quantize those to
+    activations: Format | str | None = None  # what to quantize those to
     out_dtype: torch.dtype | None = None  # None: a's
     group_size: int | None = None  # of the activations; None: w's
 
@@ -111,7 +111,8 @@ def _bound_in_place(plan: Any, gemm: Gemm, problem: MMProblem, tensors: Tensors)
     return with_scale_checked
 
 
-def _bind(options: Options, *tensors: Any) -> BoundGemm:
+def _bind(given: Options | str, *tensors: Any) -> BoundGemm:
+    options = _decoded(given) if isinstance(given, str) else given
     gemm = _checked(options, *tensors)
     check_parts("w", gemm.w)
     if isinstance(gemm.a, QuantizedTensor):
@@ -135,7 +136,7 @@ def _literal(packing: Packing | None) -> tuple[Any, ...] | None:
 
 def encoded(options: Options) -> str:
     """One string, because each argument of an operator costs host time."""
-    activations = None if options.activations is None else options.activations.value
+    activations = None if options.activations is None else parse_format(options.activations).value
     out_dtype = None if options.out_dtype is None else str(options.out_dtype)
     group_size = None if options.group_size is None else operator.index(options.group_size)
     return str((_literal(options.w), _literal(options.a), activations, out_dtype, group_size))
@@ -153,8 +154,8 @@ def _decoded(text: str) -> Options:
     )
 
 
-def _without_dispatcher(options: Options, tensors: tuple[Any, ...]) -> torch.Tensor | None:
-    """None if the call needs its operator."""
+def _without_dispatcher(options: Options | str, *tensors: Any) -> torch.Tensor | None:
+    """None if the call needs its operator. The options may be encoded, as the operator takes them."""
     if is_watched():
         return None
     try:
@@ -171,9 +172,8 @@ def _without_dispatcher(options: Options, tensors: tuple[Any, ...]) -> torch.Ten
 
 def _body(text: str, *tensors: Any) -> torch.Tensor:
     refuse_tangents(_WHAT, tensors)
-    options = _decoded(text)
-    signature = (options, tensors[0].shape, tensors[3].shape)
-    bound = calls.find(signature, tensors) or calls.bind_and_keep(signature, _bind, options, tensors)
+    signature = (text, tensors[0].shape, tensors[3].shape)
+    bound = calls.find(signature, tensors) or calls.bind_and_keep(signature, _bind, text, tensors)
     return bound(*tensors)
 
 
@@ -213,13 +213,7 @@ _SCHEMA = (
     "(str options, Tensor a, Tensor? a_scale, Tensor? a_global, Tensor w, Tensor w_scale, Tensor? w_global, "
     "Tensor? bias) -> Tensor"
 )
-OPERATOR = Operator(
-    "gemm",
-    _SCHEMA,
-    _body,
-    _fake,
-    shortcut=lambda text, *tensors: _without_dispatcher(_decoded(text), tensors),
-)
+OPERATOR = Operator("gemm", _SCHEMA, _body, _fake, shortcut=_without_dispatcher)
 torch.library.register_autograd("lowprec::gemm", _backward, setup_context=_remember)
 
 
@@ -243,5 +237,5 @@ def _through_operator(options: Options, *given: Any) -> torch.Tensor:
 
 
 def multiply(options: Options, *tensors: Any) -> torch.Tensor:
-    out = _without_dispatcher(options, tensors)
+    out = _without_dispatcher(options, *tensors)
     return _through_operator(options, *tensors) if out is None else out

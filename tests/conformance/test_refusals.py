@@ -30,6 +30,7 @@ def recipes_of(backend):
 
 
 @pytest.mark.parametrize("arch", [pytest.param(arch, marks=vendor_mark(arch)) for arch in TORCH_RECIPES])
+@pytest.mark.usefixtures("mended_torch")
 def test_torch_takes_the_recipes_that_the_chip_has_tensor_cores_for(arch):
     with pretend(arch):
         assert recipes_of("torch") == TORCH_RECIPES[arch]

@@ -152,10 +152,12 @@ def test_a_kernel_is_launched_while_its_tensors_gpu_is_current(current):
 def test_a_layer_gives_the_same_bits_while_torch_calls_another_gpu_current(recipe, monkeypatch):
     layer = lowprec.nn.Linear.from_linear(torch.nn.Linear(1024, 256, False, "cuda", BF16), recipe)
     x, entered, enter = uneven(1, 1024), [], torch.cuda.device.__enter__
+    current = [x.get_device()]
+    monkeypatch.setattr(calls, "current_gpu_getter", lambda: lambda: current[0])
     with lowprec.override(lowprec_backend="triton"):
         expected = [layer(x) for _ in range(3)]
+        current[0] += 1
         with monkeypatch.context() as patch:
-            patch.setattr(torch.cuda, "current_device", lambda: x.get_device() + 1)
             patch.setattr(
                 torch.cuda.device, "__enter__", lambda self: entered.append(self.idx) or enter(self)
             )

@@ -216,6 +216,7 @@ def test_without_triton_the_reason_is_the_package(monkeypatch):
         pytest.param("gfx90a", "triton", marks=pytest.mark.amd),
     ],
 )
+@pytest.mark.usefixtures("mended_torch")
 def test_each_chip_gets_a_kernel_that_fits(target, fp8_backend):
     with pretend(target):
         w = lowprec.quantize(X, "fp8_token")

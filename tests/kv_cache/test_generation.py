@@ -136,7 +136,9 @@ def test_beam_search_scores_what_it_returns():
 def test_keys_that_blocks_hand_on_give_the_result_of_rounding_them_to_fp8():
     class Rounding(transformers.DynamicCache):
         def update(self, keys, values, layer, *_, **__):
-            return super().update(*(x.to(torch.float8_e4m3fn).float() for x in (keys, values)), layer)
+            # The cache's scales are powers of two. Under a scale of 1, small values would be subnormal.
+            rounded = ((32 * x).to(torch.float8_e4m3fn).float() / 32 for x in (keys, values))
+            return super().update(*rounded, layer)
 
     model, text = key_sharing_gemma4(), tokens(1, 10).cpu()
     expected = model(text, past_key_values=Rounding()).logits

@@ -50,6 +50,7 @@ def ranking(target, **flags):
 @needs_triton
 @pytest.mark.usefixtures("flashinfer")
 @pytest.mark.parametrize("target", ["sm_100", "sm_103", "sm_120"])
+@pytest.mark.usefixtures("mended_torch")
 def test_blackwell_takes_flashinfer_then_torch_then_triton(target):
     assert ranking(target) == ["flashinfer", "torch", "triton"]
 
@@ -60,6 +61,7 @@ def test_blackwell_takes_flashinfer_then_torch_then_triton(target):
     ("triton", "expected"),
     [("3.8.0", ["torch", "triton", "flashinfer"]), ("3.7.1", ["torch", "flashinfer", "triton"])],
 )
+@pytest.mark.usefixtures("mended_torch")
 def test_spark_ranks_flashinfer_last_among_the_native_kernels(monkeypatch, triton, expected):
     monkeypatch.setattr("triton.__version__", triton)
     assert ranking("sm_121") == expected
@@ -100,6 +102,7 @@ def test_a_missing_or_broken_package_is_the_reason(install, monkeypatch, tmp_pat
 
 @pytest.mark.fault(kind="first-device")
 @pytest.mark.usefixtures("flashinfer")
+@pytest.mark.usefixtures("mended_torch")
 def test_each_device_is_judged_by_its_own_chip():
     w = lowprec.quantize(torch.ones(256, 256, dtype=BF16), "nvfp4")
     with pretend("sm_100", device="meta"), pretend("sm_121", device="cpu"):
@@ -123,6 +126,7 @@ def in_layout(q, layout):
 @pytest.mark.parametrize("backend", ["flashinfer", "torch"])
 @every_layout
 @pytest.mark.parametrize(("shape", "n", "dtype"), [((1, 96), 32, BF16), ((2, 80, 192), 160, FP16)], ids=str)
+@pytest.mark.usefixtures("mended_torch")
 def test_a_vendor_gets_128x4_whatever_the_layout(become, monkeypatch, backend, layout, shape, n, dtype):
     become("sm_100")
     monkeypatch.setattr(torch.nn.functional, "scaled_mm", stand_ins.torch_scaled_mm)

@@ -259,13 +259,12 @@ def test_the_check_runs_once_for_all_sizes_and_draws_no_random_numbers(flashinfe
 
 @pytest.mark.gpu
 @pytest.mark.usefixtures("asked_for")
-def test_a_first_use_under_capture_leaves_the_check_for_the_next_call(flashinfer):
+def test_a_first_use_under_capture_is_refused_if_forced_and_leaves_the_check_for_the_next_call(flashinfer):
     a, w = operands("nvfp4_w4a4", uneven(4, 64), uneven(32, 64))
-    torch.ones(8, 8, device=DEVICE) @ torch.ones(
-        8, 8, device=DEVICE
-    )  # the stand-in's cuBLAS cannot start under capture
     with torch.cuda.graph(torch.cuda.CUDAGraph()):
-        lowprec.scaled_mm(a, w)
-    assert len(flashinfer.calls) == 1
+        a.data.clone()
+        with pytest.raises(lowprec.LowprecError, match="before you capture"):
+            lowprec.scaled_mm(a, w)
+    assert flashinfer.calls == []
     lowprec.scaled_mm(a, w)
-    assert len(flashinfer.calls) == 3
+    assert len(flashinfer.calls) == 2

@@ -3,6 +3,7 @@
 import re
 import subprocess
 import sys
+import time
 
 import pytest
 
@@ -26,14 +27,16 @@ def compiler(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("recipe", RECIPES)
 @pytest.mark.parametrize(("rows", "n"), [(16, 4096), (64, 28672), (256, 4096), (256, 6144), (4096, 4096)])
-def test_products_compile_to_overlapping_matrix_instructions(recipe, rows, n, compiler):
+def test_gemms_compile_to_overlapping_matrix_instructions(recipe, rows, n, compiler):
     from lowprec.backends.nvidia.hopper.gemm import specialized
 
     dtype = FP16 if rows == 64 else BF16
     a, w = operands(recipe, gaussian(1, 128, dtype=dtype), gaussian(128, 128))
     problem = mm_problem(parse_target("sm_90"), a, w, None, dtype)._replace(row_bucket=rows, n=n, k=4096)
     tile = choose_tile(problem, H100)
-    code, report = compiler.compile_source(*specialized(problem, tile))
+    name, macros = specialized(problem, tile)
+    # Beside a driver, NVRTC has a cache of its own, and gives no report for what it finds there.
+    code, report = compiler.compile_source(name, macros | {"FRESH": time.time_ns()})
     assembly = disassemble(code)
     assert overwritten_operands(assembly) == []
     assert ("HGMMA" if recipe.endswith("a16") else "QGMMA") in assembly and "serialized" not in report

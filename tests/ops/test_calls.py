@@ -185,8 +185,9 @@ def test_a_profiler_sees_a_bound_launch():
 
 
 @pytest.mark.gpu
-def test_an_unknown_triton_is_launched_the_public_way(monkeypatch):
-    monkeypatch.setattr("lowprec.backends.triton.launch.has_known_launcher", lambda: False)
+@pytest.mark.parametrize("version", [(3, 7), (9, 9)], ids=["through its wrapper", "the public way"])
+def test_another_triton_is_launched_less_directly(monkeypatch, version):
+    monkeypatch.setattr("lowprec.backends.triton.launch.triton_version", lambda: version)
     module, x = layer("fp8_w8a8"), uneven(1, K)
     assert warm(module, x).equal(first_call(module, x))
 
