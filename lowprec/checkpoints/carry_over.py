@@ -14,26 +14,41 @@ from lowprec.checkpoints.skeleton import architecture_of, is_computed
 from lowprec.errors import ArgumentError
 from lowprec.log import log
 
+# The attribute of a model that has the folder of its weights. A hub name lacks the revision and subfolder.
+READ_FROM = "_lowprec_read_from"
 _WAY_OUT = "To save the model without what its source holds, set model.config.name_or_path = ''."
 
 
-def _snapshot(name: str) -> Path | None:
-    """The hub's cached copy, completed with the files that `from_pretrained` had no use for."""
-    hub = require("huggingface_hub")
+def _cached(name: str, read_from: str | None) -> tuple[Path, Path] | None:
+    """The hub's snapshot, and the model's folder in it."""
+    for snapshot in (Path(read_from), *Path(read_from).parents) if read_from else ():
+        if snapshot.parent.match(f"models--{name.replace('/', '--')}/snapshots"):
+            return snapshot, Path(str(read_from))
     try:
-        config = hub.try_to_load_from_cache(name, CONFIG)
+        config = require("huggingface_hub").try_to_load_from_cache(name, CONFIG)
     except ValueError:  # no hub name, but a folder that is gone
         return None
-    if not isinstance(config, str):
+    return (Path(config).parent, Path(config).parent) if isinstance(config, str) else None
+
+
+def _snapshot(name: str, read_from: str | None) -> Path | None:
+    """The hub's cached copy, completed with the files that `from_pretrained` had no use for."""
+    hub = require("huggingface_hub")
+    if (cached := _cached(name, read_from)) is None:
         return None
-    folder = Path(config).parent
+    snapshot, folder = cached
     if hub.constants.HF_HUB_OFFLINE:
         log.warning("The hub is offline, so only the cached files of %s are carried over.", name)
         return folder
     unwanted = [*file_roles.CHECKPOINT.globs, *file_roles.OTHER_WEIGHTS.globs]
     unwanted += [f"{glob}/*" for glob in file_roles.OTHER_WEIGHTS_FOLDERS.globs]
+    wanted = {}
+    if folder != snapshot:
+        subfolder = folder.relative_to(snapshot).as_posix()
+        wanted = {"allow_patterns": f"{subfolder}/*"}
+        unwanted = [f"{subfolder}/{glob}" for glob in unwanted]
     try:
-        hub.snapshot_download(name, revision=folder.name, ignore_patterns=unwanted)
+        hub.snapshot_download(name, revision=snapshot.name, ignore_patterns=unwanted, **wanted)
     except Exception as error:
         # The hub's client and its HTTP library each raise classes of their own.
         raise ArgumentError(
@@ -48,7 +63,9 @@ def source_of(model: Any) -> Path | None:
     if not (name := model.config.name_or_path):
         return None
     folder = Path(name).expanduser()
-    return folder.resolve() if os.path.isfile(folder / CONFIG) else _snapshot(name)
+    return (
+        folder.resolve() if os.path.isfile(folder / CONFIG) else _snapshot(name, vars(model).get(READ_FROM))
+    )
 
 
 def _is_other_model(folder: Path, model_type: Any) -> bool:
@@ -67,7 +84,7 @@ def copy_files(source: Path, new: Path) -> None:
     weights = weight_files(source)
     has_tokenizer = any(file.name in file_roles.TOKENIZER for file in new.iterdir())
     # In the hub's cache every file is a link.
-    home = source.parents[2] if source.parent.name == "snapshots" else source
+    home = next((each.parents[1] for each in source.parents if each.match("models--*/snapshots")), source)
 
     def is_wanted(file: Path) -> bool:
         name = file.name

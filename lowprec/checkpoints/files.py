@@ -248,7 +248,7 @@ class Tensors(TensorSource):
 
     def _get(self, name: str) -> torch.Tensor:
         entry = self.entries[name]
-        opened, nbytes = self._open.pop(entry.file, None) or (_opened(entry.file), 0)
+        opened, nbytes = self._open.pop(entry.file) if entry.file in self._open else (_opened(entry.file), 0)
         nbytes += entry.nbytes
         if nbytes < _BYTES_PER_HEADER_ENTRY * self._counts[entry.file]:
             self._open[entry.file] = (opened, nbytes)

@@ -1,6 +1,7 @@
 """`load`: transformers' `from_pretrained`, on a config and files that have been checked first."""
 
 import os
+import threading
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,9 @@ from lowprec.checkpoints.skeleton import skeleton
 from lowprec.errors import ArgumentError
 from lowprec.log import log
 from lowprec.platform import parse_device
+
+# While it builds a model, transformers patches torch and its own classes. Two threads would leave them so.
+_ONE_AT_A_TIME = threading.RLock()
 
 
 class _Unread:
@@ -97,7 +101,7 @@ def load(
     quantizing = None if recipe is None else LowprecConfig(recipe)
     folder = folder_of(path_or_name, revision, subfolder, token)
     # Parameters made in inference mode could never be trained or loaded into.
-    with torch.inference_mode(False), torch.no_grad(), torch.device("cpu"), unchanged(folder):
+    with _ONE_AT_A_TIME, torch.inference_mode(False), torch.no_grad(), torch.device("cpu"), unchanged(folder):
         config = read_config(folder)
         dialect = dialect_of(folder, config)
         if quantizing and not isinstance(dialect, Unquantized):
@@ -121,7 +125,6 @@ def load(
     # Without this record of the checkpoint's layout, a save uses the published one.
     vars(model).pop("_weight_conversions", None)
     # A hub's snapshot has no tokenizer, so a pipeline must look for that under the hub's name.
-    is_named = not local_folder(path_or_name) and revision is None and not subfolder
-    model.name_or_path = str(path_or_name if is_named else folder)
+    model.name_or_path = str(folder if local_folder(path_or_name) else path_or_name)
     model.config.name_or_path = model.name_or_path
     return model

@@ -169,3 +169,19 @@ def test_files_that_the_hub_does_not_give_are_a_refusal_unless_offline(cached, t
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     lowprec.save(model, tmp_path / "out")
     assert (tmp_path / "out" / "tokenizer.json").is_file()
+
+
+def test_the_files_come_from_the_revision_and_subfolder_that_were_loaded(tmp_path, monkeypatch):
+    snapshot = tmp_path / "models--someone--model/snapshots/c0ffee"
+    tiny_llama().save_pretrained(snapshot / "small")
+
+    def download(name, revision, **patterns):
+        if "ignore_patterns" in patterns:
+            write_files(snapshot, ["small/LICENSE"], f"{revision} {patterns['allow_patterns']}")
+        return snapshot
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
+    model = lowprec.load("someone/model", recipe="fp8_w8a16", revision="v2", subfolder="small")
+    lowprec.save(model, tmp_path / "out")
+    assert (tmp_path / "out/LICENSE").read_text() == "c0ffee small/*"

@@ -213,3 +213,14 @@ def test_a_loaded_model_can_be_copied_pickled_and_cast(shards):
     assert_same_model(copy.deepcopy(model), model)
     assert_same_model(pickle.loads(pickle.dumps(model)), model)
     assert model.float()(TOKENS).logits.dtype == torch.float32
+
+
+def test_an_adapters_folder_loads_onto_its_quantized_base(shards, tmp_path):
+    peft = pytest.importorskip("peft")
+    model = loaded(shards, "nvfp4_w4a16")
+    model.add_adapter(peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False))
+    model.save_pretrained(tmp_path)
+    later = lowprec.load(shards, recipe="nvfp4_w4a16")
+    later.load_adapter(str(tmp_path))
+    for each in (loaded(tmp_path, "nvfp4_w4a16"), later):
+        assert len(layers(each)) == 7 and each(TOKENS).logits.equal(model(TOKENS).logits)

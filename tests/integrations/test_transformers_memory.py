@@ -12,7 +12,7 @@ pytest.importorskip("accelerate")
 
 from lowprec.checkpoints.pretrained import layer_sources  # noqa: E402
 from lowprec.integrations.transformers import LowprecConfig  # noqa: E402
-from tests.checkpoints.support import TOKENS, layers  # noqa: E402
+from tests.checkpoints.support import TOKENS, layers, tied_qwen  # noqa: E402
 
 AUTO = transformers.AutoModelForCausalLM
 BLOCKS = 4
@@ -108,3 +108,18 @@ def test_the_peak_is_the_quantized_model_and_one_block(tmp_path):
     )
     size = sum(each.nbytes for each in (*model.parameters(), *model.buffers()))
     assert size <= torch.cuda.max_memory_allocated() - before <= size + block
+
+
+def test_a_tied_head_may_lie_on_the_disk(tmp_path):
+    tied_qwen().save_pretrained(tmp_path / "in")
+    resident = lowprec.load(tmp_path / "in", recipe="fp8_w8a16")
+    places = dict.fromkeys(("model.layers", "model.norm", "model.rotary_emb"), "cpu")
+    places |= dict.fromkeys(("model.embed_tokens", "lm_head"), "disk")
+    options = {"device_map": places, "offload_folder": tmp_path / "offload"}
+    for load in (
+        lambda: AUTO.from_pretrained(
+            tmp_path / "in", quantization_config=LowprecConfig("fp8_w8a16"), **options
+        ),
+        lambda: lowprec.load(tmp_path / "in", recipe="fp8_w8a16", **options),
+    ):
+        assert load()(TOKENS).logits.equal(resident(TOKENS).logits)

@@ -30,7 +30,7 @@ def check_stored(
 
 def absent(model: Any, missing: Collection[str]) -> list[str]:
     """Those of transformers' missing keys that neither a tie nor a formula fills."""
-    tied = defaultdict(set)
+    tied: dict[str, set[str]] = defaultdict(set)
     for target, source in model.all_tied_weights_keys.items():
         tied[source] |= {source, target}
     filled = {name for names in tied.values() if not all(each in missing for each in names) for name in names}

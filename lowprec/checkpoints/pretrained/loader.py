@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from lowprec.checkpoints import renaming
+from lowprec.checkpoints.carry_over import READ_FROM
 from lowprec.checkpoints.dialects.base import Dialect, Unquantized
 from lowprec.checkpoints.files import Tensors
 from lowprec.checkpoints.pretrained import checks
@@ -151,6 +152,17 @@ class Loader:
         again = self.tensors.read(stored)
         return again if again.dtype == values.dtype else values
 
+    def _twins_on_disk(self, name: str) -> list[str]:
+        """Tensors tied to this one that no file holds. accelerate looks for each under its own name."""
+        if self.tensors is None or not self.placement.is_on_disk(name):
+            return []
+        twins = (target for target, source in self.model.all_tied_weights_keys.items() if source == name)
+        return [
+            each
+            for each in twins
+            if self.placement.is_on_disk(each) and self._stored(each) not in self.tensors
+        ]
+
     def take(self, arrived: dict[str, torch.Tensor], sources: list[str]) -> NamedTensors:
         """`sources` are the stored tensors, or the patterns of those, that transformers made these from."""
         if self.stored and not self._new and not self._placed:
@@ -163,6 +175,7 @@ class Loader:
                 yield from self._keep(self.fresh.take(layer, values, self.plan, self.placement))
             else:
                 yield name, self._plain(name, values)
+                yield from ((twin, values) for twin in self._twins_on_disk(name))
 
     def _is_whole(self) -> bool:
         """Whether the model is the one that was saved, and not its body under another head."""
@@ -209,5 +222,7 @@ class Loader:
             self.model.get_submodule(name).kv_scales = scales
         if self.fresh:
             self.fresh.selection.report(self.model, "LowprecConfig")
+        if self.tensors:
+            setattr(self.model, READ_FROM, str(self.tensors.listing.parent))
         self.plan.wrap_layers()
         self.is_finished = True

@@ -79,6 +79,7 @@ def _request(config: Any, checkpoint_files: list[str] | None) -> Request:
 class LowprecQuantizer(HfQuantizer):  # type: ignore[misc]
     is_trainable = True
     is_compileable = True
+    quantization_config: Any
     _loader: Loader  # only during from_pretrained
 
     def __init__(self, quantization_config: Any, **unused: Any) -> None:
@@ -123,7 +124,9 @@ class LowprecQuantizer(HfQuantizer):  # type: ignore[misc]
         return _Take(self._loader)
 
     def _process_model_after_weight_loading(self, model: Any, **unused: Any) -> None:
-        if not vars(self).pop("_loader").is_finished:
+        is_finished = self._loader.is_finished
+        del self._loader
+        if not is_finished:
             raise UnsupportedError(f"lowprec cannot load with transformers {transformers.__version__}.")
         if isinstance(self.quantization_config, RequestConfig):
             self.quantization_config = StoredConfig({})
