@@ -15,11 +15,15 @@ from lowprec.dispatch import is_built_in
 from lowprec.envconfig.settings import AUTO, forced_backend
 from lowprec.envconfig.state import override, settings
 from lowprec.errors import ArgumentError
-from lowprec.formats import Format
+from lowprec.formats import Format, ceil_div, fp8
 from lowprec.formats.nvfp4 import global_scale_for
 from lowprec.nn.joined import joined_groups, merge_overlapping
 from lowprec.nn.selection import LayerSelection
+from lowprec.platform import target_of
 from lowprec.tensor import QuantizedTensor
+
+# The CPU's quantizers take some ten times their input in temporaries, so they get this many values at a time.
+_CPU_SLICE_VALUES = 2**19
 
 
 def weight_groups(selection: LayerSelection, apart: frozenset[str] = frozenset()) -> list[list[str]]:
@@ -35,10 +39,17 @@ def weight_groups(selection: LayerSelection, apart: frozenset[str] = frozenset()
     return [sorted(group, key=order.__getitem__) for group in merge_overlapping(groups)]
 
 
+def _amax(weight: torch.Tensor) -> torch.Tensor:
+    """With no copy of the weight. It is NaN if any value is."""
+    if weight.numel() == 0:
+        return torch.zeros((), device="cpu")
+    return torch.stack([weight.detach().amin(), weight.detach().amax()]).abs().amax().float().cpu()
+
+
 def check_weight(name: str, weight: torch.Tensor) -> None:
     if weight.is_meta:
         raise ArgumentError(f"The weight of {name} is on the meta device; load the model's weights first.")
-    if not weight.isfinite().all():
+    if not _amax(weight).isfinite():
         raise ArgumentError(f"The weight of {name} holds NaN or Inf; fix it, or name the layer in skip.")
 
 
@@ -63,8 +74,31 @@ def shared_global_scale(weights: Collection[torch.Tensor], limit: torch.Tensor |
     """A group's scale, or None for a weight that is alone. `limit` is that of its layers quantized before."""
     if len(weights) == 1 and limit is None:
         return None
-    scale = global_scale_for(torch.stack([weight.detach().abs().amax().float().cpu() for weight in weights]))
+    scale = global_scale_for(torch.stack([_amax(weight) for weight in weights]))
     return scale if limit is None else scale.minimum(limit)
+
+
+def _quantize_in_slices(
+    weight: torch.Tensor, format: Format, method: str, global_scale: torch.Tensor | None
+) -> QuantizedTensor:
+    """The bytes of one call: a slice has whole blocks, and a scale that spans the weight is fixed first."""
+    spec = format.spec
+    block_rows = spec.block_rows or 1
+    rows = ceil_div(_CPU_SLICE_VALUES, weight.shape[1] * block_rows) * block_rows
+    if spec.has_global_scale and global_scale is None:
+        global_scale = global_scale_for(_amax(weight))
+    scale = None if spec.block_rows else fp8.scale_for(_amax(weight), target_of(weight.device).fp8_dtype)
+    parts = [
+        ops.quantize(each, format, scale=scale, global_scale=global_scale, method=method)
+        for each in weight.split(rows)
+    ]
+    return QuantizedTensor.from_parts(
+        torch.cat([part.data for part in parts]),
+        torch.cat([part.scale for part in parts]) if scale is None else parts[0].scale,
+        format,
+        global_scale=parts[0].global_scale,
+        dtype=weight.dtype,
+    )
 
 
 def quantize_weight(
@@ -73,9 +107,10 @@ def quantize_weight(
     searches = method != "nearest" and format.spec.can_search
     searches = searches and backend_instead_of_search(weight, format) is None
     with _without_vendors(format, searches):
-        return ops.quantize(
-            weight, format, global_scale=global_scale, method="search" if searches else "nearest"
-        )
+        method = "search" if searches else "nearest"
+        if weight.device.type == "cpu" and weight.numel() > _CPU_SLICE_VALUES:
+            return _quantize_in_slices(weight, format, method, global_scale)
+        return ops.quantize(weight, format, global_scale=global_scale, method=method)
 
 
 def quantize_group(
