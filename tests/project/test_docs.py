@@ -44,12 +44,14 @@ def sections():
 def readers_names(folder):
     """What the examples expect their reader to have at hand."""
     x, heads, tokens = gaussian(32, 64), gaussian(4, 2, 64), torch.arange(32, device=DEVICE)
-    tokenizer = pytest.importorskip("transformers").AutoTokenizer.from_pretrained(folder)
+    transformers = pytest.importorskip("transformers")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     return (
         {"lowprec": lowprec, "torch": torch, "device": DEVICE, "dim": 0, "rank": 1, "world_size": 2}
         | dict.fromkeys(("x", "a", "gate_and_up", "weight"), x)
         | dict.fromkeys(("w", "wq", "wk", "wv"), lowprec.quantize(x, "nvfp4"))
         | {"model": tiny_llama().to(DEVICE), "tokenizer": tokenizer, "windows": [tokens]}
+        | {"AutoModelForCausalLM": transformers.AutoModelForCausalLM, "name": HUB_NAME}
         | {"inputs": {"input_ids": tokens[None], "max_new_tokens": 2}}
         | {"pages": 1, "page_size": 16, "kv_heads": 2, "head_size": 64, "k_scale": 0.5, "v_scale": 0.5}
         | {"query": heads[:1], "key": heads, "value": heads, "slots": tokens[:4]}
@@ -71,6 +73,8 @@ def readers_folder(folder, tmp_path, monkeypatch):
     yield
     for file in tmp_path.glob("*.py"):
         sys.modules.pop(file.stem, None)
+    if plug_in := sys.modules.get("lowprec.integrations.transformers"):
+        plug_in.disable()
     if dist.is_initialized():
         dist.destroy_process_group()
     lowprec.reload()
