@@ -49,7 +49,8 @@ def as_integers(q: QuantizedTensor) -> dict[str, torch.Tensor]:
 
 def code_dtype(format: Format, data: torch.Tensor) -> torch.dtype:
     """The type of the codes in `data`, which may be stored as integers."""
-    return _STORED_CODES.get(data.dtype, data.dtype) if format.spec.follows_chip else data.dtype
+    stored = _STORED_CODES.get(data.dtype)
+    return stored if stored is not None and stored in format.spec.element.dtypes else data.dtype
 
 
 def _viewed(part: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

@@ -4,7 +4,7 @@ from functools import partial
 
 import torch
 
-from lowprec.backends.reference import attention, fp8, nvfp4
+from lowprec.backends.reference import attention, fp8, mx, nvfp4
 from lowprec.envconfig.settings import Settings
 from lowprec.formats import family
 from lowprec.interfaces import (
@@ -28,7 +28,7 @@ from lowprec.interfaces import (
 from lowprec.tensor import QuantizedTensor
 
 # A new family has no codec, and is refused, until it has a line here.
-_CODECS = {"nvfp4": nvfp4, "fp8": fp8}
+_CODECS = {"nvfp4": nvfp4, "fp8": fp8, "mx": mx}
 _FORMATS = family(*_CODECS)
 
 
@@ -69,7 +69,9 @@ def _silu_mul(x: torch.Tensor) -> torch.Tensor:
 
 
 def quantize_plan(problem: QuantizeProblem) -> QuantizePlan:
-    options = {"searches": True} if problem.searches else {}
+    # A codec takes only the options that its formats have.
+    asked = {"searches": problem.searches, "scale_rule": problem.scale_rule}
+    options = {name: value for name, value in asked.items() if value}
     quantize = partial(_CODECS[str(problem.result.family)].quantize, **options)
     return lambda x, scale: quantize(_silu_mul(x) if problem.gated else x, scale, problem.result)
 

@@ -104,13 +104,17 @@ def quantize(
     )
 
 
-def _block_scaled(q: QuantizedTensor) -> torch.Tensor:
-    q = rearranged(q, LINEAR)
-    every_byte = torch.arange(256, device=q.device).to(torch.uint8)
+def decode_packed(data: torch.Tensor) -> torch.Tensor:
+    """The values of packed codes, flat."""
+    every_byte = torch.arange(256, device=data.device).to(torch.uint8)
     # One lookup of eight bytes decodes both codes of a byte.
     pairs = _decode_e2m1(unpack_nibbles(every_byte)).view(torch.int64)
-    values = pairs.index_select(0, q.data.flatten().int()).view(torch.float32)
-    values = values.view(*q.scale.shape, NVFP4_BLOCK)
+    return pairs.index_select(0, data.flatten().int()).view(torch.float32)
+
+
+def _block_scaled(q: QuantizedTensor) -> torch.Tensor:
+    q = rearranged(q, LINEAR)
+    values = decode_packed(q.data).view(*q.scale.shape, NVFP4_BLOCK)
     return values.mul_(decode_e4m3(q.scale)[..., None]).flatten(-2)
 
 

@@ -6,7 +6,7 @@ from enum import Enum
 import torch
 
 from lowprec.errors import ArgumentError, suggest
-from lowprec.formats import fp8, nvfp4
+from lowprec.formats import fp8, mx, nvfp4
 from lowprec.formats.fp8 import (
     E4M3_MAX,
     FN,
@@ -42,6 +42,7 @@ __all__ = [
     "as_bits",
     "ceil_div",
     "check_layout",
+    "check_scale_rule",
     "check_width",
     "family",
     "next_power_of_2",
@@ -65,6 +66,8 @@ class Format(str, Enum):
     FP8_TOKEN = "fp8_token", fp8.PER_TOKEN
     FP8_GROUP = "fp8_group", fp8.PER_GROUP
     FP8_BLOCK = "fp8_block", fp8.PER_BLOCK
+    MXFP4 = "mxfp4", mx.MXFP4
+    MXFP8 = "mxfp8", mx.MXFP8
 
     def __new__(cls, name: str, spec: FormatSpec | None = None) -> "Format":
         assert spec is not None
@@ -112,6 +115,15 @@ def check_width(format: Format, k: int) -> None:
             f"{format.value} needs a last dimension that is a multiple of {block}, not {k}; "
             "pad it or use an FP8 format."
         )
+
+
+def check_scale_rule(scale_rule: str | None, format: Format) -> None:
+    if scale_rule is None:
+        return
+    if format.spec.scale_rule is None:
+        raise ArgumentError(f"scale_rule does not apply to {format.value}; leave it out.")
+    if scale_rule not in mx.SCALE_RULES:
+        raise ArgumentError(f"Unknown scale_rule {scale_rule!r}: {suggest(scale_rule, mx.SCALE_RULES)}")
 
 
 def check_layout(layout: str, format: Format) -> None:

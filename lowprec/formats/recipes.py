@@ -18,6 +18,12 @@ RECIPES = {
     "fp8_w8a8": Recipe(Format.FP8_TOKEN, Format.FP8_TOKEN),
     "fp8_w8a8_tensor": Recipe(Format.FP8_TENSOR, Format.FP8_TENSOR),
     "fp8_w8a8_block": Recipe(Format.FP8_BLOCK, Format.FP8_GROUP),
+    "mxfp4_w4a16": Recipe(Format.MXFP4, None),
+    "mxfp4_w4a8": Recipe(Format.MXFP4, Format.MXFP8),
+    "mxfp4_w4a8_token": Recipe(Format.MXFP4, Format.FP8_TOKEN),
+    "mxfp4_w4a4": Recipe(Format.MXFP4, Format.MXFP4),
+    "mxfp8_w8a16": Recipe(Format.MXFP8, None),
+    "mxfp8_w8a8": Recipe(Format.MXFP8, Format.MXFP8),
 }
 
 

@@ -34,6 +34,7 @@ class FormatSpec(NamedTuple):
     takes_group_size: bool = False  # the caller may choose block_columns
     can_search: bool = False  # method="search" chooses better scales than the nearest
     by_rows: str | None = None  # the format that has the same values with no scale shared between rows
+    scale_rule: str | None = None  # the default, where the caller may choose how a scale is rounded
 
     @property
     def values_per_byte(self) -> int:
@@ -48,6 +49,11 @@ class FormatSpec(NamedTuple):
     def has_tensor_scale(self) -> bool:
         """Whether one scale spans a whole tensor, so that a static scale is one number."""
         return self.has_global_scale or self.block_rows is None
+
+    @property
+    def takes_static_scale(self) -> bool:
+        """Whether a caller can give a scale, in place of the one that is computed."""
+        return self.has_global_scale or self.scale_dtype == torch.float32
 
     @property
     def packed_bytes_per_value(self) -> float:

@@ -24,6 +24,7 @@ class QuantizeProblem(NamedTuple):
     gated: bool = False  # quantize silu(x[..., :k]) * x[..., k:]; a Quantizer is never asked that
     prefers_column_major: bool = False  # a hint: the GEMM that follows reads group scales that way
     searches: bool = False  # by method="search"; asked only of a Quantizer whose `searches` is true
+    scale_rule: str | None = None  # an MX format's; None: `format.spec.scale_rule`
 
     @property
     def operation(self) -> str:

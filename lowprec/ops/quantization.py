@@ -15,6 +15,7 @@ from lowprec.errors import ArgumentError, suggest
 from lowprec.formats import (
     Format,
     check_layout,
+    check_scale_rule,
     check_width,
     parse_format,
     part_shapes,
@@ -43,6 +44,7 @@ class Request(NamedTuple):
     group_size: int | None
     gated: bool
     searches: bool = False
+    scale_rule: str | None = None  # None: the format's default
 
     def shape(self, x: torch.Tensor) -> tuple[int, ...]:
         return _values_shape(x, self.gated)
@@ -50,7 +52,7 @@ class Request(NamedTuple):
 
 REQUEST_SCHEMA = (
     "Tensor? scale, str? format, str? layout, ScalarType? fp8_dtype, int? group, bool? gated, "
-    "bool? searches=False"
+    "bool? searches=False, str? scale_rule=None"
 )
 
 
@@ -96,6 +98,7 @@ def checked_request(
     fp8_dtype: torch.dtype | None = None,
     group_size: int | None = None,
     method: str = "nearest",
+    scale_rule: str | None = None,
     gated: bool = False,
     prefix: str = "",
 ) -> Request:
@@ -104,6 +107,7 @@ def checked_request(
     validation.check_float_tensor("x", x)
     check_layout(layout, format)
     _check_method(method)
+    check_scale_rule(scale_rule, format)
     group_size = resolve_group_size(format, group_size)
     if gated and x.shape[-1] % 2:
         raise ArgumentError(
@@ -111,6 +115,9 @@ def checked_request(
         )
     shape = _values_shape(x, gated)
     check_width(format, shape[-1])
+    if not format.spec.takes_static_scale and (scale is not None or global_scale is not None):
+        name = "global_scale" if scale is None else "scale"
+        raise ArgumentError(f"{format.value} computes all its scales; leave {prefix}{name} out.")
     if format.spec.has_global_scale:
         if scale is not None:
             raise ArgumentError(
@@ -122,7 +129,8 @@ def checked_request(
             raise ArgumentError(f"{prefix}global_scale is for nvfp4; {format.value} takes {prefix}scale.")
         given = _static(f"{prefix}scale", scale, scale_shape(format, shape, group_size), x)
     searches = method == "search" and format.spec.can_search
-    return Request(given, format.value, layout, _fp8_dtype(format, fp8_dtype, x), group_size, gated, searches)
+    fp8_dtype = _fp8_dtype(format, fp8_dtype, x)
+    return Request(given, format.value, layout, fp8_dtype, group_size, gated, searches, scale_rule)
 
 
 def _code_dtype(request: Request, target: Target) -> torch.dtype:
@@ -143,6 +151,7 @@ def quantize_problem(target: Target, x: torch.Tensor, request: Request) -> Quant
         static=request.given is not None,
         gated=request.gated,
         searches=request.searches,
+        scale_rule=request.scale_rule,
     )
 
 
@@ -188,11 +197,13 @@ def quantize(
     fp8_dtype: torch.dtype | None = None,
     group_size: int | None = None,
     method: str = "nearest",
+    scale_rule: str | None = None,
 ) -> QuantizedTensor:
     """Quantize `x` along its last dimension. The result is detached, and shares no memory with the arguments.
 
     Scales are computed from `x` unless given: `global_scale` for NVFP4, `scale` for FP8. With
-    `method="search"`, each NVFP4 block gets the nearby scale with the least squared error.
+    `method="search"`, each NVFP4 or MX block gets the nearby scale with the least squared error.
+    `scale_rule` rounds an MX scale: "floor", "even" (MXFP4's default) or "rceil" (MXFP8's).
     """
     arguments = _arguments(
         x,
@@ -203,6 +214,7 @@ def quantize(
         fp8_dtype=fp8_dtype,
         group_size=group_size,
         method=method,
+        scale_rule=scale_rule,
     )
     return _call(*arguments)
 

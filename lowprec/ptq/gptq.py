@@ -4,11 +4,12 @@ from collections.abc import Callable
 
 import torch
 
-from lowprec.backends.reference import fp8, nvfp4
+from lowprec.backends.reference import fp8, mx, nvfp4
 from lowprec.formats import FN, FP8_MAX, NVFP4_BLOCK
 from lowprec.formats.layouts import LINEAR, pack_nibbles
+from lowprec.formats.mx import MX_BLOCK
 from lowprec.ptq.calibration import row_norms
-from lowprec.tensor import QuantizedTensor, nvfp4_tensor
+from lowprec.tensor import QuantizedTensor, assemble, nvfp4_tensor
 
 # A few thousand tokens give a noisy Hessian, so its diagonal grows by a share of itself and of its median.
 # The mean would let a few huge inputs drown the rest.
@@ -32,15 +33,15 @@ def hessian_of(rows: torch.Tensor, typical_norm: float) -> torch.Tensor:
         return rows.t() @ rows
 
 
-def _column_order(hessian: torch.Tensor) -> torch.Tensor:
+def _column_order(hessian: torch.Tensor, block: int) -> torch.Tensor:
     """The largest inputs first, while the most columns are left to make up for them. Blocks stay whole."""
     power = hessian.diagonal()
-    if len(power) % NVFP4_BLOCK:
+    if len(power) % block:
         return power.argsort(descending=True, stable=True)
-    power = power.view(-1, NVFP4_BLOCK)
+    power = power.view(-1, block)
     blocks = power.sum(1).argsort(descending=True, stable=True)
     return (
-        blocks[:, None] * NVFP4_BLOCK + power[blocks].argsort(dim=1, descending=True, stable=True)
+        blocks[:, None] * block + power[blocks].argsort(dim=1, descending=True, stable=True)
     ).flatten()
 
 
@@ -71,8 +72,23 @@ def _round_columns(
     return codes, columns
 
 
+def _round_under_best(
+    columns: torch.Tensor,
+    scales: torch.Tensor,
+    feedback: torch.Tensor,
+    to_element: Callable[[torch.Tensor], torch.Tensor],
+) -> tuple[tuple[torch.Tensor, torch.Tensor], torch.Tensor, torch.Tensor]:
+    """The index of the [candidates, rows] scales that cost least, with their codes and errors."""
+    codes, errors = _round_columns(columns[:, None], scales.expand(len(columns), -1, -1), feedback, to_element)
+    best = errors.square().sum(0).argmin(0)
+    rows = torch.arange(len(best), device=best.device)
+    return (best, rows), codes[:, best, rows], errors[:, best, rows]
+
+
 class _Fp8Rounding:
     """Keeps the scales of the weight that it starts from."""
+
+    block = NVFP4_BLOCK  # any would do
 
     def __init__(self, start: QuantizedTensor) -> None:
         self.start = start
@@ -94,6 +110,8 @@ class _Fp8Rounding:
 class _Nvfp4Rounding:
     """Keeps the global scale. Of a block's nearby scales, each row takes the one that costs least."""
 
+    block = NVFP4_BLOCK
+
     def __init__(self, start: QuantizedTensor) -> None:
         assert start.global_scale is not None
         self.start = start
@@ -105,12 +123,10 @@ class _Nvfp4Rounding:
     ) -> tuple[torch.Tensor, torch.Tensor]:
         nearest = nvfp4.block_scale(columns.abs().amax(0), self.global_scale)
         candidates = nvfp4.nearby_scales(nearest).view(torch.uint8).clamp(min=1)
-        scales = (fp8.decode_e4m3(candidates.view(FN)) / self.global_scale).expand(len(columns), -1, -1)
-        codes, errors = _round_columns(columns[:, None], scales, feedback, nvfp4.round_to_e2m1)
-        best = errors.square().sum(0).argmin(0)
-        rows = torch.arange(len(best), device=best.device)
-        self.block_scales[:, indices[:1] // NVFP4_BLOCK] = candidates[best, rows][:, None]
-        return codes[:, best, rows], errors[:, best, rows]
+        scales = fp8.decode_e4m3(candidates.view(FN)) / self.global_scale
+        best, codes, errors = _round_under_best(columns, scales, feedback, nvfp4.round_to_e2m1)
+        self.block_scales[:, indices[:1] // self.block] = candidates[best][:, None]
+        return codes, errors
 
     def result(self, codes: torch.Tensor) -> QuantizedTensor:
         data = pack_nibbles(nvfp4.encode_e2m1(codes))
@@ -119,7 +135,32 @@ class _Nvfp4Rounding:
         )
 
 
-_ROUNDING_BY_FAMILY: dict[str, type[_Fp8Rounding | _Nvfp4Rounding]] = {
+class _MxRounding:
+    """Of a block's scale and its two neighbours, each row takes the one that costs least."""
+
+    block = MX_BLOCK
+
+    def __init__(self, start: QuantizedTensor) -> None:
+        self.start = start
+        self.codec = mx.CODECS[start.format.spec.element.name]
+        self.block_scales = torch.empty_like(start.scale, dtype=torch.uint8)
+
+    def round(
+        self, columns: torch.Tensor, indices: torch.Tensor, feedback: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        candidates = mx.nearby_scales(mx.block_scale(columns.abs().amax(0), self.start.format))
+        best, codes, errors = _round_under_best(columns, mx.decode_e8m0(candidates), feedback, self.codec.round)
+        self.block_scales[:, indices[:1] // self.block] = candidates[best][:, None].to(torch.uint8)
+        return codes, errors
+
+    def result(self, codes: torch.Tensor) -> QuantizedTensor:
+        start = self.start
+        data = self.codec.encode(codes)
+        return assemble(data, self.block_scales, None, start.format, LINEAR, self.block, start.dtype, start.shape)
+
+
+_ROUNDING_BY_FAMILY: dict[str, type[_Fp8Rounding | _Nvfp4Rounding | _MxRounding]] = {
+    "mx": _MxRounding,
     "fp8": _Fp8Rounding,
     "nvfp4": _Nvfp4Rounding,
 }
@@ -128,14 +169,14 @@ _ROUNDING_BY_FAMILY: dict[str, type[_Fp8Rounding | _Nvfp4Rounding]] = {
 def refine(weight: torch.Tensor, start: QuantizedTensor, hessian: torch.Tensor) -> QuantizedTensor:
     """`weight` in the format of `start`, which is its nearest rounding. `hessian` is from `hessian_of`."""
     rounding = _ROUNDING_BY_FAMILY[start.format.spec.family](start)
-    order = _column_order(hessian)
+    order = _column_order(hessian, rounding.block)
     feedback = _feedback(hessian[order[:, None], order])
     columns = weight.detach().t()[order].float()
     for first in range(0, len(columns), _PANEL):
         end = min(first + _PANEL, len(columns))
         errors = torch.empty_like(columns[first:end])
-        for at in range(first, end, NVFP4_BLOCK):
-            block = slice(at, min(at + NVFP4_BLOCK, end))
+        for at in range(first, end, rounding.block):
+            block = slice(at, min(at + rounding.block, end))
             columns[block], error = rounding.round(columns[block], order[block], feedback[block, block])
             errors[at - first : block.stop - first] = error
             columns[block.stop : end].addmm_(feedback[block, block.stop : end].t(), error, alpha=-1)
