@@ -2,12 +2,16 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 
+from lowprec.backends.common.contiguity import dense
 from lowprec.formats.layouts import LINEAR, PREPARED, SWIZZLED
 from lowprec.tensor import QuantizedTensor, rearranged
+
+_USUAL_LAYOUTS = (LINEAR, SWIZZLED, PREPARED)
 
 
 class Activations(NamedTuple):
@@ -48,6 +52,12 @@ def batch_stride(part: torch.Tensor | None) -> int:
     return part.stride(0) if part is not None and part.ndim == 3 else 0
 
 
-def readable(q: QuantizedTensor, layouts: tuple[str, ...] = (LINEAR, SWIZZLED, PREPARED)) -> QuantizedTensor:
+def readable(q: QuantizedTensor, layouts: tuple[str, ...] = _USUAL_LAYOUTS) -> QuantizedTensor:
     """`q` in one of the layouts that a kernel reads. Any other costs a copy at each call."""
     return q if q.layout in layouts else rearranged(q, LINEAR)
+
+
+def dense_parts(q: QuantizedTensor, layouts: tuple[str, ...] = _USUAL_LAYOUTS) -> QuantizedTensor:
+    """The same, for a kernel that takes no strides."""
+    q = readable(q, layouts)
+    return replace(q, data=dense(q.data), scale=dense(q.scale))

@@ -14,7 +14,7 @@ from lowprec.backends.triton.support import (
     gluon_is_proven,
     multiplies_fp4_natively,
     prefills_in_gluon,
-    uses_fp4_mma,
+    uses_block_scaled_mma,
 )
 from lowprec.envconfig.settings import Settings
 from lowprec.formats import Format, family
@@ -46,7 +46,7 @@ from lowprec.tensor import QuantizedTensor, rearranged
 
 
 class _TritonKernel:
-    formats: Collection[Format | str] = family("nvfp4", "fp8")
+    formats: Collection[Format | str] = family("nvfp4", "fp8", "mx")
 
     def drawbacks(self, problem: Problem, settings: Settings) -> list[str]:
         return unmet((problem.target.vendor, "Triton's interpreter is for tests"))
@@ -63,9 +63,9 @@ class TritonQuantizer(_TritonKernel, Quantizer):
         return problem.target.has_fp4_mma and problem.result.spec.element == E2M1
 
     def plan(self, problem: QuantizeProblem) -> QuantizePlan:
-        from lowprec.backends.triton.quantize import fp8, nvfp4
+        from lowprec.backends.triton.quantize import fp8, mx, nvfp4
 
-        quantizers = {"nvfp4": nvfp4.Nvfp4Quantizer, "fp8": fp8.Fp8Quantizer}
+        quantizers = {"nvfp4": nvfp4.Nvfp4Quantizer, "fp8": fp8.Fp8Quantizer, "mx": mx.MxQuantizer}
         return quantizers[problem.result.spec.family](problem)
 
 
@@ -102,8 +102,8 @@ class TritonMM(_TritonKernel, ScaledMM):
         )
 
     def needs_known_answer(self, problem: MMProblem) -> bool:
-        """Blackwell's FP4 tensor cores have never run for us."""
-        return problem.target.has_fp4_mma and problem.is_w4a4
+        """Block-scaled tensor cores have never run for us."""
+        return (problem.target.has_fp4_mma and problem.is_w4a4) or uses_block_scaled_mma(problem)
 
     def fuses_quantize(self, problem: MMProblem) -> bool:
         """Emulated NVFP4 needs no codes, and a batched FP8 GEMM quantizes each group as it comes to it."""
@@ -111,7 +111,7 @@ class TritonMM(_TritonKernel, ScaledMM):
         if quantize is None or cannot_launch(problem.target):
             return False
         if problem.a.family == "nvfp4":
-            return not uses_fp4_mma(problem)
+            return not uses_block_scaled_mma(problem)
         group = problem.a.group_size
         return (
             problem.batched
@@ -125,13 +125,14 @@ class TritonMM(_TritonKernel, ScaledMM):
     def prepared_weight(
         self, w: QuantizedTensor, target: Target, would_win: Callable[[str], bool]
     ) -> QuantizedTensor | None:
-        """Blackwell's tensor cores read tiled scales. Older NVIDIA chips decode fragments in registers."""
-        if w.format.spec.family != "nvfp4" or len(w.shape) != 2 or target.vendor != "nvidia":
+        """Blackwell's tensor cores read tiled scales. Older NVIDIA chips decode FP4 in registers."""
+        spec = w.format.spec
+        if SWIZZLED not in spec.layouts or len(w.shape) != 2 or target.vendor != "nvidia":
             return None
         if target.has_fp4_mma:
             return rearranged(w, SWIZZLED)
         in_whole_tiles = w.shape[0] % FRAGMENT_ROWS == 0 and w.shape[1] % FRAGMENT_COLUMNS == 0
-        return rearranged(w, PREPARED) if in_whole_tiles else None
+        return rearranged(w, PREPARED) if in_whole_tiles and spec.element == E2M1 else None
 
     def plan(self, problem: MMProblem) -> MMPlan | FusedPlan:
         from lowprec.backends.triton.gemm import planning

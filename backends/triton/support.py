@@ -12,7 +12,7 @@ from lowprec.platform import Target
 
 _OLDEST_SM = 80
 _OLDEST_TRITON = (3, 6)
-# The first version whose dot_scaled compiles NVFP4 to the chip's FP4 instruction.
+# The first version whose dot_scaled compiles to the chip's block-scaled instructions.
 _NATIVE_FP4_SINCE = {100: (3, 6), 103: (3, 6), 120: (3, 6), 121: (3, 8)}
 # Gluon is experimental. Our kernel has run on the first of these, and compiles on the others.
 _GLUON_VERSIONS = ((3, 6), (3, 7), (3, 8))
@@ -48,8 +48,21 @@ def multiplies_fp4_natively(target: Target) -> bool:
     return target.sm in _NATIVE_FP4_SINCE and triton_version() >= _NATIVE_FP4_SINCE[target.sm]
 
 
-def uses_fp4_mma(problem: MMProblem) -> bool:
-    return problem.is_w4a4 and not problem.batched and multiplies_fp4_natively(problem.target)
+def _multiplies_mx_natively(problem: MMProblem) -> bool:
+    target = problem.target
+    if target.arch == "gfx950":
+        return True
+    # Triton widens MXFP8 by MXFP4 to 16 bits on sm_120.
+    return multiplies_fp4_natively(target) and (problem.a.format is problem.w.format or target.sm < 120)
+
+
+def uses_block_scaled_mma(problem: MMProblem) -> bool:
+    if problem.batched:
+        return False
+    if problem.a.family == problem.w.family == "mx":
+        is_a_recipe = problem.a.spec.element.bits >= problem.w.spec.element.bits
+        return is_a_recipe and _multiplies_mx_natively(problem)
+    return problem.is_w4a4 and multiplies_fp4_natively(problem.target)
 
 
 def dequantizes_weight(problem: MMProblem) -> bool:

@@ -131,6 +131,12 @@ def shuffled_bf16(shape: tuple[int, ...]) -> torch.Tensor:
     return every_bf16(shape).flatten()[permutation(math.prod(shape))].view(shape)
 
 
+def every_amax(shape: tuple[int, ...]) -> torch.Tensor:
+    """Blocks of 32 whose largest magnitudes go through the bfloat16 values from 1 to 4."""
+    amax = torch.arange(0x3F80, 0x4080).to(torch.int16).view(torch.bfloat16).float()
+    return repeated(amax[:, None] * torch.linspace(-1, 0.9, 32), shape)
+
+
 def past_every_bf16(shape: tuple[int, ...]) -> torch.Tensor:
     """One float32 step past each tie, which is less than float16 can hold."""
     x = every_bf16(shape)

@@ -42,11 +42,15 @@ CASES: dict[str, dict[str, Any]] = {
         for layout in PUBLIC_LAYOUTS[1:]
     },
     "nvfp4": {"format": "nvfp4"},
+    "mxfp4": {"format": "mxfp4"},
+    "mxfp8": {"format": "mxfp8"},
     f"{_FUSED}nvfp4, scale given": {"format": "nvfp4", "global_scale": 100.0},
     f"{_FUSED}nvfp4, scale given, 128x4": {"format": "nvfp4", "global_scale": 100.0, "layout": "128x4"},
     f"{_FUSED}fp8_tensor, scale given": {"format": "fp8_tensor", "scale": 2.0**-4},
     f"{_FUSED}fp8_token": {"format": "fp8_token"},
     f"{_FUSED}fp8_group": {"format": "fp8_group"},
+    f"{_FUSED}mxfp4": {"format": "mxfp4"},
+    f"{_FUSED}mxfp8": {"format": "mxfp8"},
 }
 
 

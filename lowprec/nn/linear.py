@@ -119,7 +119,7 @@ class Linear(ExactBuffers, torch.nn.Linear):
 
     def input_fp8_dtype(self) -> torch.dtype:
         dtype = self.qweight.code_dtype
-        return dtype if dtype in FP8_DTYPES else target_of(self.qweight.device).fp8_dtype
+        return dtype if self.qweight.format.spec.follows_chip else target_of(self.qweight.device).fp8_dtype
 
     def _rescale_input(self, old: torch.dtype, new: torch.dtype) -> None:
         if self.input_scale is not None:

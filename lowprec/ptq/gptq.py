@@ -40,9 +40,7 @@ def _column_order(hessian: torch.Tensor, block: int) -> torch.Tensor:
         return power.argsort(descending=True, stable=True)
     power = power.view(-1, block)
     blocks = power.sum(1).argsort(descending=True, stable=True)
-    return (
-        blocks[:, None] * block + power[blocks].argsort(dim=1, descending=True, stable=True)
-    ).flatten()
+    return (blocks[:, None] * block + power[blocks].argsort(dim=1, descending=True, stable=True)).flatten()
 
 
 def _feedback(hessian: torch.Tensor) -> torch.Tensor:
@@ -79,7 +77,9 @@ def _round_under_best(
     to_element: Callable[[torch.Tensor], torch.Tensor],
 ) -> tuple[tuple[torch.Tensor, torch.Tensor], torch.Tensor, torch.Tensor]:
     """The index of the [candidates, rows] scales that cost least, with their codes and errors."""
-    codes, errors = _round_columns(columns[:, None], scales.expand(len(columns), -1, -1), feedback, to_element)
+    codes, errors = _round_columns(
+        columns[:, None], scales.expand(len(columns), -1, -1), feedback, to_element
+    )
     best = errors.square().sum(0).argmin(0)
     rows = torch.arange(len(best), device=best.device)
     return (best, rows), codes[:, best, rows], errors[:, best, rows]
@@ -149,14 +149,18 @@ class _MxRounding:
         self, columns: torch.Tensor, indices: torch.Tensor, feedback: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor]:
         candidates = mx.nearby_scales(mx.block_scale(columns.abs().amax(0), self.start.format))
-        best, codes, errors = _round_under_best(columns, mx.decode_e8m0(candidates), feedback, self.codec.round)
+        best, codes, errors = _round_under_best(
+            columns, mx.decode_e8m0(candidates), feedback, self.codec.round
+        )
         self.block_scales[:, indices[:1] // self.block] = candidates[best][:, None].to(torch.uint8)
         return codes, errors
 
     def result(self, codes: torch.Tensor) -> QuantizedTensor:
         start = self.start
         data = self.codec.encode(codes)
-        return assemble(data, self.block_scales, None, start.format, LINEAR, self.block, start.dtype, start.shape)
+        return assemble(
+            data, self.block_scales, None, start.format, LINEAR, self.block, start.dtype, start.shape
+        )
 
 
 _ROUNDING_BY_FAMILY: dict[str, type[_Fp8Rounding | _Nvfp4Rounding | _MxRounding]] = {

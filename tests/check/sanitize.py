@@ -85,7 +85,8 @@ def kernels():
 
 def cannot_run(target):
     """{name: why} of the kernels that are for other chips."""
-    reasons = {} if multiplies_fp4_natively(target) else {"_mm_fp4_kernel": "it needs Blackwell's FP4 unit"}
+    has_mma = multiplies_fp4_natively(target) or target.arch == "gfx950"
+    reasons = {} if has_mma else {"_mm_block_scaled_kernel": "it needs block-scaled tensor cores"}
     hoppers = [name for name, path in kernels().items() if path.suffix == ".cu" or "sm90" in path.name]
     return reasons | dict.fromkeys([] if target.sm == 90 else hoppers, "it needs Hopper")
 

@@ -15,7 +15,7 @@ def test_kernels_are_told_from_the_functions_that_they_call():
     found = sanitize.kernels()
     assert {"_amax_kernel", "prefill_kernel", "merge_kernel"} <= found.keys()
     assert not {"wait_for_previous_kernel", "widen", "_encode"} & found.keys()
-    assert sanitize.cannot_run(parse_target("sm_90")).keys() == {"_mm_fp4_kernel"}
+    assert sanitize.cannot_run(parse_target("sm_90")).keys() == {"_mm_block_scaled_kernel"}
     assert "prefill_kernel" in sanitize.cannot_run(parse_target("sm_80"))
 
 

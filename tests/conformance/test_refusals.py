@@ -12,6 +12,7 @@ from tests.conformance.backends import backends_taking
 from tests.helpers.support import needs_nvrtc
 
 W8A8 = {"fp8_w8a8", "fp8_w8a8_tensor"}
+HOPPER_RECIPES = [recipe for recipe in RECIPES if not recipe.startswith("mx")]
 TORCH_RECIPES = {
     "sm_80": set(),
     "sm_89": W8A8,
@@ -38,14 +39,14 @@ def test_torch_takes_the_recipes_that_the_chip_has_tensor_cores_for(arch):
 
 @pytest.mark.nvidia
 @needs_nvrtc
-def test_hopper_takes_every_recipe_on_its_own_chip():
+def test_hopper_takes_every_recipe_but_mx_on_its_own_chip():
     with pretend("sm_90"):
-        assert recipes_of("hopper") == set(RECIPES)
+        assert recipes_of("hopper") == set(HOPPER_RECIPES)
 
 
 @pytest.mark.nvidia
 @needs_nvrtc
-@pytest.mark.parametrize("recipe", list(RECIPES))
+@pytest.mark.parametrize("recipe", HOPPER_RECIPES)
 def test_hopper_takes_the_shared_cases_that_are_sized_for_its_tiles(recipe):
     weights, activations = RECIPES[recipe]
     with pretend("sm_90") as target:

@@ -46,6 +46,34 @@ def fp8(values, by_reciprocal):
     return [_nearest(value, magnitudes) for value in scaled.flatten()], s
 
 
+# Of each MX format: the exponent of its largest code, and the least mantissas that `even` and `rceil` round up.
+MX_RULES = {"mxfp4": (2, 1.75, 1.5), "mxfp8": (8, 1.9375, 1.75)}
+
+
+def mx(rows, format, scale_rule, searches=False):
+    """The codes and the scale bytes."""
+    magnitudes = E2M1[:8] if format == "mxfp4" else e4m3_values(torch.float8_e4m3fn)[:0x7F]
+    top, even_from, rceil_over = MX_RULES[format]
+
+    def scaled(block, byte):
+        return [math.copysign(min(abs(x) * 2.0 ** (127 - byte), magnitudes[-1]), x) for x in block]
+
+    def error(block, byte):
+        rounded = [magnitudes[_nearest(abs(x), magnitudes)] for x in scaled(block, byte)]
+        return sum((y * 2.0 ** (byte - 127) - abs(x)) ** 2 for x, y in zip(block, rounded, strict=True))
+
+    codes, scales = [], []
+    for block in rows.reshape(-1, 32).tolist():
+        fraction, exponent = math.frexp(max(map(abs, block)))
+        steps = {"floor": False, "even": 2 * fraction >= even_from, "rceil": 2 * fraction > rceil_over}
+        byte = max(127 + exponent - 1 - top + steps[scale_rule], 0) if fraction else 0
+        if searches:
+            byte = min((byte, max(byte - 1, 0), byte + 1), key=lambda each: error(block, each))
+        scales.append(byte)
+        codes += [_nearest(x, magnitudes) for x in scaled(block, byte)]
+    return codes, scales
+
+
 def scale_offset(layout, row, column, columns):
     """Where a scale lies in a tiled layout, as FlashInfer and vLLM define it."""
     tiles, p = -(-columns // 4), row % 128

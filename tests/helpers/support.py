@@ -53,7 +53,9 @@ def raw(tensor):
 
 def prepared(w):
     """As `lowprec.prepare` leaves a weight on an NVIDIA GPU, wherever it is."""
-    fits = w.format == "nvfp4" and len(w.shape) == 2 and w.shape[0] % 16 == 0 and w.shape[1] % 64 == 0
+    fits = (
+        w.format in ("nvfp4", "mxfp4") and len(w.shape) == 2 and w.shape[0] % 16 == 0 and w.shape[1] % 64 == 0
+    )
     return rearranged(w, PREPARED) if fits else w
 
 

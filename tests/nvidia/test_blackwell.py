@@ -205,7 +205,7 @@ def test_the_dot_scaled_kernel_in_the_interpreter(monkeypatch, layout, m, n, k):
     a, w = (in_layout(lowprec.quantize(uneven(rows, k), "nvfp4"), layout) for rows in (m, n))
     bias = gaussian(n)
     plan = TritonMM().plan(mm_problem(parse_target("sm_100"), a, w, bias, FP32))
-    assert plan.__module__.endswith("w4a4")
+    assert plan.__module__.endswith("block_scaled")
     assert_rows_close(plan(a, w, bias), exact_product(a, w, bias), 1e-5)
 
 

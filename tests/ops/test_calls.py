@@ -181,7 +181,7 @@ def test_a_profiler_sees_a_bound_launch():
         assert module(x).equal(expected)
     finally:
         hook.remove(seen.append)
-    assert [each.get()["name"] for each in seen] == ["_mm_nvfp4_kernel"]
+    assert [each.get()["name"] for each in seen] == ["_mm_block_decoded_kernel"]
 
 
 @pytest.mark.gpu

@@ -44,6 +44,9 @@ PRODUCTS = [
     *((recipe, m, torch.float32) for recipe in ("nvfp4_w4a16", "fp8_w8a16") for m in (8, 256)),
     *(("nvfp4_w4a4", m, torch.bfloat16) for m in (1, 4096)),
     ("fp8_w8a16", 16, torch.bfloat16),
+    *((recipe, m, torch.bfloat16) for recipe in ("mxfp4_w4a16", "mxfp8_w8a16") for m in (1, 64)),
+    *((recipe, 4096, torch.float16) for recipe in ("mxfp4_w4a16", "mxfp8_w8a16")),
+    *((recipe, 4096, torch.bfloat16) for recipe in ("mxfp4_w4a8", "mxfp4_w4a4", "mxfp8_w8a8")),
 ]
 
 
@@ -72,6 +75,8 @@ def cases(target):
         (x, None),
     )
     yield "quantize nvfp4 search", quantizer(target, x, "nvfp4", method="search"), (x, None)
+    yield "quantize mxfp4 search", quantizer(target, x, "mxfp4", method="search"), (x, None)
+    yield "silu_mul_quantize mxfp8", quantizer(target, x, "mxfp8", gated=True, layout="128x4"), (x, None)
     yield "silu_mul_quantize fp8_group", quantizer(target, x, "fp8_group", gated=True), (x, None)
     for format in lowprec.Format:
         yield f"quantize {format}", quantizer(target, x, format), (x, None)

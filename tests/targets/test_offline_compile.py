@@ -13,6 +13,20 @@ FP4 = {
     **dict.fromkeys(("sm_100", "sm_103"), r"tcgen05\.mma.*kind::mxf4nvf4"),
     **dict.fromkeys(("sm_120", "sm_121"), r"mma\.sync.*kind::mxf4nvf4"),
 }
+MX = {
+    **{
+        arch: {
+            "mxfp4_w4a4": r"tcgen05\.mma.*kind::mxf4",
+            **dict.fromkeys(("mxfp4_w4a8", "mxfp8_w8a8"), r"tcgen05\.mma.*kind::mxf8f6f4"),
+        }
+        for arch in ("sm_100", "sm_103")
+    },
+    **{
+        arch: {"mxfp4_w4a4": r"mma\.sync.*kind::mxf4", "mxfp8_w8a8": r"mma\.sync.*kind::mxf8f6f4"}
+        for arch in ("sm_120", "sm_121")
+    },
+    "gfx950": dict.fromkeys(("mxfp4_w4a4", "mxfp4_w4a8", "mxfp8_w8a8"), r"v_mfma_scale_f32_\w+_f8f6f4"),
+}
 
 
 @needs_triton
@@ -33,11 +47,16 @@ def test_kernels_compile_to_the_right_instructions_and_fit(arch):
         kind, rows, *_ = name.split()
         if "quantize" in kind:
             converts = any("e2m1x2" in found for found in case["instructions"])
-            assert converts == (arch in FP4 and rows == "nvfp4" and kind != "dequantize"), (name, case)
+            assert converts == (arch in FP4 and rows in ("nvfp4", "mxfp4") and kind != "dequantize"), (
+                name,
+                case,
+            )
         elif kind == "nvfp4_w4a4" and arch in FP4 and (arch != "sm_121" or triton_version() >= (3, 8)):
             assert any(re.match(FP4[arch], found) for found in case["instructions"]), (name, case)
+        elif kind in MX.get(arch, ()) and (arch != "sm_121" or triton_version() >= (3, 8)):
+            assert any(re.match(MX[arch][kind], found) for found in case["instructions"]), (name, case)
         else:
-            expected = narrow if "w8a8" in kind else wide
+            expected = narrow if "w8a8" in kind and not kind.startswith("mx") else wide
             if arch.startswith("sm") and int(rows) <= 16:
                 expected += f"|{MMA_16}"  # the sliced tiles
             assert any(re.match(expected, found) for found in case["instructions"]), (name, case)

@@ -18,7 +18,7 @@ def _squares(x: tl.tensor, scale: tl.tensor, multiplier: tl.tensor, g: tl.tensor
 
 
 @triton.jit
-def _neighbours_added(x: tl.tensor) -> tl.tensor:
+def neighbours_added(x: tl.tensor) -> tl.tensor:
     even, odd = x.reshape(x.shape[0], x.shape[1] // 2, 2).split()
     return even + odd
 
@@ -36,7 +36,7 @@ def best_scale(
         scale = decode_e4m3(codes, False, SM).to(tl.float32)
         multiplier = multiplier_of(scale, g)
         squares = _squares(low, scale, multiplier, g) + _squares(high, scale, multiplier, g)
-        error = _neighbours_added(_neighbours_added(_neighbours_added(squares))).reshape(nearest.shape)
+        error = neighbours_added(neighbours_added(neighbours_added(squares))).reshape(nearest.shape)
         if index == 0:
             least = error
         else:

@@ -8,19 +8,21 @@ import torch
 
 from lowprec.backends.common.operands import Activations
 from lowprec.backends.triton.gemm.tiles import SMALLEST_BLOCK_K
+from lowprec.backends.triton.quantize.dequantize_blocks import bind_unpack
 from lowprec.backends.triton.quantize.dequantize_fp8 import widen_codes
-from lowprec.backends.triton.quantize.dequantize_nvfp4 import unpack
 from lowprec.backends.triton.quantize.fake_nvfp4 import bind_rounding
 from lowprec.backends.triton.quantize.fp8 import Fp8Quantizer
 from lowprec.binding import Part, meta, operand_viewer
 from lowprec.interfaces import MMProblem, Operand
+from lowprec.tensor import QuantizedTensor
+from lowprec.torch_shims import allocator
 
 
 class Feed(Enum):
     FLOATS = auto()
     CODES = auto()  # FP8, as it is
     # These three widen a quantized input in a launch of their own. None rounds.
-    UNPACKED_NVFP4 = auto()
+    UNPACKED = auto()
     WIDENED_CODES = auto()
     DEQUANTIZED = auto()
     # These three take over the quantize.
@@ -30,7 +32,7 @@ class Feed(Enum):
 
 
 _WIDENED_TO = {
-    Feed.UNPACKED_NVFP4: torch.bfloat16,
+    Feed.UNPACKED: torch.bfloat16,
     Feed.WIDENED_CODES: torch.bfloat16,
     Feed.DEQUANTIZED: torch.float32,
     Feed.ROUNDED_TO_NVFP4: torch.bfloat16,
@@ -46,8 +48,10 @@ def feed_for(problem: MMProblem) -> Feed:
     a = problem.a
     if a.format is None:
         return Feed.FLOATS
+    if a.family == "mx":
+        return Feed.UNPACKED
     if a.family == "nvfp4":
-        return Feed.UNPACKED_NVFP4 if problem.quantize is None else Feed.ROUNDED_TO_NVFP4
+        return Feed.UNPACKED if problem.quantize is None else Feed.ROUNDED_TO_NVFP4
     if problem.quantize is not None:
         return Feed.QUANTIZED_INSIDE if problem.batched else Feed.QUANTIZED_BEFORE
     if problem.w.family == "fp8" and (a.group_size or 0) % SMALLEST_BLOCK_K == 0:
@@ -64,19 +68,30 @@ def _as_given(values: torch.Tensor, scale: Part, global_scale: Part) -> tuple[to
     return values, scale
 
 
+def _unpacking(problem: MMProblem, a: QuantizedTensor) -> BoundFeed:
+    like = meta(a.shape, _WIDENED_TO[Feed.UNPACKED])
+    allocate = allocator(like, problem.device)
+    unpack = bind_unpack(a, problem.target)
+
+    def run(data: torch.Tensor, scale: Part, global_scale: Part) -> tuple[torch.Tensor, Part]:
+        values = allocate()
+        unpack(data, scale, None, values)
+        return values, global_scale
+
+    return BoundFeed(Activations(like, a.global_scale, divides=a.global_scale is not None), run)
+
+
 def _widening(feed: Feed, problem: MMProblem, a: Any) -> BoundFeed:
     dtype = _WIDENED_TO[feed]
     view = operand_viewer(a)
 
     def widen(*parts: Any) -> tuple[torch.Tensor, Part]:
         q = view(*parts)
-        if feed is Feed.UNPACKED_NVFP4:
-            return unpack(q, dtype, problem.target), q.global_scale
         scaled = feed is Feed.DEQUANTIZED
         return widen_codes(q, dtype, problem.target, scaled), None if scaled else q.scale
 
-    scale = {Feed.UNPACKED_NVFP4: a.global_scale, Feed.WIDENED_CODES: a.scale}.get(feed)
-    return BoundFeed(Activations(meta(a.shape, dtype), scale, divides=feed is Feed.UNPACKED_NVFP4), widen)
+    scale = a.scale if feed is Feed.WIDENED_CODES else None
+    return BoundFeed(Activations(meta(a.shape, dtype), scale), widen)
 
 
 def bind_feed(problem: MMProblem, a: Any, static_scale: Part) -> BoundFeed:
@@ -85,6 +100,8 @@ def bind_feed(problem: MMProblem, a: Any, static_scale: Part) -> BoundFeed:
         return BoundFeed(Activations(a), _as_given)
     if feed is Feed.CODES:
         return BoundFeed(Activations(a.data, a.scale, group_size=a.group_size), _as_given)
+    if feed is Feed.UNPACKED:
+        return _unpacking(problem, a)
     if problem.quantize is None:
         return _widening(feed, problem, a)
     if feed is Feed.QUANTIZED_INSIDE:

@@ -94,9 +94,11 @@ def _dot_16(w: tl.tensor, a: tl.tensor, sums: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def add_dot(w: tl.tensor, a: tl.tensor, sums: tl.tensor) -> tl.tensor:
-    """sums + w @ a for 16-bit w. A float32 `a` is cut into three bfloat16 parts, which hold all its bits."""
-    if a.dtype == tl.float32:
-        for _ in tl.static_range(3):
+    """sums + w @ a for 16-bit w. An `a` of another type is cut into bfloat16 parts that hold all its bits."""
+    if a.dtype != w.dtype:
+        PARTS: tl.constexpr = 3 if a.dtype == tl.float32 else 2
+        a = a.to(tl.float32)
+        for _ in tl.static_range(PARTS):
             part = (a.to(tl.int32, bitcast=True) & -0x10000).to(tl.float32, bitcast=True)
             sums = _dot_16(w, narrow(part, tl.bfloat16), sums)
             a = tl.where(a == part, 0.0, a - part)

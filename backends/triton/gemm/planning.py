@@ -8,22 +8,22 @@ from typing import Any
 import torch
 
 from lowprec.backends.common.contiguity import adjacent
-from lowprec.backends.common.operands import GemmKernel
+from lowprec.backends.common.operands import GemmKernel, dense_parts
+from lowprec.backends.triton.gemm.block_decoded import BlockDecodedKernel
+from lowprec.backends.triton.gemm.block_scaled import BlockScaledGemm
 from lowprec.backends.triton.gemm.feeds import Feed, bind_feed, fed_operand, feed_for
 from lowprec.backends.triton.gemm.fp8 import Fp8Kernel
 from lowprec.backends.triton.gemm.tiles import choose_tile
-from lowprec.backends.triton.gemm.w4a4 import W4A4Gemm
-from lowprec.backends.triton.gemm.w4a16 import W4A16Kernel
+from lowprec.backends.triton.quantize.dequantize_blocks import unpack
 from lowprec.backends.triton.quantize.dequantize_fp8 import widen_codes
-from lowprec.backends.triton.quantize.dequantize_nvfp4 import unpack
-from lowprec.backends.triton.support import dequantizes_weight, uses_fp4_mma
+from lowprec.backends.triton.support import dequantizes_weight, uses_block_scaled_mma
 from lowprec.binding import BindableGemm, BoundGemm, GemmOperands, Part, meta
 from lowprec.interfaces import FusedPlan, MMPlan, MMProblem
 from lowprec.platform import Target, made_current
 from lowprec.tensor import QuantizedTensor
 from lowprec.torch_shims import allocator
 
-_KERNELS = {"nvfp4": W4A16Kernel, "fp8": Fp8Kernel}
+_KERNELS = {"nvfp4": BlockDecodedKernel, "mx": BlockDecodedKernel, "fp8": Fp8Kernel}
 
 
 class Gemm(BindableGemm):
@@ -40,6 +40,8 @@ class Gemm(BindableGemm):
             a = self._kernel.readable_values(a)
         elif self._feed is Feed.CODES:
             a = replace(a, data=self._kernel.readable_values(a.data))
+        elif self._feed is Feed.UNPACKED:
+            a = dense_parts(a)
         elif self._problem.quantize is not None:
             a = adjacent(a) if a.ndim == 2 else a.contiguous()
         bias = None if bias is None else bias.contiguous()
@@ -80,7 +82,8 @@ def plan_around(kernel: GemmKernel, problem: MMProblem) -> MMPlan | FusedPlan:
 
 def dequantize(q: QuantizedTensor, dtype: torch.dtype, target: Target, exact: bool = True) -> torch.Tensor:
     kernels = {
-        "nvfp4": partial(unpack, divisor=q.global_scale, exact=exact),
+        "nvfp4": partial(unpack, exact=exact),
+        "mx": partial(unpack, exact=exact),
         "fp8": partial(widen_codes),
     }
     return kernels[q.format.spec.family](q, dtype, target)
@@ -94,8 +97,8 @@ def _on_dequantized_weight(a: Any, w: QuantizedTensor, bias: Part, target: Targe
 
 
 def plan(problem: MMProblem) -> MMPlan | FusedPlan:
-    if uses_fp4_mma(problem):
-        return W4A4Gemm(problem)
+    if uses_block_scaled_mma(problem):
+        return BlockScaledGemm(problem)
     if dequantizes_weight(problem):
         return partial(_on_dequantized_weight, target=problem.target)
     tile = choose_tile(problem._replace(a=fed_operand(problem)))

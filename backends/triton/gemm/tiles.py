@@ -6,6 +6,8 @@ The rules were fitted on an H100. Other chips get the same ones, within their sh
 import math
 from typing import NamedTuple
 
+import torch
+
 from lowprec.formats import Format, ceil_div
 from lowprec.formats.layouts import PREPARED
 from lowprec.interfaces import MMProblem, in_last_bucket
@@ -16,7 +18,7 @@ BLOCK_KS = (SMALLEST_BLOCK_K, 64, _BLOCK_K)
 _SLICES = 4
 _MOST_SPLITS = 8
 _FEWEST_STEPS = 4
-_MOST_ROWS_SLICED = {"nvfp4": 8, "fp8": 16}
+_MOST_ROWS_SLICED = {"nvfp4": 8, "mx": 8, "fp8": 16}
 
 
 class Tile(NamedTuple):
@@ -35,7 +37,7 @@ def _count(problem: MMProblem, tokens: int, channels: int) -> int:
 
 
 def _scales_each_step(problem: MMProblem) -> bool:
-    """FP8's group scales are applied to each step's sum. NVFP4's are decoded with the weight."""
+    """FP8's group scales are applied to each step's sum. NVFP4's and MX's are decoded with the weight."""
     return problem.w.family == "fp8" and bool(problem.a.group_size or problem.w.group_size)
 
 
@@ -57,9 +59,11 @@ def _split(problem: MMProblem, tile: Tile, resident: int) -> Tile:
     return tile._replace(split_k=1 << (limit.bit_length() - 1))
 
 
-def fp4_mma_tile(problem: MMProblem) -> Tile:
+def block_scaled_tile(problem: MMProblem) -> Tile:
     """With fewer than 128 rows on either side, Triton may fail to compile or emulate in 16 bits."""
-    return _split(problem, Tile(128, 128, _BLOCK_K, 1, 1, 4 if problem.target.sm < 120 else 8, 3), resident=1)
+    warps = 4 if problem.target.sm < 120 else 8
+    stages = 2 if problem.target.vendor == "amd" else 3
+    return _split(problem, Tile(128, 128, _BLOCK_K, 1, 1, warps, stages), resident=1)
 
 
 def _for_fp8_mma(problem: MMProblem, depth: int) -> Tile:
@@ -132,6 +136,9 @@ def _fitted(problem: MMProblem, tile: Tile, least_depth: int) -> Tile:
 
 def choose_tile(problem: MMProblem) -> Tile:
     target = problem.target
+    if problem.w.family == "mx" and problem.a.dtype == torch.float16:
+        # Beside bfloat16 weights it is cut into parts, as float32 is.
+        problem = problem._replace(a=problem.a._replace(dtype=torch.float32))
     # A step must not cross from one scale group into the next.
     groups = (problem.a.group_size or 0, problem.w.group_size or 0) if _scales_each_step(problem) else ()
     depth = math.gcd(_BLOCK_K, *groups)

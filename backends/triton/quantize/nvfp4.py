@@ -5,8 +5,8 @@ import triton
 import triton.language as tl
 
 from lowprec.backends.common.contiguity import as_rows
+from lowprec.backends.triton.codecs.fp4_decode import scale_offsets
 from lowprec.backends.triton.codecs.numerics import FN_NAN, is_usable_scale, load_input, sm_of, usable_or_nan
-from lowprec.backends.triton.codecs.nvfp4_decode import scale_offsets
 from lowprec.backends.triton.codecs.nvfp4_encode import block_amax, block_scale, encode_words
 from lowprec.backends.triton.codecs.nvfp4_search import best_scale
 from lowprec.backends.triton.launch import Launch, tile_columns, wait_for_previous_kernel

@@ -38,7 +38,7 @@ def static_keyword(format: Format) -> str | None:
     """The argument of `quantize` that gives the format a static scale, if one does."""
     if format.spec.has_global_scale:
         return "global_scale"
-    return "scale" if format.spec.scale_dtype == FP32 else None
+    return "scale" if format.spec.takes_static_scale else None
 
 
 def usual_static_scale(format: Format) -> float:

@@ -145,6 +145,37 @@ def _of_fp8(w8a16: ScaledMM, w8a8: ScaledMM, tensor: ScaledMM, block: ScaledMM) 
             yield _as_linear(case, shape=(m, 136, 384), dtype=FP16, bias=True)
 
 
+def _of_mx_weights(case: ScaledMM) -> Iterator[Case]:
+    """A weight-only recipe, on each family of tiles. Quantized inputs are widened for the same kernels."""
+    for m in _ROWS:
+        yield replace(case, shape=(m, _N, _K), bias=m in _ROWS_WITH_BIAS, repeats=m == _USUAL_ROWS)
+    yield replace(case, shape=_FILLS_A_CHIP, out_dtype=FP32)
+    ragged = replace(case, layout=LINEAR, faults=("alignment",))
+    k = _width(case, _RAGGED_K)
+    yield replace(ragged, shape=(7, 35, k), dtype=FP16, view=v.unaligned)
+    yield replace(ragged, shape=(20, 35, k), dtype=FP32, bias=True)
+    yield replace(ragged, shape=(_USUAL_ROWS, 50, _width(case, 1)))
+    yield replace(case, shape=(130, 144, 320), dtype=FP16, bias=True)
+    yield replace(case, shape=(3, 20, 40, _width(case, 208)), odd_bias=True)
+    tiled = replace(case, shape=(_FEW_ROWS, 150, _width(case, 208)), layout=SWIZZLED)
+    yield replace(tiled, change=base.with_nan_padding, needs_exact=True, faults=("scale-padding",))
+
+
+def _of_mx(case: ScaledMM) -> Iterator[Case]:
+    if case.a_format is None:
+        yield from _of_mx_weights(case)
+    else:
+        yield _as_linear(case, shape=(1, _N, _K))
+        yield from _both_ways(case)
+        yield _as_linear(case, shape=(20, 35, _width(case, _RAGGED_K)), layout=LINEAR, dtype=FP16, bias=True)
+        yield _as_linear(case, shape=(3, 20, 40, _width(case, 208)), odd_bias=True)
+    # In the shape of `_of_every_pair`, whose kernels these share.
+    short = replace(case, shape=(18, 144, 320), out_dtype=FP32)
+    yield replace(short, values=v.bad_rows, faults=("leaking-row",))
+    yield replace(short, values=v.zero_rows, faults=("zero-block",))
+    yield replace(short, values=v.tiny, faults=("tiny-tensor",))
+
+
 def _batched(w4a4: ScaledMM, tensor: ScaledMM, block: ScaledMM) -> Iterator[Case]:
     yield replace(tensor, shape=(3, 20, 48, 256))
     yield replace(block, shape=(3, 70, 130, 200), bias=True)
@@ -174,9 +205,12 @@ def cases(target: Target) -> Iterator[Case]:
         for name, recipe in RECIPES.items()
     }
     for case in usual.values():
-        yield from _shapes(case)
-        yield from _extremes(case)
-        yield from _operands(case)
+        if case.w_format.spec.family == "mx":
+            yield from _of_mx(case)
+        else:
+            yield from _shapes(case)
+            yield from _extremes(case)
+            yield from _operands(case)
     w4a4, tensor, block = usual["nvfp4_w4a4"], usual["fp8_w8a8_tensor"], usual["fp8_w8a8_block"]
     yield from _of_every_pair(tensor)
     yield from _of_nvfp4(usual["nvfp4_w4a16"], w4a4)

@@ -13,6 +13,7 @@ from lowprec.accuracy.bounds import QUANTIZE_ERROR, SILU_BYTES, SILU_SCALE_ERROR
 from lowprec.accuracy.comparisons import Mismatch, float64, row_errors, rows_close, same_bytes, same_kind
 from lowprec.formats import Format
 from lowprec.formats.layouts import LINEAR
+from lowprec.formats.mx import SCALE_RULES
 from lowprec.platform import Target
 from lowprec.tensor import QuantizedTensor
 from lowprec.testing.budgets import Budget
@@ -67,6 +68,7 @@ class Quantize(Case):
     layout: str = LINEAR
     group_size: int | None = None
     method: str = "nearest"
+    scale_rule: str | None = None
 
     @property
     def function(self) -> Callable[..., Any]:
@@ -88,6 +90,7 @@ class Quantize(Case):
             self.fp8_dtype,
             self.layout != LINEAR and self.layout,
             self.method != "nearest" and self.method,
+            self.scale_rule,
             self.scale and ("static" if is_usual_scale else f"static{self.scale:g}"),
             self.scales_vary and "varied",
             self.shape,
@@ -104,7 +107,7 @@ class Quantize(Case):
         return {str(base.static_keyword(self.format)): self.scale}
 
     def arguments(self) -> Arguments:
-        names = ("format", "fp8_dtype", "layout", "group_size", "method")
+        names = ("format", "fp8_dtype", "layout", "group_size", "method", "scale_rule")
         options = {name: getattr(self, name) for name in names}
         return {"x": self.view(self.values(self.shape).to(self.dtype)), **options, **self._static_scale()}
 
@@ -219,6 +222,13 @@ def _searches(case: Quantize) -> Iterator[Case]:
         yield replace(search, dtype=FP32, scale=scale)
 
 
+def _scale_rules(case: Quantize) -> Iterator[Case]:
+    """Each block's amax is another bfloat16, so that every threshold of a rule is met."""
+    for scale_rule in SCALE_RULES:
+        yield replace(case, scale_rule=scale_rule, values=v.every_amax, needs_exact=True, faults=("ties",))
+    yield replace(case, scale_rule="floor", method="search", shape=(37, _WIDTH))
+
+
 def _fused(case: Quantize) -> Iterator[Case]:
     format = case.format
     width = 2 * width_for(_RAGGED, format)
@@ -249,6 +259,8 @@ def cases(target: Target) -> Iterator[Case]:
             yield from _layouts(case)
         if spec.can_search:
             yield from _searches(case)
+        if spec.scale_rule:
+            yield from _scale_rules(case)
         if spec.takes_group_size:
             for group_size in (1, 24, 64, 1000, 2**40):
                 yield replace(case, shape=(7, _RAGGED), group_size=group_size)

@@ -1,18 +1,16 @@
-"""NVFP4 by NVFP4 on Blackwell's FP4 tensor cores."""
+"""NVFP4 by NVFP4, and MX by MX, on tensor cores that apply block scales: Blackwell's and gfx950's."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import torch
 import triton
 import triton.language as tl
 
-from lowprec.backends.common.contiguity import dense
-from lowprec.backends.common.operands import readable, row_stride
-from lowprec.backends.triton.codecs.nvfp4_decode import load_block_scales
+from lowprec.backends.common.operands import dense_parts, row_stride
+from lowprec.backends.triton.codecs.fp4_decode import load_block_scales
 from lowprec.backends.triton.gemm import mainloop
 from lowprec.backends.triton.gemm.split_k import bind_tiles
-from lowprec.backends.triton.gemm.tiles import fp4_mma_tile
+from lowprec.backends.triton.gemm.tiles import block_scaled_tile
 from lowprec.backends.triton.launch import wait_for_previous_kernel
 from lowprec.binding import BindableGemm, BoundGemm, GemmOperands, meta
 from lowprec.formats.layouts import LINEAR, SWIZZLED
@@ -41,15 +39,22 @@ def _load(
     BLOCK_K: tl.constexpr,
     RAGGED_K: tl.constexpr,
     LAYOUT: tl.constexpr,
+    ELEMENT: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    codes = mainloop.load_rows(data + rows * (K // 2), rows < count, step, BLOCK_K // 2, K // 2, RAGGED_K)
+    PER_BYTE: tl.constexpr = 2 if ELEMENT == "e2m1" else 1
+    WIDTH: tl.constexpr = K // PER_BYTE
+    BLOCKS: tl.constexpr = BLOCK_K // BLOCK
+    codes = mainloop.load_rows(data + rows * WIDTH, rows < count, step, BLOCK_K // PER_BYTE, WIDTH, RAGGED_K)
     real = tl.minimum(rows, count - 1)
-    scales = load_block_scales(scale, real, step * (BLOCK_K // 16), BLOCK_K // 16, K // 16, RAGGED_K, LAYOUT)
-    return codes, scales.to(tl.float8e4nv, bitcast=True)
+    scales = load_block_scales(scale, real, step * BLOCKS, BLOCKS, K // BLOCK, RAGGED_K, LAYOUT)
+    if BLOCK == 16:  # NVFP4's. Triton takes plain bytes for E8M0.
+        scales = scales.to(tl.float8e4nv, bitcast=True)
+    return codes, scales
 
 
 @triton.jit(do_not_specialize=["m"])
-def _mm_fp4_kernel(
+def _mm_block_scaled_kernel(
     a: tl.tensor,
     a_scale: tl.tensor,
     a_global: tl.tensor,
@@ -73,6 +78,9 @@ def _mm_fp4_kernel(
     SM: tl.constexpr,
     A_LAYOUT: tl.constexpr,
     W_LAYOUT: tl.constexpr,
+    A_ELEMENT: tl.constexpr,
+    W_ELEMENT: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:
     """One program computes BLOCK_M by BLOCK_N results over STEPS steps of K, from packed operands."""
     wait_for_previous_kernel(SM)
@@ -82,23 +90,26 @@ def _mm_fp4_kernel(
     sums = mainloop.zero_sums(SLICES, BLOCK_N, BLOCK_M)
     for done in range(STEPS):
         step = tl.program_id(1) * STEPS + done
-        weights, w_blocks = _load(w, w_scale, channels, n, step, K, BLOCK_K, RAGGED_K, W_LAYOUT)
-        inputs, a_blocks = _load(a, a_scale, tokens, m, step, K, BLOCK_K, RAGGED_K, A_LAYOUT)
-        sums = tl.dot_scaled(weights, w_blocks, "e2m1", inputs.T, a_blocks, "e2m1", sums)
+        weights, w_blocks = _load(
+            w, w_scale, channels, n, step, K, BLOCK_K, RAGGED_K, W_LAYOUT, W_ELEMENT, BLOCK
+        )
+        inputs, a_blocks = _load(
+            a, a_scale, tokens, m, step, K, BLOCK_K, RAGGED_K, A_LAYOUT, A_ELEMENT, BLOCK
+        )
+        sums = tl.dot_scaled(weights, w_blocks, W_ELEMENT, inputs.T, a_blocks, A_ELEMENT, sums)
     a_outer = mainloop.outer_scale(a_global, tokens, m, a_global_stride, True)
     w_outer = mainloop.outer_scale(w_global, channels, n, w_global_stride, True)
     mainloop.store_result(sums, a_outer, w_outer, bias, out, n, tokens, channels, m, n)
 
 
 def _readable(q: QuantizedTensor) -> QuantizedTensor:
-    q = readable(q, (LINEAR, SWIZZLED))
-    return replace(q, data=dense(q.data), scale=dense(q.scale))
+    return dense_parts(q, (LINEAR, SWIZZLED))
 
 
-class W4A4Gemm(BindableGemm):
+class BlockScaledGemm(BindableGemm):
     def __init__(self, problem: MMProblem) -> None:
         self._problem = problem
-        self._tile = fp4_mma_tile(problem)
+        self._tile = block_scaled_tile(problem)
 
     def readable(self, operands: GemmOperands) -> GemmOperands:
         a, w, bias, *_ = operands
@@ -109,7 +120,7 @@ class W4A4Gemm(BindableGemm):
         w = operands.w
         allocate = allocator(meta(shape, self._problem.out_dtype), w.device)
         multiply = bind_tiles(
-            _mm_fp4_kernel,
+            _mm_block_scaled_kernel,
             self._problem,
             self._tile,
             a.shape[0],
@@ -119,6 +130,9 @@ class W4A4Gemm(BindableGemm):
             w_global_stride=row_stride(w.global_scale),
             A_LAYOUT=a.layout,
             W_LAYOUT=w.layout,
+            A_ELEMENT=a.format.spec.element.name,
+            W_ELEMENT=w.format.spec.element.name,
+            BLOCK=w.group_size,
         )
 
         def run(*tensors: torch.Tensor | None) -> torch.Tensor:

@@ -1,25 +1,26 @@
-"""Float activations by packed NVFP4 weights."""
+"""Float activations by NVFP4 or MX weights, which are decoded to 16 bits in registers."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 import triton
 import triton.language as tl
 
-from lowprec.backends.common.contiguity import adjacent, dense
-from lowprec.backends.common.operands import Activations, GemmKernel, Multiply, readable, row_stride
-from lowprec.backends.triton.codecs.nvfp4_decode import TILE_FACTOR, in_fours, load_nvfp4
+from lowprec.backends.common.contiguity import adjacent
+from lowprec.backends.common.operands import Activations, GemmKernel, Multiply, dense_parts, row_stride
+from lowprec.backends.triton.codecs.block_decode import format_constants, load_blocks
+from lowprec.backends.triton.codecs.fp4_decode import TILE_FACTOR, in_fours
 from lowprec.backends.triton.gemm import mainloop
 from lowprec.backends.triton.gemm.split_k import BatchStrides, batches_of, bind_tiles
 from lowprec.backends.triton.gemm.tiles import Tile
 from lowprec.backends.triton.launch import wait_for_previous_kernel
 from lowprec.formats.layouts import LINEAR
 from lowprec.interfaces import MMProblem
-from lowprec.tensor import QuantizedTensor, rearranged
+from lowprec.tensor import QuantizedTensor
 
 
 @triton.jit(do_not_specialize=["m"])
-def _mm_nvfp4_kernel(
+def _mm_block_decoded_kernel(
     a: tl.tensor,
     a_stride: tl.tensor,
     a_scale: tl.tensor,
@@ -43,9 +44,11 @@ def _mm_nvfp4_kernel(
     SM: tl.constexpr,
     A_DIVIDES: tl.constexpr,
     LAYOUT: tl.constexpr,
+    BITS: tl.constexpr,
+    MX: tl.constexpr,
 ) -> None:
     """One program computes BLOCK_M by BLOCK_N results over STEPS steps of K, decoding w in registers."""
-    DTYPE: tl.constexpr = tl.float16 if a.dtype.element_ty == tl.float16 else tl.bfloat16
+    DTYPE: tl.constexpr = tl.float16 if a.dtype.element_ty == tl.float16 and not MX else tl.bfloat16
     # Hopper and data-centre Blackwell have a better instruction than mma.sync, but not for batched dots.
     IN_FOURS: tl.constexpr = LAYOUT == "prepared" and (SLICES > 1 or SM < 90 or SM >= 120)
     out_stride = n
@@ -56,7 +59,8 @@ def _mm_nvfp4_kernel(
         w_scale += batch * batches.w_scale
         out += batch * batches.out
         out_stride = batches.out_rows
-        w_global += batch * batches.w_global
+        if w_global is not None:
+            w_global += batch * batches.w_global
         if a_scale is not None:
             a_scale += batch * batches.a_scale
         if bias is not None:
@@ -66,12 +70,14 @@ def _mm_nvfp4_kernel(
     channels = channel_tile.to(tl.int64) * BLOCK_N + tl.arange(0, BLOCK_N)
     wait_for_previous_kernel(SM)
     a_outer = mainloop.outer_scale(a_scale, tokens, m, a_scale_stride, A_DIVIDES)
-    w_outer = mainloop.outer_scale(w_global, channels, n, w_global_stride, True) * TILE_FACTOR
+    w_outer = mainloop.outer_scale(w_global, channels, n, w_global_stride, True)
+    if not MX:
+        w_outer *= TILE_FACTOR
 
     sums = mainloop.zero_sums(SLICES, BLOCK_N, BLOCK_M)
     for done in range(STEPS):
         step = tl.program_id(1) * STEPS + done
-        weights = load_nvfp4(
+        weights = load_blocks(
             w,
             w_scale,
             channel_tile,
@@ -84,6 +90,8 @@ def _mm_nvfp4_kernel(
             RAGGED_K,
             LAYOUT,
             IN_FOURS,
+            BITS,
+            MX,
             DTYPE,
             SM,
         )
@@ -101,7 +109,7 @@ def _mm_nvfp4_kernel(
 
 
 @dataclass(frozen=True)
-class W4A16Kernel(GemmKernel):
+class BlockDecodedKernel(GemmKernel):
     problem: MMProblem
     tile: Tile
 
@@ -109,8 +117,7 @@ class W4A16Kernel(GemmKernel):
         return adjacent(values)
 
     def readable_weight(self, w: QuantizedTensor) -> QuantizedTensor:
-        w = rearranged(w, LINEAR) if self.problem.batched else readable(w)
-        return replace(w, data=dense(w.data), scale=dense(w.scale))
+        return dense_parts(w, (LINEAR,)) if self.problem.batched else dense_parts(w)
 
     def bind(
         self, a: Activations, w: QuantizedTensor, bias: torch.Tensor | None, out: torch.Tensor
@@ -123,7 +130,7 @@ class W4A16Kernel(GemmKernel):
             "w_global": torch.float32,
         }
         return bind_tiles(
-            _mm_nvfp4_kernel,
+            _mm_block_decoded_kernel,
             self.problem,
             self.tile,
             a.values.shape[-2],
@@ -134,4 +141,5 @@ class W4A16Kernel(GemmKernel):
             w_global_stride=row_stride(w.global_scale),
             A_DIVIDES=a.divides,
             LAYOUT=w.layout,
+            **format_constants(w.format.spec),
         )

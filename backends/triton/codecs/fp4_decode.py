@@ -1,18 +1,27 @@
-"""Reading tiles of NVFP4, for use inside kernels."""
+"""Reading tiles of NVFP4 and MXFP4, for use inside kernels."""
 
 import triton
 import triton.language as tl
 
+from lowprec.backends.triton.codecs.e8m0 import decode_e8m0, scale_e2m1_pair
 from lowprec.backends.triton.codecs.numerics import decode_e4m3, narrow
 
-# `load_nvfp4` gives code * scale / TILE_FACTOR. That is exact in both 16-bit types, and it saves a multiply.
+# NVFP4 is loaded as code * scale / TILE_FACTOR. That is exact in both 16-bit types, and it saves a multiply.
 TILE_FACTOR = tl.constexpr(2.0**7)
 
 
 @triton.jit
-def _decode_scales(pair: tl.tensor, DTYPE: tl.constexpr, SM: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """The two E4M3 scales of a uint16, each times the power of two that `_decode_pair` needs."""
-    if SM >= 89 and DTYPE.is_bf16():
+def _decode_scales(
+    pair: tl.tensor, MX: tl.constexpr, DTYPE: tl.constexpr, SM: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The two E4M3 scales of a uint16, each times the power of two that `_decode_pair` needs.
+
+    With MX, one E8M0 byte stands for both.
+    """
+    if MX:
+        first = decode_e8m0(pair)
+        second = first
+    elif SM >= 89 and DTYPE.is_bf16():
         first, second = tl.inline_asm_elementwise(
             """{
             .reg .b32 both, factor, zero; .reg .b16 a, b; .reg .f32 x, y;
@@ -45,8 +54,19 @@ def _decode_scales(pair: tl.tensor, DTYPE: tl.constexpr, SM: tl.constexpr) -> tu
 
 
 @triton.jit
+def _in_bfloat16(nibbles: tl.tensor, SHIFT: tl.constexpr) -> tl.tensor:
+    """One multiply makes two copies of each nibble: one for the sign, one for the magnitude."""
+    return (nibbles * (0x1040 >> SHIFT)) & 0x81C081C0
+
+
+@triton.jit
 def _decode_pair(
-    words: tl.tensor, J: tl.constexpr, scale: tl.tensor, DTYPE: tl.constexpr, SM: tl.constexpr
+    words: tl.tensor,
+    J: tl.constexpr,
+    scale: tl.tensor,
+    MX: tl.constexpr,
+    DTYPE: tl.constexpr,
+    SM: tl.constexpr,
 ) -> tl.tensor:
     """Nibbles J and J + 4 of each word, times `scale`, joined on a new last axis.
 
@@ -57,8 +77,9 @@ def _decode_pair(
     """
     SHIFT: tl.constexpr = 4 * (J % 2)
     nibbles = (words >> (8 * (J // 2))) & (0x000F000F << SHIFT)
-    if SM >= 80 and DTYPE.is_bf16():
-        # One multiply makes two copies of the nibble: one for the sign, one for the magnitude.
+    if MX:
+        low, high = scale_e2m1_pair(_in_bfloat16(nibbles, SHIFT), scale, SM)
+    elif SM >= 80 and DTYPE.is_bf16():
         low, high = tl.inline_asm_elementwise(
             """{
             .reg .b32 scale, zero, both;
@@ -68,7 +89,7 @@ def _decode_pair(
             mov.b32 {$0, $1}, both;
             }""",
             "=h,=h,r,h",
-            [(nibbles * (0x1040 >> SHIFT)) & 0x81C081C0, scale],
+            [_in_bfloat16(nibbles, SHIFT), scale],
             (tl.bfloat16, tl.bfloat16),
             is_pure=True,
             pack=1,
@@ -94,17 +115,22 @@ def _decode_pair(
 
 @triton.jit
 def _decode_words(
-    words: tl.tensor, first: tl.tensor, second: tl.tensor, DTYPE: tl.constexpr, SM: tl.constexpr
+    words: tl.tensor,
+    first: tl.tensor,
+    second: tl.tensor,
+    MX: tl.constexpr,
+    DTYPE: tl.constexpr,
+    SM: tl.constexpr,
 ) -> tl.tensor:
     """Three new axes: [h, j % 2, j // 2] is nibble j + 4h, scaled by `first` for j < 2, else `second`."""
     return tl.join(
-        tl.join(_decode_pair(words, 0, first, DTYPE, SM), _decode_pair(words, 1, first, DTYPE, SM)),
-        tl.join(_decode_pair(words, 2, second, DTYPE, SM), _decode_pair(words, 3, second, DTYPE, SM)),
+        tl.join(_decode_pair(words, 0, first, MX, DTYPE, SM), _decode_pair(words, 1, first, MX, DTYPE, SM)),
+        tl.join(_decode_pair(words, 2, second, MX, DTYPE, SM), _decode_pair(words, 3, second, MX, DTYPE, SM)),
     )
 
 
 @triton.jit
-def _load_runs(rows: tl.tensor, start: tl.tensor, LENGTH: tl.constexpr, end: tl.constexpr) -> tl.tensor:
+def load_runs(rows: tl.tensor, start: tl.tensor, LENGTH: tl.constexpr, end: tl.constexpr) -> tl.tensor:
     """LENGTH items from `start` in each row; zeros from `end` on, unless that is None."""
     columns = (start + tl.arange(0, LENGTH))[None, :]
     if end is None:
@@ -155,7 +181,15 @@ def load_block_scales(
 
 
 @triton.jit
-def load_nvfp4(
+def by_slices(tile: tl.tensor, SLICES: tl.constexpr, RUN: tl.constexpr) -> tl.tensor:
+    """[rows, columns] as [SLICES * rows, blocks, RUN], where a block has RUN items."""
+    ROWS: tl.constexpr = tile.shape[0]
+    WIDTH: tl.constexpr = tile.shape[1] // SLICES
+    return tile.reshape(ROWS, SLICES, WIDTH).permute(1, 0, 2).reshape(SLICES * ROWS, WIDTH // RUN, RUN)
+
+
+@triton.jit
+def load_fp4(
     data: tl.tensor,
     scale: tl.tensor,
     row_tile: tl.tensor,
@@ -168,11 +202,13 @@ def load_nvfp4(
     MASK_K: tl.constexpr,
     LAYOUT: tl.constexpr,
     IN_FOURS: tl.constexpr,
+    MX: tl.constexpr,
     DTYPE: tl.constexpr,
     SM: tl.constexpr,
 ) -> tl.tensor:
     """Decode one tile of BLOCK_N by SLICES * BLOCK_K values, as [SLICES * BLOCK_N, BLOCK_K].
 
+    MXFP4 comes as bfloat16, whatever DTYPE is.
     Rows past `n` repeat the last ones; with MASK_K, columns past K are zero. With IN_FOURS, a prepared
     tile has the column order of `in_fours`. All the reshapes and permutes here only rename registers:
     the prepared layout, drawn in layouts.py, already gives each lane the values that it feeds.
@@ -181,39 +217,36 @@ def load_nvfp4(
     words_base = data.to(tl.pointer_type(tl.uint32))
     if LAYOUT == "prepared":
         bands = tl.minimum(row_tile * (BLOCK_N // 16) + tl.arange(0, BLOCK_N // 16), n // 16 - 1).to(tl.int64)
-        pairs_base = scale.to(tl.pointer_type(tl.uint16))
-        words = _load_runs(
+        # The scales of 32 values: two bytes, or MX's one.
+        pairs_base = scale if MX else scale.to(tl.pointer_type(tl.uint16))
+        words = load_runs(
             words_base + bands * (2 * K), step * (2 * SPAN), 2 * SPAN, 2 * K if MASK_K else None
         )
-        pairs = _load_runs(
+        pairs = load_runs(
             pairs_base + bands * (K // 2), step * (SPAN // 2), SPAN // 2, K // 2 if MASK_K else None
         )
         words = words.reshape(BLOCK_N // 16, SLICES, BLOCK_K // 64, 8, 4, 2, 2).permute(1, 0, 5, 3, 2, 6, 4)
         pairs = pairs.reshape(BLOCK_N // 16, SLICES, BLOCK_K // 64, 8, 2, 2).permute(1, 0, 4, 3, 2, 5)
-        first, second = _decode_scales(pairs.reshape(SLICES * BLOCK_N, BLOCK_K // 32, 1), DTYPE, SM)
-        values = _decode_words(words.reshape(SLICES * BLOCK_N, BLOCK_K // 32, 4), first, second, DTYPE, SM)
+        first, second = _decode_scales(pairs.reshape(SLICES * BLOCK_N, BLOCK_K // 32, 1), MX, DTYPE, SM)
+        values = _decode_words(
+            words.reshape(SLICES * BLOCK_N, BLOCK_K // 32, 4), first, second, MX, DTYPE, SM
+        )
         if IN_FOURS:
             values = values.permute(0, 1, 5, 2, 4, 3)
         else:
             values = values.permute(0, 1, 5, 4, 2, 3)
     else:
         rows = tl.minimum(row_tile * BLOCK_N + tl.arange(0, BLOCK_N), n - 1).to(tl.int64)
-        words = _load_runs(
+        words = load_runs(
             words_base + rows * (K // 8), step * (SPAN // 8), SPAN // 8, K // 8 if MASK_K else None
         )
-        codes = load_block_scales(scale, rows, step * (SPAN // 16), SPAN // 16, K // 16, MASK_K, LAYOUT)
-        words = (
-            words.reshape(BLOCK_N, SLICES, BLOCK_K // 8)
-            .permute(1, 0, 2)
-            .reshape(SLICES * BLOCK_N, BLOCK_K // 16, 2)
+        BLOCK: tl.constexpr = 32 if MX else 16
+        codes = load_block_scales(
+            scale, rows, step * (SPAN // BLOCK), SPAN // BLOCK, K // BLOCK, MASK_K, LAYOUT
         )
-        codes = (
-            codes.reshape(BLOCK_N, SLICES, BLOCK_K // 16)
-            .permute(1, 0, 2)
-            .reshape(SLICES * BLOCK_N, BLOCK_K // 16, 1)
-        )
-        first, _ = _decode_scales(codes.to(tl.uint16), DTYPE, SM)
-        values = _decode_words(words, first, first, DTYPE, SM).permute(0, 1, 2, 3, 5, 4)
+        words = by_slices(words, SLICES, BLOCK // 8)
+        first, _ = _decode_scales(by_slices(codes, SLICES, 1).to(tl.uint16), MX, DTYPE, SM)
+        values = _decode_words(words, first, first, MX, DTYPE, SM).permute(0, 1, 2, 3, 5, 4)
     return values.reshape(SLICES * BLOCK_N, BLOCK_K)
 
 

@@ -1,0 +1,51 @@
+"""MX's scales, which are powers of two, for use inside kernels."""
+
+import triton
+import triton.language as tl
+
+from lowprec.formats import mx
+
+E8M0_NAN = tl.constexpr(mx.E8M0_NAN)
+
+
+@triton.jit
+def decode_e8m0(scale: tl.tensor) -> tl.tensor:
+    """A byte is a float32's exponent field, but 0 is 2^-127 and 255 is NaN. Both set the next bit."""
+    byte = scale.to(tl.int32)
+    bits = byte << 23 | tl.where((byte == 0) | (byte == E8M0_NAN), 1 << 22, 0)
+    return bits.to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _as_bfloat16(x: tl.tensor) -> tl.tensor:
+    """For values that it holds exactly."""
+    return (x.to(tl.uint32, bitcast=True) >> 16).to(tl.uint16).to(tl.bfloat16, bitcast=True)
+
+
+@triton.jit
+def scale_e2m1_pair(pair: tl.tensor, scale: tl.tensor, SM: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The halves of `pair`, each a code's value * 2^-126 in bfloat16, as code * scale in bfloat16.
+
+    That is exact for every scale. It takes two multiplies, since 2^126 * scale can overflow.
+    """
+    if SM >= 80:
+        low, high = tl.inline_asm_elementwise(
+            """{
+            .reg .b32 factor, zero, both;
+            mov.b32 zero, 0x80008000;
+            mov.b32 factor, 0x7E807E80; // 2^126
+            fma.rn.bf16x2 both, $2, factor, zero;
+            mov.b32 factor, {$3, $3};
+            fma.rn.bf16x2 both, both, factor, zero;
+            mov.b32 {$0, $1}, both;
+            }""",
+            "=h,=h,r,h",
+            [pair, _as_bfloat16(scale)],
+            (tl.bfloat16, tl.bfloat16),
+            is_pure=True,
+            pack=1,
+        )
+    else:
+        low = _as_bfloat16((pair << 16).to(tl.float32, bitcast=True) * 2.0**126 * scale)
+        high = _as_bfloat16((pair >> 16 << 16).to(tl.float32, bitcast=True) * 2.0**126 * scale)
+    return low, high

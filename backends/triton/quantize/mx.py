@@ -1,0 +1,153 @@
+"""Quantizing to MXFP4 and MXFP8, straight into either layout."""
+
+import torch
+import triton
+import triton.language as tl
+
+from lowprec.backends.common.contiguity import as_rows
+from lowprec.backends.triton.codecs.e8m0 import E8M0_NAN, decode_e8m0
+from lowprec.backends.triton.codecs.fp4_decode import scale_offsets
+from lowprec.backends.triton.codecs.numerics import decode_e4m3, encode_e4m3, load_input, sm_of, widen
+from lowprec.backends.triton.codecs.nvfp4_encode import encode_words, round_to_e2m1
+from lowprec.backends.triton.codecs.nvfp4_search import neighbours_added
+from lowprec.backends.triton.launch import Launch, tile_columns, wait_for_previous_kernel
+from lowprec.backends.triton.quantize.base import RowQuantizer
+from lowprec.binding import BoundQuantizer, Part, meta
+from lowprec.formats import ceil_div, part_shapes
+from lowprec.formats.layouts import LINEAR, SCALE_TILE_COLUMNS
+from lowprec.formats.mx import E8M0, MX_BLOCK, MX_SEARCH_STEPS, rule_offset
+from lowprec.tensor import QuantizedTensor, assemble
+from lowprec.torch_shims import allocator
+
+_TILE_BLOCKS = 128
+_THREADS = 128
+_STEPS = tl.constexpr(MX_SEARCH_STEPS)
+_COUNT = tl.constexpr(len(MX_SEARCH_STEPS))
+_INFINITY_BITS = tl.constexpr(0x7F800000)
+
+
+@triton.jit
+def _reciprocal(scale: tl.tensor) -> tl.tensor:
+    return decode_e8m0(254 - scale)
+
+
+@triton.jit
+def _best_scale(x: tl.tensor, own: tl.tensor, BITS: tl.constexpr, SM: tl.constexpr) -> tl.tensor:
+    """Errors are scaled and added as the reference's are, so that ties fall alike."""
+    best = own
+    least = tl.full(own.shape, float("inf"), tl.float32)
+    for index in tl.static_range(_COUNT):
+        candidate = tl.minimum(tl.maximum(own + _STEPS[index], 0), E8M0_NAN - 1)
+        scaled = x * _reciprocal(candidate)[:, None]
+        if BITS == 4:
+            rounded = round_to_e2m1(scaled)
+        else:
+            rounded = decode_e4m3(encode_e4m3(scaled, False, SM), False, SM).to(tl.float32)
+        errors = (rounded - scaled) * decode_e8m0(127 + candidate - own)[:, None]
+        fours = neighbours_added(neighbours_added(errors * errors))
+        error = neighbours_added(neighbours_added(neighbours_added(fours))).reshape(own.shape)
+        best = tl.where(error < least, candidate, best)
+        least = tl.where(error < least, error, least)
+    return best
+
+
+@triton.jit(do_not_specialize=["m", "padded_m", "rule"])
+def _quantize_mx_kernel(
+    x: tl.tensor,
+    data: tl.tensor,
+    scale: tl.tensor,
+    m: tl.tensor,
+    padded_m: tl.tensor,
+    row_stride: tl.tensor,
+    rule: tl.tensor,
+    BLOCKS: tl.constexpr,
+    UP: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    LAYOUT: tl.constexpr,
+    BITS: tl.constexpr,
+    HAS_FP4_CVT: tl.constexpr,
+    SEARCHES: tl.constexpr,
+    SM: tl.constexpr,
+) -> None:
+    """One program writes ROWS by COLUMNS scales, padding too, and their codes. A row has BLOCKS blocks.
+
+    `rule` is from `rule_offset`. Padding is quantized as zeros, whose byte is 0.
+    """
+    wait_for_previous_kernel(SM)
+    ACROSS: tl.constexpr = (BLOCKS + COLUMNS - 1) // COLUMNS
+    COUNT: tl.constexpr = ROWS * COLUMNS
+    index = tl.arange(0, COUNT)
+    row = (tl.program_id(0) // ACROSS).to(tl.int64) * ROWS + index // COLUMNS
+    column = tl.program_id(0) % ACROSS * COLUMNS + index % COLUMNS
+    inside = ((row < m) & (column < BLOCKS))[:, None]
+    first = x + row * row_stride + column * 32
+    values = load_input(first[:, None] + tl.arange(0, 32)[None, :], inside, UP, SM)
+
+    # As integers, magnitudes keep their order, and NaN lies above Inf.
+    amax = tl.max(widen(values).to(tl.int32, bitcast=True) & 0x7FFFFFFF, 1)
+    finite = amax < _INFINITY_BITS
+    byte = tl.maximum((amax + rule) >> 23, 0)
+    if SEARCHES:
+        byte = _best_scale(widen(values), byte, BITS, SM)
+    multiplier = _reciprocal(byte)[:, None]
+    if BITS == 4:
+        multipliers = multiplier.broadcast_to(COUNT, 4).reshape(4 * COUNT)
+        codes = encode_words(values.reshape(4 * COUNT, 8), multipliers, HAS_FP4_CVT, SM).reshape(COUNT, 4)
+    else:
+        codes = encode_e4m3(widen(values) * multiplier, False, SM)
+
+    ITEMS: tl.constexpr = 4 if BITS == 4 else 32
+    items = ((row * BLOCKS + column) * ITEMS)[:, None] + tl.arange(0, ITEMS)[None, :]
+    tl.store(data.to(tl.pointer_type(codes.dtype)) + items, tl.where(finite[:, None], codes, 0), mask=inside)
+    in_scales = (row < padded_m) & (column < (BLOCKS if LAYOUT == "linear" else (BLOCKS + 3) // 4 * 4))
+    scales = scale + scale_offsets(row, column, BLOCKS, LAYOUT)
+    tl.store(scales, tl.where(finite, byte, E8M0_NAN).to(tl.uint8), mask=in_scales)
+
+
+class MxQuantizer(RowQuantizer):
+    def _launch(self, rows: torch.Tensor, result: QuantizedTensor) -> Launch:
+        problem = self.problem
+        blocks = problem.k // MX_BLOCK
+        columns = max(tile_columns(problem.k, _TILE_BLOCKS * MX_BLOCK) // MX_BLOCK, SCALE_TILE_COLUMNS)
+        tile_rows = _TILE_BLOCKS // columns
+        padded_m = result.scale.numel() // result.scale.shape[-1]
+        return Launch(
+            _quantize_mx_kernel,
+            (ceil_div(padded_m, tile_rows) * ceil_div(blocks, columns),),
+            problem.target,
+            {"x": None, "data": torch.uint8, "scale": torch.uint8},
+            m=len(rows),
+            padded_m=padded_m,
+            row_stride=rows.stride(0),
+            rule=rule_offset(result.format.spec, problem.scale_rule),
+            BLOCKS=blocks,
+            UP=problem.k if problem.gated else None,
+            ROWS=tile_rows,
+            COLUMNS=columns,
+            LAYOUT=result.layout,
+            BITS=result.format.spec.element.bits,
+            HAS_FP4_CVT=bool(sm_of(problem.target)) and problem.target.has_fp4_mma,
+            SEARCHES=problem.searches,
+            num_warps=_THREADS // problem.target.warp_size,
+            enable_fp_fusion=False,
+        )
+
+    def bind_readable(self, x: torch.Tensor, static_scale: Part) -> BoundQuantizer:
+        format, dtype, layout, _ = self.problem.result
+        assert format is not None
+        layout = layout or LINEAR
+        shape = (*x.shape[:-1], self.problem.k)
+        data_shape, scale_shape = part_shapes(format, shape, layout)
+        parts = (meta(data_shape, dtype), meta(scale_shape, E8M0))
+        result = assemble(*parts, None, format, layout, MX_BLOCK, x.dtype, shape)
+        quantize = self._launch(as_rows(x), result)
+        allocate_data, allocate_scale = (allocator(part, x.device) for part in parts)
+
+        def run(x: torch.Tensor, static_scale: Part) -> tuple[torch.Tensor, torch.Tensor, None]:
+            data = allocate_data()
+            scale = allocate_scale()
+            quantize(x, data, scale)
+            return data, scale, None
+
+        return BoundQuantizer(run, result)
