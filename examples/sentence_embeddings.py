@@ -15,7 +15,20 @@ from transformers import AutoModel, AutoTokenizer
 
 import lowprec
 
-RECIPES = ("fp8_w8a16", "fp8_w8a8", "fp8_w8a8_tensor", "fp8_w8a8_block", "nvfp4_w4a16", "nvfp4_w4a4")
+RECIPES = (
+    "fp8_w8a16",
+    "fp8_w8a8",
+    "fp8_w8a8_tensor",
+    "fp8_w8a8_block",
+    "nvfp4_w4a16",
+    "nvfp4_w4a4",
+    "mxfp4_w4a16",
+    "mxfp4_w4a8",
+    "mxfp4_w4a8_token",
+    "mxfp4_w4a4",
+    "mxfp8_w8a16",
+    "mxfp8_w8a8",
+)
 # Each sentence means nearly the same as its partner.
 PAIRS = (
     ("The ferry leaves at high tide.", "The boat departs when the water is at its highest."),

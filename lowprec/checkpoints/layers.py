@@ -10,9 +10,10 @@ from typing import NamedTuple
 
 import torch
 
-from lowprec.checkpoints.dialects.base import Names, Scheme
+from lowprec.checkpoints.dialects.base import Names, Scheme, stored_scale_dtype
 from lowprec.checkpoints.files import TensorSource
-from lowprec.formats import FN, FP8_BLOCK, FP8_DTYPES, FP8_NAN, NVFP4_BLOCK, Format, ceil_div, rescaled
+from lowprec.formats import FN, FP8_BLOCK, FP8_DTYPES, FP8_NAN, Format, ceil_div, rescaled
+from lowprec.formats.mx import E8M0, E8M0_NAN
 from lowprec.formats.numerics import divide
 from lowprec.nn.linear import Linear
 from lowprec.platform import target_of
@@ -46,7 +47,8 @@ def _scale_spec(names: Names, scheme: Scheme, n: int, k: int) -> TensorSpec:
     if scheme.weights is Format.FP8_TOKEN:
         return TensorSpec(names.scale, (n, 1), spec.scale_dtype, output_axis=0)
     rows, columns = scheme.block or (1, spec.block_columns or k)
-    return TensorSpec(names.scale, (ceil_div(n, rows), ceil_div(k, columns)), spec.scale_dtype, 0, 1)
+    dtype = stored_scale_dtype(scheme.weights)
+    return TensorSpec(names.scale, (ceil_div(n, rows), ceil_div(k, columns)), dtype, 0, 1)
 
 
 def stored_tensors(names: Names, scheme: Scheme, shape: tuple[int, int]) -> dict[str, TensorSpec]:
@@ -117,14 +119,31 @@ def _global_scale(tensors: TensorSource, name: str, names: Names) -> torch.Tenso
     return divide(1.0, scale) if names.global_scales_multiply else scale
 
 
+def _codes_in_blocks(tensors: TensorSource, prefix: str, format: Format, stored: TensorSpec) -> torch.Tensor:
+    name = first_of(tensors, prefix, stored.names)
+    data = read_checked(tensors, name, (stored.dtype,), stored.shape)
+    columns = data.shape[1] * format.spec.values_per_byte
+    if columns % (block := format.spec.block_columns or 1):
+        raise tensors.error(name, f"has {columns} columns, and {format} needs a multiple of {block}")
+    return data
+
+
+def _mx(
+    tensors: TensorSource, prefix: str, names: Names, scheme: Scheme, specs: Mapping[str, TensorSpec]
+) -> QuantizedTensor:
+    data = _codes_in_blocks(tensors, prefix, scheme.weights, specs["codes"])
+    blocks = first_of(tensors, prefix, specs["scale"].names)
+    scale = read_checked(tensors, blocks, (torch.uint8, E8M0), specs["scale"].shape)
+    if (scale.view(torch.uint8) == E8M0_NAN).any():
+        raise tensors.error(blocks, "holds NaN")
+    return QuantizedTensor.from_parts(data, scale, scheme.weights)
+
+
 def _nvfp4(
     tensors: TensorSource, prefix: str, names: Names, scheme: Scheme, specs: Mapping[str, TensorSpec]
 ) -> QuantizedTensor:
-    codes = first_of(tensors, prefix, specs["codes"].names)
+    data = _codes_in_blocks(tensors, prefix, scheme.weights, specs["codes"])
     blocks = first_of(tensors, prefix, specs["scale"].names)
-    data = read_checked(tensors, codes, (specs["codes"].dtype,), specs["codes"].shape)
-    if (columns := data.shape[1] * 2) != specs["scale"].shape[1] * NVFP4_BLOCK:
-        raise tensors.error(codes, f"has {columns} columns, and nvfp4 needs a multiple of {NVFP4_BLOCK}")
     scale = read_checked(tensors, blocks, (specs["scale"].dtype,), specs["scale"].shape)
     if scale.numel() and scale.view(torch.uint8).max() >= FP8_NAN[FN]:
         raise tensors.error(blocks, f"holds {'NaN' if scale.float().isnan().any() else 'a negative scale'}")
@@ -161,7 +180,7 @@ def _fp8(
     return QuantizedTensor.from_parts(data, each_row, Format.FP8_GROUP, group_size=columns)
 
 
-_READERS = {"nvfp4": _nvfp4, "fp8": _fp8}
+_READERS = {"nvfp4": _nvfp4, "fp8": _fp8, "mx": _mx}
 
 
 def read_layer(
@@ -194,5 +213,5 @@ def build_layer(stored: StoredLayer, dtype: torch.dtype, device: torch.device) -
         return Linear(weight, None, activations)
     if activations.spec.has_global_scale:
         return Linear(weight, None, activations, input_global_scale=scale)
-    fp8_dtype = weight.data.dtype if weight.data.dtype in FP8_DTYPES else target_of(device).fp8_dtype
+    fp8_dtype = weight.data.dtype if weight.format.spec.follows_chip else target_of(device).fp8_dtype
     return Linear(weight, None, activations, input_scale=rescaled(scale, written_for, fp8_dtype))

@@ -57,8 +57,8 @@ def _check_joined(model: Any, layers: Mapping[str, Linear], schemes: Mapping[str
     for group in joined_groups(layers):
         has_one_input = model.can_generate() and not _CROSS_ATTENTION.search(group[0])
         # vLLM takes the first layer's scheme, and notices only if the others' tensors have other names.
-        families = {schemes[name].weights.spec.family for name in group}
-        if len({schemes[name] for name in group}) > len(families):
+        namings = {schemes[name].weights.spec.values_per_byte for name in group}
+        if len({schemes[name] for name in group}) > len(namings):
             fault = "recipes"
         elif _differ(layers[name].weight.global_scale for name in group):
             fault = "global scales"

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from lowprec.checkpoints.dialects.base import Scheme
+from lowprec.checkpoints.dialects.base import Scheme, stored_scale_dtype
 from lowprec.checkpoints.dialects.compressed_tensors import CompressedTensors
 from lowprec.checkpoints.layers import stored_tensors
 from lowprec.errors import ArgumentError
@@ -39,7 +39,7 @@ def layer_tensors(layer: Linear, scheme: Scheme) -> dict[str, torch.Tensor]:
         input_scale = rescaled(layer.input_scale, layer.input_fp8_dtype(), FN)
     parts: dict[str, Any] = {
         "codes": weight.data,
-        "scale": weight.scale,
+        "scale": weight.scale.view(stored_scale_dtype(weight.format)),
         "global_scale": weight.global_scale,
         "input_scale": input_scale,
     }

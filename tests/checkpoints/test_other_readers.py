@@ -38,7 +38,7 @@ def test_the_real_compressed_tensors_reads_what_we_write(tmp_path, recipe):
     lowprec.save(model.to(dtype), tmp_path)
     theirs, report = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, output_loading_info=True)
     assert not any(report.values()), report
-    assert_rows_close(theirs(TOKENS).logits, model(TOKENS).logits, 0.2 if recipe == "nvfp4_w4a4" else 0.05)
+    assert_rows_close(theirs(TOKENS).logits, model(TOKENS).logits, 0.2 if "w4a4" in recipe else 0.05)
     for name, layer in layers(model).items():
         torch.testing.assert_close(
             theirs.get_submodule(name).weight.to(FP32), layer.weight.dequantize(), rtol=tolerance, atol=0

@@ -7,10 +7,9 @@ import torch
 
 import lowprec
 from lowprec.backends import BACKENDS
-from lowprec.formats.recipes import RECIPES
 from lowprec.testing.chips import can_run_kernels_of, is_here
 from lowprec.testing.plugin import vendor_mark
-from tests.helpers.support import DEVICE, operands
+from tests.helpers.support import DEVICE, RECIPES_BY_KERNEL, operands
 
 # Our kernels with another chip's instructions and tiles.
 _AS_OTHER_CHIPS = [
@@ -42,6 +41,9 @@ def backends_taking(recipe):
 def every_gemm(*recipes, but=()):
     """Each recipe on each backend that takes it, the vendors' too. The test must keep to whole tiles."""
     pairs = [
-        (name, recipe) for recipe in recipes or RECIPES for name in backends_taking(recipe) if name not in but
+        (name, recipe)
+        for recipe in recipes or RECIPES_BY_KERNEL
+        for name in backends_taking(recipe)
+        if name not in but
     ]
     return pytest.mark.parametrize(("multiplier", "recipe"), pairs, indirect=["multiplier"])

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import lowprec
+from lowprec.testing.cases.base import width_for
 from tests.helpers.support import (
     BF16,
     DEVICE,
@@ -152,11 +153,11 @@ def test_a_bad_row_does_not_leak_into_others(format, options, poison):
 @pytest.mark.fault(kind="zero-block")
 @every_format
 def test_zeros_have_finite_scales_and_come_back_as_zeros(format):
-    x = gaussian(4, 208 if format == "nvfp4" else 200)
+    x = gaussian(4, width_for(200, lowprec.Format(format)))
     x[0] = 0
     for values in (x, torch.zeros_like(x)):
         q = lowprec.quantize(values, format)
-        outer = q.global_scale if format == "nvfp4" else q.scale
+        outer = q.global_scale if format == "nvfp4" else q.scale.float()
         assert (outer.isfinite() & (outer > 0)).all()
         assert (float64(q)[0] == 0).all()
 

@@ -61,10 +61,12 @@ def test_any_tensor_is_quantized_to_the_references_bytes(quantizer, data, format
     shape = (*data.draw(any_.leading_sizes()), data.draw(any_.widths(format)))
     x = data.draw(any_.tensors(shape, dtype).flatmap(any_.strided))
     options = data.draw(any_.quantize_options(format))
-    if format == "nvfp4":
+    spec = lowprec.Format(format).spec
+    if spec.can_search:
         options["method"] = data.draw(st.sampled_from(["nearest", "search"]))
+    if spec.has_global_scale:
         options["global_scale"] = data.draw(any_.scales) if is_static else None
-    elif is_static:
+    elif is_static and spec.takes_static_scale:
         group_size = options["group_size"] or (128 if format in ("fp8_group", "fp8_block") else None)
         scale = torch.full(scale_shape(lowprec.Format(format), shape, group_size), data.draw(any_.scales))
         scale.view(-1)[::2] = data.draw(any_.scales)

@@ -8,11 +8,11 @@ from lowprec import compat
 from tests.helpers.support import (
     BF16,
     DEVICE,
+    FP8_FORMATS,
     FP16,
     INF,
     NAN,
     assert_rows_close,
-    every_format,
     float64,
     gaussian,
     uneven,
@@ -22,7 +22,7 @@ pytestmark = pytest.mark.usefixtures("fused_quantizer")
 
 
 @pytest.mark.fault(kind="fused-differs")
-@every_format
+@pytest.mark.parametrize("format", ["nvfp4", *FP8_FORMATS])  # an MX scale cannot meet a value exactly
 def test_a_far_negative_gate_is_small_and_not_zero(format):
     x = torch.tensor([[-10.0] * 16 + [1.0] * 16], dtype=BF16, device=DEVICE)
     assert float64(lowprec.silu_mul_quantize(x, format))[0].tolist() == pytest.approx(

@@ -8,6 +8,7 @@ import torch
 import lowprec
 from lowprec import QuantizedTensor
 from lowprec.testing import pretend
+from lowprec.testing.cases.base import width_for
 from tests.helpers import strategies as any_
 from tests.helpers.strategies import for_all, st
 from tests.helpers.support import (
@@ -31,7 +32,7 @@ def quantized(draw, shape, format, options=None):
 
 
 def widths(format, most=320):
-    step = 16 if format == "nvfp4" else 1
+    step = width_for(1, lowprec.Format(format))
     return st.integers(1, most // step).map(lambda count: count * step)
 
 
@@ -59,7 +60,7 @@ def test_any_path_through_the_layouts_leads_back_to_the_same_bytes(data, rows, p
     chips=st.lists(st.sampled_from(["sm_90", "sm_100", "gfx942", "cpu"]), min_size=1, max_size=3),
 )
 def test_preparing_for_any_chips_in_turn_is_lossless_and_twice_is_once(data, format, shape, chips):
-    q = start = data.draw(quantized(shape, format))
+    q = start = data.draw(quantized((shape[0], width_for(shape[1], lowprec.Format(format))), format))
     for chip in chips:
         with pretend(chip):
             q = lowprec.prepare(q)
@@ -77,8 +78,9 @@ def test_preparing_for_any_chips_in_turn_is_lossless_and_twice_is_once(data, for
 )
 def test_any_matrices_join_with_their_values(data, format, rows):
     k, options = data.draw(widths(format)), data.draw(any_.quantize_options(format))
+    spec = lowprec.Format(format).spec
     own = st.fixed_dictionaries(
-        {"layout": any_.layouts} if format == "nvfp4" else {"fp8_dtype": any_.fp8_dtypes}
+        {"fp8_dtype": any_.fp8_dtypes} if spec.follows_chip else {"layout": st.sampled_from(spec.layouts)}
     )
     parts = [data.draw(quantized((n, k), format, options | data.draw(own))) for n in rows]
     values = torch.cat([part.dequantize() for part in parts])

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 import lowprec
+from lowprec.testing.cases.base import width_for
 from tests.helpers.support import (
     FNUZ,
     FP32,
@@ -43,6 +44,7 @@ def test_fn_and_fnuz_and_prepared_parts_join():
 @every_format
 @pytest.mark.parametrize("shape", [(256, 512), (130, 160), (2, 256, 64), (96,)])
 def test_shards_keep_their_values_and_own_their_memory(format, shape):
+    shape = (*shape[:-1], 2 * width_for(shape[-1] // 2, lowprec.Format(format)))
     q = lowprec.quantize(uneven(*shape), format)
     for dim in range(-1, len(shape)):
         shards = [q.shard(dim, rank, 2) for rank in range(2)]

@@ -14,10 +14,18 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import lowprec
-from lowprec.formats.recipes import RECIPES
 from lowprec.nn import Linear
 from tests.helpers.paged import batch
-from tests.helpers.support import BF16, DEVICE, FP32, assert_rows_close, gaussian, raw, uneven
+from tests.helpers.support import (
+    BF16,
+    DEVICE,
+    FP32,
+    RECIPES_BY_KERNEL,
+    assert_rows_close,
+    gaussian,
+    raw,
+    uneven,
+)
 
 THREADS = 8
 
@@ -37,7 +45,7 @@ def _frequent_switches():
 @pytest.mark.usefixtures("_frequent_switches")
 def test_eight_threads_get_the_old_or_the_new_backends_bits_while_another_reloads(environment):
     sizes = (1024, 256) if DEVICE == "cuda" else (64, 16)
-    layers, paged = [layer(recipe, *sizes) for recipe in RECIPES], batch([20, 5])
+    layers, paged = [layer(recipe, *sizes) for recipe in RECIPES_BY_KERNEL], batch([20, 5])
     # Each thread has its own input, so a result that strays into another thread shows.
     inputs = [uneven(1 if index % 2 else 40, sizes[0]) for index in range(THREADS)]
     calls = [*layers, lambda x: lowprec.quantize(x, "nvfp4").dequantize(), lambda x: paged.run()]

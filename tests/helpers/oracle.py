@@ -46,7 +46,7 @@ def fp8(values, by_reciprocal):
     return [_nearest(value, magnitudes) for value in scaled.flatten()], s
 
 
-# Of each MX format: the exponent of its largest code, and the least mantissas that `even` and `rceil` round up.
+# The exponent of the largest code, and the mantissas from which `even` and `rceil` round up.
 MX_RULES = {"mxfp4": (2, 1.75, 1.5), "mxfp8": (8, 1.9375, 1.75)}
 
 

@@ -8,6 +8,8 @@ import torch
 
 import lowprec
 from lowprec.formats.layouts import PUBLIC_LAYOUTS
+from lowprec.formats.mx import SCALE_RULES
+from lowprec.testing.cases.base import width_for
 from tests.helpers.support import BF16, DEVICE, FN, FNUZ, FORMATS, FP16, FP32, uneven
 
 hypothesis = pytest.importorskip("hypothesis")
@@ -42,7 +44,7 @@ def unless_named(name, function, *arguments):
 
 def widths(*formats):
     """A GPU compiles kernels for each new one."""
-    step = 16 if "nvfp4" in formats else 1
+    step = width_for(1, *(format and lowprec.Format(format) for format in formats))
     if DEVICE == "cuda":
         return st.sampled_from([width for width in (256, 16, 208, 1, 131) if width % step == 0])
     return st.integers(1, 320 // step).map(lambda count: count * step)
@@ -91,7 +93,9 @@ def tensors(draw, shape, dtype, exponents=(-140, 125), planted=None):
 @st.composite
 def quantize_options(draw, format):
     """All but a given scale."""
-    if format == "nvfp4":
-        return {"layout": draw(layouts)}
+    spec = lowprec.Format(format).spec
+    if not spec.follows_chip:
+        rules = st.sampled_from(SCALE_RULES) if spec.scale_rule else st.none()
+        return {"layout": draw(st.sampled_from(spec.layouts)), "scale_rule": draw(rules)}
     groups = st.sampled_from([None, 32, 24]) if DEVICE == "cuda" else st.none() | st.integers(1, 400)
     return {"fp8_dtype": draw(fp8_dtypes), "group_size": draw(groups) if format == "fp8_group" else None}

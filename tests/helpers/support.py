@@ -17,6 +17,8 @@ FN, FNUZ = torch.float8_e4m3fn, torch.float8_e4m3fnuz
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 FORMATS = [format.value for format in lowprec.Format]
 FP8_FORMATS = [format for format in FORMATS if lowprec.Format(format).spec.family == "fp8"]
+# The other MX recipes run the kernels of these two, on an input that was widened in another way.
+RECIPES_BY_KERNEL = [*(name for name in RECIPES if not name.startswith("mx")), "mxfp4_w4a8", "mxfp8_w8a16"]
 ROW_ERROR = bounds.GEMM_ERROR
 NAN, INF = float("nan"), float("inf")
 

@@ -56,7 +56,8 @@ def test_weight_memory_is_the_formats_own_bytes(recipe):
     stored = sum(
         tensor.untyped_storage().nbytes() for tensor in (*layer.parameters(), *layer.buffers(), *held)
     )
-    assert 8 * stored / (576 * 192) <= (4.5 if "nvfp4" in recipe else 8) * 1.02
+    bits = {"nvfp4": 4.5, "mxfp4": 4.25, "mxfp8": 8.25}.get(layer.weight.format, 8)
+    assert 8 * stored / (576 * 192) <= bits * 1.02
 
 
 @pytest.mark.fault(kind="cast-codes")

@@ -26,7 +26,14 @@ def correlated(rows, width=96):
 
 
 @pytest.mark.parametrize(
-    ("recipe", "width"), [("nvfp4_w4a16", 160), ("fp8_w8a16", 150), ("fp8_w8a8_block", 160)]
+    ("recipe", "width"),
+    [
+        ("nvfp4_w4a16", 160),
+        ("fp8_w8a16", 150),
+        ("fp8_w8a8_block", 160),
+        ("mxfp4_w4a16", 160),
+        ("mxfp8_w8a16", 160),
+    ],
 )
 def test_gptq_lowers_the_error_on_inputs_that_it_has_not_seen(recipe, width):
     model, unseen = nn.Sequential(nn.Linear(width, 40)).to(DEVICE), correlated(200, width)

@@ -24,7 +24,7 @@ def test_a_language_model_stays_close_and_its_state_round_trips(recipe, build, l
     assert len(quantized_names(model)) == layers
     logits = model(tokens).logits
     assert not torch.equal(logits, original)
-    assert_rows_close(logits, original, 0.3 if "nvfp4" in recipe else 0.1)
+    assert_rows_close(logits, original, 0.3 if "fp4" in recipe else 0.1)
     lowprec.quantize_model(other, recipe).load_state_dict(model.state_dict())
     assert torch.equal(other(tokens).logits, logits)
 

@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 from typing import Annotated, Any, ClassVar, NamedTuple
 
+import torch
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, PrivateAttr
 
 from lowprec.checkpoints.dialects.patterns import PatternList
 from lowprec.checkpoints.files import Tensors
 from lowprec.formats import FP8_BLOCK, Format
+from lowprec.formats.mx import E8M0
 from lowprec.ops.limits import LONGEST
 
 
@@ -24,6 +26,11 @@ class Scheme(NamedTuple):
         kind = "static" if self.static else "dynamic"
         inputs = f"{kind} {self.activations}" if self.activations else "16-bit"
         return f"{weights} weights, {inputs} input"
+
+
+def stored_scale_dtype(format: Format) -> torch.dtype:
+    """Every dialect stores E8M0 as plain bytes."""
+    return torch.uint8 if format.spec.scale_dtype == E8M0 else format.spec.scale_dtype
 
 
 class Layer(NamedTuple):

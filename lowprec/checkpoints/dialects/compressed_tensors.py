@@ -14,11 +14,20 @@ from lowprec.checkpoints.dialects.base import (
     Patterns,
     Scheme,
     absent,
+    stored_scale_dtype,
 )
 from lowprec.checkpoints.dialects.patterns import REGEX_PREFIX, PatternList
 from lowprec.formats import FP8_BLOCK, NVFP4_BLOCK, Format
+from lowprec.formats.mx import MX_BLOCK
 
-_Packing = Literal["nvfp4-pack-quantized", "float-quantized", "naive-quantized", "mixed-precision"]
+_Packing = Literal[
+    "nvfp4-pack-quantized",
+    "mxfp4-pack-quantized",
+    "mxfp8-quantized",
+    "float-quantized",
+    "naive-quantized",
+    "mixed-precision",
+]
 _WEIGHTS = {
     "tensor": Format.FP8_TENSOR,
     "channel": Format.FP8_TOKEN,
@@ -35,7 +44,17 @@ _PRESETS = {
     "FP8_BLOCK": Scheme(Format.FP8_BLOCK, Format.FP8_GROUP, block=(FP8_BLOCK, FP8_BLOCK)),
     "NVFP4": Scheme(Format.NVFP4, Format.NVFP4, static=True),
     "NVFP4A16": Scheme(Format.NVFP4),
+    "MXFP4": Scheme(Format.MXFP4, Format.MXFP4),
+    "MXFP4A16": Scheme(Format.MXFP4),
+    "MXFP8": Scheme(Format.MXFP8, Format.MXFP8),
+    "MXFP8A16": Scheme(Format.MXFP8),
 }
+_PACKINGS = {
+    Format.NVFP4: "nvfp4-pack-quantized",
+    Format.MXFP4: "mxfp4-pack-quantized",
+    Format.MXFP8: "mxfp8-quantized",
+}
+_E8M0_NAMES = ("uint8", "float8_e8m0fnu")
 
 
 class _Numbers(BaseModel):
@@ -45,6 +64,7 @@ class _Numbers(BaseModel):
     symmetric: Literal[True] = True
     dynamic: Literal[True, False, "local"] = False
     group_size: Extent | None = None
+    scale_dtype: str | None = None
     block_structure: Annotated[
         tuple[Extent, Extent] | None,
         BeforeValidator(lambda value: value.split("x") if isinstance(value, str) else value),
@@ -67,10 +87,14 @@ class _Numbers(BaseModel):
     def format(self, strategies: Mapping[str, Format]) -> Format:
         if self.num_bits == 4 and (self.strategy, self.group_size) == ("tensor_group", NVFP4_BLOCK):
             return Format.NVFP4
+        # Only the type of its scales tells MXFP8 from FP8 in groups of 32.
+        has_e8m0 = str(self.scale_dtype).removeprefix("torch.") in _E8M0_NAMES
+        if has_e8m0 and (self.strategy, self.group_size) == ("group", MX_BLOCK):
+            return Format.MXFP4 if self.num_bits == 4 else Format.MXFP8
         if self.num_bits == 4 or self.strategy not in strategies:
             raise ValueError(
                 f"it has {self.num_bits} bits with strategy {self.strategy!r} and group_size "
-                f"{self.group_size}"
+                f"{self.group_size} (scale_dtype {self.scale_dtype})"
             )
         return strategies[self.strategy]
 
@@ -181,25 +205,32 @@ class CompressedTensors(Dialect):
 def _numbers(
     format: Format, strategies: Mapping[str, Format], dynamic: bool | str, block: tuple[int, int] | None
 ) -> dict[str, Any]:
-    known = {each: name for name, each in strategies.items()} | {Format.NVFP4: "tensor_group"}
-    extents: dict[str, dict[str, Any]] = {
-        "tensor_group": {"group_size": NVFP4_BLOCK, "scale_dtype": str(format.spec.scale_dtype)},
-        "group": {"group_size": block[1] if block else FP8_BLOCK},
-        "block": {"block_structure": block},
-    }
+    spec = format.spec
+    extents: dict[str, Any]
+    if spec.needs_whole_blocks:
+        strategy = "tensor_group" if spec.has_global_scale else "group"
+        extents = {"group_size": spec.block_columns, "scale_dtype": str(stored_scale_dtype(format))}
+    else:
+        strategy = {each: name for name, each in strategies.items()}[format]
+        by_strategy: dict[str, dict[str, Any]] = {
+            "group": {"group_size": block[1] if block else FP8_BLOCK},
+            "block": {"block_structure": block},
+        }
+        extents = by_strategy.get(strategy, {})
     return {
         "type": "float",
-        "num_bits": format.spec.element.bits,
-        "strategy": known[format],
+        "num_bits": spec.element.bits,
+        "strategy": strategy,
         "symmetric": True,
         "dynamic": dynamic,
-    } | extents.get(known[format], {})
+    } | extents
 
 
 def _packing(scheme: Scheme) -> str:
+    if scheme.weights.spec.family != "fp8":
+        return _PACKINGS[scheme.weights]
     has_fp8_inputs = scheme.activations is not None and scheme.activations.spec.family == "fp8"
-    fp8 = "float-quantized" if has_fp8_inputs else "naive-quantized"
-    return {"nvfp4": "nvfp4-pack-quantized", "fp8": fp8}[scheme.weights.spec.family]
+    return "float-quantized" if has_fp8_inputs else "naive-quantized"
 
 
 def describe_group(scheme: Scheme, targets: list[str]) -> dict[str, Any]:
@@ -213,7 +244,8 @@ def describe_group(scheme: Scheme, targets: list[str]) -> dict[str, Any]:
         "targets": targets,
         "format": _packing(scheme),
         # Without a scale_dtype, readers round FP8's scales to the model's type.
-        "weights": _numbers(weights, _WEIGHTS, False, block) | {"scale_dtype": str(weights.spec.scale_dtype)},
+        "weights": _numbers(weights, _WEIGHTS, False, block)
+        | {"scale_dtype": str(stored_scale_dtype(weights))},
         "input_activations": inputs,
         "output_activations": None,
     }

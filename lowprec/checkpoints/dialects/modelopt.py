@@ -14,8 +14,13 @@ _SCHEMES = {
     "FP8_PER_CHANNEL_PER_TOKEN": Scheme(Format.FP8_TOKEN, Format.FP8_TOKEN),
     # Its name says weight-only, but vLLM quantizes the inputs by groups.
     "FP8_PB_WO": Scheme(Format.FP8_BLOCK, Format.FP8_GROUP, block=(FP8_BLOCK, FP8_BLOCK)),
+    "MXFP4": Scheme(Format.MXFP4, Format.MXFP4),
+    "W4A16_MXFP4": Scheme(Format.MXFP4),
+    "MXFP8": Scheme(Format.MXFP8, Format.MXFP8),
 }
-_Algorithm = Literal["NVFP4", "W4A16_NVFP4", "FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO"]
+_Algorithm = Literal[
+    "NVFP4", "W4A16_NVFP4", "FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO", "MXFP4", "W4A16_MXFP4", "MXFP8"
+]
 _CACHE_BITS = {"FP8": 8, "NVFP4": 4}
 
 
@@ -32,12 +37,18 @@ def _cache_word(scheme: Any) -> Any:
     return _in_capitals(scheme)
 
 
-def _unless_fp8(size: Any, info: ValidationInfo) -> Any:
-    """FP8 has no groups, so a size beside it says nothing."""
-    return None if str(info.data.get("quant_algo")).startswith("FP8") else size
+def _of_its_format(size: Any, info: ValidationInfo) -> int | None:
+    """FP8 has no groups, and mixed layers have their own, so a size beside those says nothing."""
+    scheme = _SCHEMES.get(str(info.data.get("quant_algo")))
+    if scheme is None or not scheme.weights.spec.needs_whole_blocks:
+        return None
+    expected = scheme.weights.spec.block_columns
+    if size not in (None, expected):
+        raise ValueError(f"its group_size is {size!r}, and {scheme.weights} has {expected}")
+    return expected
 
 
-_GroupSize = Annotated[Literal[16] | None, BeforeValidator(_unless_fp8)]
+_GroupSize = Annotated[int | None, BeforeValidator(_of_its_format)]
 
 
 class _OneLayer(BaseModel):

@@ -1,4 +1,4 @@
-"""AMD Quark's FP8 and NVFP4."""
+"""AMD Quark's FP8, NVFP4 and MXFP4."""
 
 from typing import Annotated, Any, Literal
 
@@ -6,7 +6,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, model_validator
 
 from lowprec.checkpoints.dialects.base import Dialect, Extent, Layer, Names, Patterns, Scheme, absent
 from lowprec.checkpoints.dialects.patterns import PatternList
-from lowprec.formats import FP8_BLOCK, NVFP4_BLOCK, Format
+from lowprec.formats import FP8_BLOCK, Format
 
 # By the dtype and qscheme of each step. NVFP4's second step quantizes the first one's scales.
 _FORMATS = {
@@ -15,6 +15,7 @@ _FORMATS = {
     "fp8_e4m3 per_group": Format.FP8_GROUP,
     "fp8_e4m3 per_block": Format.FP8_BLOCK,
     "fp4 per_group, fp8_e4m3 per_tensor": Format.NVFP4,
+    "fp4 per_group": Format.MXFP4,
 }
 # These change the weights alone. A rotation may also need a step at run time.
 _OFFLINE_ALGORITHMS = ("awq", "gptq", "gptaq", "qronos", "smooth", "smoothquant", "autosmoothquant")
@@ -27,6 +28,8 @@ class _Numbers(BaseModel):
     ch_axis: int | None = None
     group_size: int | None = None
     block_size: tuple[Extent, Extent] | None = None
+    scale_format: str | None = None
+    scale_calculation_mode: str | None = None
 
 
 def _as_list(steps: Any) -> Any:
@@ -38,9 +41,15 @@ _Steps = Annotated[list[_Numbers], BeforeValidator(_as_list)]
 
 def _format(steps: list[_Numbers]) -> Format:
     spelling = ", ".join(f"{step.dtype} {step.qscheme}" for step in steps)
-    if spelling not in _FORMATS or (steps[1:] and steps[0].group_size != NVFP4_BLOCK):
-        raise ValueError(f"it has {spelling} with group_size {steps[0].group_size}")
-    return _FORMATS[spelling]
+    first = steps[0]
+    format = _FORMATS.get(spelling)
+    if format is None or (format.spec.needs_whole_blocks and first.group_size != format.spec.block_columns):
+        raise ValueError(f"it has {spelling} with group_size {first.group_size}")
+    if format.spec.family == "mx" and (first.scale_format != "e8m0" or first.ch_axis not in (-1, 1, None)):
+        raise ValueError(
+            f"it has {spelling} with scale_format {first.scale_format!r} and ch_axis {first.ch_axis}"
+        )
+    return format
 
 
 class _OneLayer(BaseModel):
@@ -74,6 +83,11 @@ class _OneLayer(BaseModel):
             raise ValueError(f"its input_tensors have a static scale or a block, with qscheme {last.qscheme}")
         if activations is Format.FP8_GROUP and last.group_size != (block[1] if block else FP8_BLOCK):
             raise ValueError(f"its input_tensors have group_size {last.group_size}, unlike its weight")
+        if activations.spec.scale_rule and last.scale_calculation_mode not in (
+            None,
+            activations.spec.scale_rule,
+        ):
+            raise ValueError(f"its input_tensors have scale_calculation_mode {last.scale_calculation_mode!r}")
         return Scheme(weights, activations, not last.is_dynamic, block)
 
 
