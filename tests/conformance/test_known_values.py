@@ -157,7 +157,7 @@ def test_zeros_have_finite_scales_and_come_back_as_zeros(format):
     x[0] = 0
     for values in (x, torch.zeros_like(x)):
         q = lowprec.quantize(values, format)
-        outer = q.global_scale if format == "nvfp4" else q.scale.float()
+        outer = q.global_scale if format == "nvfp4" else q.scale.cpu().float()
         assert (outer.isfinite() & (outer > 0)).all()
         assert (float64(q)[0] == 0).all()
 

@@ -6,7 +6,10 @@ import torch
 import lowprec
 from lowprec import QuantizedTensor
 from lowprec.accuracy import values as v
+from lowprec.backends.triton import TritonMM
 from lowprec.formats.layouts import unpack_nibbles
+from lowprec.ops.gemm_problems import mm_problem
+from lowprec.platform import parse_target
 from tests.helpers import oracle
 from tests.helpers.support import (
     BF16,
@@ -20,9 +23,12 @@ from tests.helpers.support import (
     assert_same_values,
     every_byte,
     exact_product,
+    needs_triton,
+    operands,
     prepared,
     raw,
     row,
+    triton_version,
     uneven,
 )
 
@@ -129,3 +135,16 @@ def test_a_float16_gemm_is_right_for_scales_outside_its_range(multiplier, format
     x = (uneven(18, 320, dtype=FP32) * inputs).to(FP16)
     w = prepared(lowprec.quantize(uneven(144, 320, dtype=FP32) * weights, format))
     assert_rows_close(lowprec.scaled_mm(x, w, out_dtype=FP32), exact_product(x, w), 1e-5)
+
+
+@needs_triton
+@pytest.mark.skipif(DEVICE != "cpu", reason="needs Triton's interpreter")
+@pytest.mark.parametrize("recipe", ["mxfp4_w4a4", "mxfp4_w4a8", "mxfp8_w8a8"])
+@pytest.mark.parametrize(("arch", "layout"), [("sm_100", "128x4"), ("gfx950", "linear")])
+def test_the_native_gemm_needs_a_known_answer_and_is_right_in_the_interpreter(recipe, arch, layout):
+    a, w = operands(recipe, uneven(5, 160), uneven(130, 160), layout=layout)
+    problem = mm_problem(parse_target(arch), a, w, None, FP32)
+    assert TritonMM().needs_known_answer(problem)
+    if triton_version() < (3, 8):
+        pytest.skip("this interpreter cannot run dot_scaled")
+    assert_rows_close(TritonMM().plan(problem)(a, w, None), exact_product(a, w), 1e-5)
