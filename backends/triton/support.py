@@ -2,6 +2,7 @@
 
 import importlib
 import os
+from importlib.util import find_spec
 
 import torch
 from packaging.version import Version
@@ -14,6 +15,7 @@ _OLDEST_SM = 80
 _OLDEST_TRITON = (3, 6)
 # The first version whose dot_scaled compiles to the chip's block-scaled instructions.
 _NATIVE_FP4_SINCE = {100: (3, 6), 103: (3, 6), 120: (3, 6), 121: (3, 8)}
+_INTERPRETS_DOT_SCALED_SINCE = (3, 8)
 # Gluon is experimental. Our kernel has run on the first of these, and compiles on the others.
 _GLUON_VERSIONS = ((3, 6), (3, 7), (3, 8))
 _MOST_ROWS_PACKED = 256
@@ -29,6 +31,10 @@ def triton_version() -> tuple[int, ...]:
 
 def _is_interpreted() -> bool:
     return os.environ.get("TRITON_INTERPRET") == "1"
+
+
+def interprets_dot_scaled() -> bool:
+    return find_spec("triton") is not None and _version() >= _INTERPRETS_DOT_SCALED_SINCE
 
 
 def cannot_launch(target: Target) -> list[str]:

@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 import torch
 
 from lowprec import platform
+from lowprec.backends.triton.support import interprets_dot_scaled
 from lowprec.envconfig import state
 from lowprec.platform import parse_target, real_target
 from lowprec.testing import pretend
@@ -33,8 +34,8 @@ def can_run_kernels_of(chip: str) -> bool:
     here = real_target(default_device())
     target = parse_target(chip)
     if here.vendor is None:
-        # Triton's interpreter has every instruction but Blackwell's for NVFP4.
-        return not target.has_fp4_mma
+        # The interpreter has every instruction but Blackwell's for NVFP4 and, if it is old, gfx950's for MX.
+        return not target.has_fp4_mma and (chip != "gfx950" or interprets_dot_scaled())
     return (
         target.fp8_mma_dtype is None and target.sm <= here.sm and target.shared_memory <= here.shared_memory
     )

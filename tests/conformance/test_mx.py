@@ -7,6 +7,7 @@ import lowprec
 from lowprec import QuantizedTensor
 from lowprec.accuracy import values as v
 from lowprec.backends.triton import TritonMM
+from lowprec.backends.triton.support import interprets_dot_scaled
 from lowprec.formats.layouts import unpack_nibbles
 from lowprec.ops.gemm_problems import mm_problem
 from lowprec.platform import parse_target
@@ -28,7 +29,6 @@ from tests.helpers.support import (
     prepared,
     raw,
     row,
-    triton_version,
     uneven,
 )
 
@@ -145,6 +145,6 @@ def test_the_native_gemm_needs_a_known_answer_and_is_right_in_the_interpreter(re
     a, w = operands(recipe, uneven(5, 160), uneven(130, 160), layout=layout)
     problem = mm_problem(parse_target(arch), a, w, None, FP32)
     assert TritonMM().needs_known_answer(problem)
-    if triton_version() < (3, 8):
+    if not interprets_dot_scaled():
         pytest.skip("this interpreter cannot run dot_scaled")
     assert_rows_close(TritonMM().plan(problem)(a, w, None), exact_product(a, w), 1e-5)

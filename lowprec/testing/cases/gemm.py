@@ -165,8 +165,8 @@ def _of_mx(case: ScaledMM) -> Iterator[Case]:
     if case.a_format is None:
         yield from _of_mx_weights(case)
     else:
-        yield _as_linear(case, shape=(1, _N, _K))
-        yield from _both_ways(case)
+        yield _as_linear(case, shape=(1, 32, _K))
+        yield from _both_ways(replace(case, shape=(_USUAL_ROWS, 32, _K)))
         yield _as_linear(case, shape=(20, 35, _width(case, _RAGGED_K)), layout=LINEAR, dtype=FP16, bias=True)
         yield _as_linear(case, shape=(3, 20, 40, _width(case, 208)), odd_bias=True)
     # In the shape of `_of_every_pair`, whose kernels these share.
