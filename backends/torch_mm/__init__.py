@@ -12,11 +12,11 @@ from packaging.version import Version
 from lowprec.backends.common.contiguity import aligned_rows, dense, row_scales
 from lowprec.backends.common.limits import fp4_mma_limits
 from lowprec.backends.common.padding import padded
-from lowprec.backends.torch_mm import cublaslt
+from lowprec.backends.torch_mm import cublaslt, mx
 from lowprec.binding import BindableGemm, BoundGemm, GemmOperands, viewer
 from lowprec.envconfig import state
 from lowprec.envconfig.settings import Settings
-from lowprec.formats import FP8_BLOCK, FP8_DTYPES, Format
+from lowprec.formats import FP8_BLOCK, FP8_DTYPES, Format, family
 from lowprec.formats.layouts import LINEAR, SWIZZLED
 from lowprec.interfaces import MMPlan, MMProblem, ScaledMM, VendorKernel, unmet
 from lowprec.platform import Target, real_target
@@ -186,11 +186,15 @@ def _races(problem: MMProblem) -> list[str]:
 
 
 class TorchMM(VendorKernel, ScaledMM):
-    """FP8 by FP8 in the chip's own FP8 type, and NVFP4 by NVFP4 on Blackwell."""
+    """FP8 by FP8 in the chip's own FP8 type, and on Blackwell NVFP4, MXFP4 or MXFP8 on both sides."""
+
+    formats = family("nvfp4", "fp8", "mx")
 
     def why_not(self, problem: MMProblem, settings: Settings) -> list[str]:
         target = problem.target
         unit = target.fp8_mma_dtype
+        if "mx" in (problem.a.family, problem.w.family):
+            return _shared_limits(problem, k_multiple=32) + mx.limits(problem)
         if problem.is_w4a4:
             return _shared_limits(problem, k_multiple=32) + fp4_mma_limits(problem) + _races(problem)
         if problem.a.dtype not in FP8_DTYPES or problem.w.dtype not in FP8_DTYPES:
@@ -225,13 +229,15 @@ class TorchMM(VendorKernel, ScaledMM):
         self, w: QuantizedTensor, target: Target, would_win: Callable[[str], bool]
     ) -> QuantizedTensor | None:
         """hipBLASLt is faster on padded rows. That depends on a flag, which traced code never reads."""
-        if target.vendor != "amd" or w.data.dtype not in FP8_DTYPES or torch.compiler.is_compiling():
+        if target.vendor != "amd" or not w.format.spec.follows_chip or torch.compiler.is_compiling():
             return None
         linear = rearranged(w, LINEAR)
         data = padded(linear.data, target, state.settings())
         return linear if data is linear.data else replace(linear, data=data)
 
     def plan(self, problem: MMProblem) -> MMPlan:
+        if problem.w.family == "mx":
+            return partial(mx.multiply, dtype=problem.out_dtype)  # type: ignore[arg-type]
         if not problem.is_w4a4 and not _is_blockwise(problem):
             return _OuterScaled(problem)
         return partial(_nvfp4 if problem.is_w4a4 else _blockwise, dtype=problem.out_dtype)  # type: ignore[arg-type]

@@ -112,6 +112,28 @@ def torch_scaled_mm(
     return (out if bias is None else out + bias).to(output_dtype)
 
 
+def torch_mx_scaled_mm(
+    mat_a, mat_b, scale_a, recipe_a, scale_b, recipe_b, swizzle_a, swizzle_b, bias, output_dtype
+):
+    """`torch.nn.functional.scaled_mm` with MX scales."""
+
+    def values(data, scale):
+        assert data.is_contiguous() and scale.is_contiguous() and scale.dtype == torch.float8_e8m0fnu
+        codes = data.float() if data.dtype == FN else e2m1(data.view(torch.uint8))
+        rows, blocks = len(codes), codes.shape[1] // 32
+        assert scale.numel() == up(rows, 128) * up(blocks, 4)
+        exponents = scale.view(torch.uint8).flatten()[offsets("128x4", rows, blocks, data.device)]
+        return codes * torch.exp2(exponents.float() - 127).repeat_interleave(32, 1)
+
+    assert mat_a.dtype == mat_b.dtype in (FN, torch.float4_e2m1fn_x2)
+    assert mat_a.shape[1] % 16 == mat_b.shape[1] % 16 == 0
+    assert recipe_a == recipe_b == F.ScalingType.BlockWise1x32
+    assert swizzle_a == swizzle_b == F.SwizzleType.SWIZZLE_32_4_4
+    assert bias is None or bias.dtype == output_dtype != FP32
+    out = values(mat_a, scale_a) @ values(mat_b.t(), scale_b).T
+    return (out if bias is None else out + bias).to(output_dtype)
+
+
 def interpreted_dot_scaled(builder, lhs, lhs_scale, lhs_format, rhs, rhs_scale, rhs_format, *rest):
     """`tl.dot_scaled` as Triton documents it. Its interpreter takes all scales for E8M0."""
 

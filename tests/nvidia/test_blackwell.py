@@ -141,6 +141,17 @@ def test_a_vendor_gets_128x4_whatever_the_layout(become, monkeypatch, backend, l
         assert_rows_close(lowprec.scaled_mm(a, w, bias), exact_product(a, w, bias), TWO_ROUNDINGS)
 
 
+@pytest.mark.parametrize("recipe", ["mxfp4_w4a4", "mxfp8_w8a8"])
+@pytest.mark.parametrize("layout", ["linear", "128x4"])
+def test_torch_gets_mx_scales_in_128x4(become, monkeypatch, recipe, layout):
+    become("sm_100")
+    monkeypatch.setattr(torch.nn.functional, "scaled_mm", stand_ins.torch_mx_scaled_mm)
+    a, w = operands(recipe, uneven(2, 80, 96), uneven(160, 96), layout=layout)
+    bias = 9 * gaussian(160)
+    with lowprec.override(lowprec_backend="torch"):
+        assert_rows_close(lowprec.scaled_mm(a, w, bias), exact_product(a, w, bias))
+
+
 @needs_triton
 @pytest.mark.parametrize(
     ("target", "format", "mended_in"), [("sm_100", "nvfp4", (2, 14)), ("sm_89", "fp8_token", (2, 12))]
