@@ -44,8 +44,10 @@ def test_info_gives_a_reason_once_with_all_that_it_holds_for(run, register):
     register("sevens", Sevens())
     lines = [" ".join(line.split()) for line in run("info", "--target", "cpu").splitlines()]
     assert [line for line in lines if "is off" in line and "quantize" in line] == [
-        "aiter VLLM_ROCM_USE_AITER is off quantize, scaled_mm, paged_attention"
+        "aiter VLLM_ROCM_USE_AITER is off quantize (nvfp4; fp8_tensor; fp8_token; fp8_group; fp8_block), "
+        "scaled_mm"
     ]
+    assert "aiter it does not implement silu_mul_quantize silu_mul_quantize" in lines
     assert (
         "scaled_mm sevens nvfp4_w4a16, M=1; nvfp4_w4a16, M=4096; nvfp4_w4a4, M=1; nvfp4_w4a4, M=4096; "
         "nvfp4_w4a4, quantized input" in lines
