@@ -34,7 +34,7 @@ def _is_interpreted() -> bool:
 
 
 def interprets_dot_scaled() -> bool:
-    return find_spec("triton") is not None and _version() >= _INTERPRETS_DOT_SCALED_SINCE
+    return find_spec("triton") is not None and triton_version() >= _INTERPRETS_DOT_SCALED_SINCE
 
 
 def cannot_launch(target: Target) -> list[str]:
