@@ -9,7 +9,7 @@ from lowprec.binding import TwoSteps
 from lowprec.envconfig import state
 from lowprec.envconfig.settings import AUTO, BACKEND_NAME, Settings, forced_backend, forced_backends
 from lowprec.errors import ArgumentError, FlagError, UnsupportedError, suggest, warn_once
-from lowprec.formats import Format
+from lowprec.formats import Format, parse_format
 from lowprec.interfaces import OPERATIONS, Dequantizer, Implementation, MMProblem, Problem, ScaledMM
 from lowprec.platform import is_capturing
 
@@ -65,6 +65,11 @@ def register_backend(name: str, *implementations: Implementation[Any, Any]) -> C
             f"Backend {name!r} needs one Quantizer, ScaledMM or PagedAttention, or one of each, not "
             f"{implementations!r}."
         )
+    for implementation in implementations:
+        if isinstance(implementation.formats, str):
+            raise ArgumentError(f"Backend {name!r} must give its formats as a tuple, not as one string.")
+        for format in implementation.formats:
+            parse_format(format)
     _set_table({name: Backend(implementations)} | _table)
     return lambda: _set_table({other: backend for other, backend in _table.items() if other != name})
 
@@ -131,6 +136,15 @@ def _known_answer(implementation: Implementation[Any, Any], problem: Problem) ->
     return implementation.with_same_kernel(known_answers.small(problem), problem)
 
 
+def _as_list(name: str, method: str, reasons: Collection[str] | None) -> list[str]:
+    if isinstance(reasons, str):
+        raise ArgumentError(
+            f"Backend {name!r} returned the string {reasons!r} from {method}, which must return a list of "
+            "reasons: [] if it has none."
+        )
+    return list(reasons or ())
+
+
 def _objections(
     name: str, implementation: Implementation[Any, Any], problem: Problem, snapshot: state.Snapshot
 ) -> list[str]:
@@ -138,14 +152,8 @@ def _objections(
         return unknown
     if getattr(problem, "searches", False) and not getattr(implementation, "searches", False):
         return ["it does not implement method='search'"]
-    reasons = implementation.why_not(problem, snapshot.settings)
-    if isinstance(reasons, str):
-        raise ArgumentError(
-            f"Backend {name!r} returned the string {reasons!r} from why_not, which must return a list of "
-            "reasons: [] if it can run the problem."
-        )
-    if reasons:
-        return list(reasons)
+    if reasons := _as_list(name, "why_not", implementation.why_not(problem, snapshot.settings)):
+        return reasons
     failure = snapshot.findings.known_answers.get((name, _known_answer(implementation, problem)))
     return [failure] if failure else []
 
@@ -172,7 +180,7 @@ def choose(problem: Problem, snapshot: state.Snapshot, unchecked: Collection[str
             if reasons := _objections(name, implementation, asked, snapshot):
                 rejected[name] = reasons
             else:
-                drawbacks[name] = implementation.drawbacks(asked, settings)
+                drawbacks[name] = _as_list(name, "drawbacks", implementation.drawbacks(asked, settings))
     # A drawback ranks a backend below those that have none. On a GPU, reference stays last even so.
     on_gpu = problem.target.vendor is not None
     winner = min(

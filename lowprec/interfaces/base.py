@@ -7,6 +7,7 @@ from typing import ClassVar, Generic, NamedTuple, TypeVar
 import torch
 
 from lowprec.envconfig.settings import Settings
+from lowprec.errors import ArgumentError
 from lowprec.formats import Format, family
 from lowprec.formats.spec import FormatSpec
 from lowprec.tensor import QuantizedTensor
@@ -77,4 +78,8 @@ class VendorKernel:
 
 def unmet(*conditions: tuple[object, str]) -> list[str]:
     """The reasons whose conditions are false, for `why_not`."""
+    if not all(len(each) == 2 and isinstance(each[1], str) for each in conditions):
+        raise ArgumentError(
+            f"unmet takes (condition, reason) pairs, each as an argument, not {conditions!r}."
+        )
     return [reason for holds, reason in conditions if not holds]

@@ -142,6 +142,18 @@ def test_a_why_not_that_returns_a_string_is_named_as_the_mistake(register):
         lowprec.scaled_mm(X, W)
 
 
+@pytest.mark.parametrize(("formats", "cause"), [("nvfp4", "not as one string"), (("nvpf4",), "did you mean")])
+def test_formats_that_are_misdeclared_are_refused(formats, cause):
+    with pytest.raises(lowprec.LowprecError, match=cause):
+        lowprec.register_backend("careless", type("Careless", (Sevens,), {"formats": formats})())
+
+
+def test_unmet_refuses_a_list_of_pairs_in_place_of_finding_no_reason():
+    assert lowprec.unmet((False, "a"), (True, "b")) == ["a"]
+    with pytest.raises(lowprec.LowprecError, match="each as an argument"):
+        lowprec.unmet([(False, "a"), (False, "b")])
+
+
 def test_prepare_asks_the_backends_in_their_order(register):
     class Tiled(Sevens):
         def prepared_weight(self, w, target, would_win):

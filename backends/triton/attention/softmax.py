@@ -50,7 +50,8 @@ def needs_wider_range(
     size = tl.sum(tl.abs(acc), 1)
     is_trusted = (size >= row_sum * (_MIN_TRUSTED_RESULT * S.head_size)) & (size < float("inf"))
     is_padding = work.first_row + rows >= work.rows
-    return tl.max(tl.where(is_trusted | is_padding, 0, 1), 0) > 0
+    # As a column: on sm_100, Triton 3.6 crashes on a vector's reduction that stems from the accumulator.
+    return tl.max(tl.where(is_trusted | is_padding, 0, 1)[:, None]) > 0
 
 
 @triton.jit
