@@ -202,7 +202,7 @@ def test_compiled_generation_gives_the_same_tokens(shards):
 
 def test_a_quantized_head_is_not_resized_and_nothing_changes(shards):
     for model in (loaded(shards, "fp8_w8a16", skip=()), support.quantized(skip=())):
-        with pytest.raises(lowprec.LowprecError, match="Resize before quantizing"):
+        with pytest.raises(lowprec.LowprecError, match="Resize it before you quantize"):
             model.resize_token_embeddings(300)
         assert model.resize_token_embeddings().num_embeddings == 256
     assert loaded(shards, "fp8_w8a16").resize_token_embeddings(300).num_embeddings == 300

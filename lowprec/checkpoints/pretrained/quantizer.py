@@ -160,7 +160,7 @@ def _forget_quantization(model: Any) -> None:
 def _resize_no_head(model: Any, *arguments: Any, **options: Any) -> Any:
     if any(arguments[:2]) or options.get("new_num_tokens") or options.get("pad_to_multiple_of"):
         raise UnsupportedError(
-            "A quantized output head cannot be resized. Resize before quantizing, or name the head in skip."
+            "A quantized output head cannot be resized. Resize it before you quantize, or name it in skip."
         )
     return model.get_input_embeddings()
 
