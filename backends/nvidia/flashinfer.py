@@ -17,8 +17,9 @@ from lowprec.backends.nvidia import spark
 from lowprec.envconfig import state
 from lowprec.envconfig.settings import Settings, forced_backend
 from lowprec.errors import LowprecWarning
-from lowprec.formats import FN, NVFP4_BLOCK, Format, part_shapes
+from lowprec.formats import FN, NVFP4_BLOCK, Format, family, part_shapes
 from lowprec.formats.layouts import LAYOUTS, LINEAR, SCALE_TILE_COLUMNS, SWIZZLED
+from lowprec.formats.mx import MX_BLOCK
 from lowprec.formats.numerics import finite_magnitudes
 from lowprec.formats.nvfp4 import global_scale_for
 from lowprec.interfaces import (
@@ -39,6 +40,9 @@ from lowprec.validation import usable_or_nan
 NAME = "flashinfer"
 _ITS_LAYOUTS = {LINEAR: "layout_linear", SWIZZLED: "layout_128x4", "8x4": "layout_8x4"}
 _BMM_CHIPS = (89, 90, 100, 103, 120, 121)
+_MX_FUNCTIONS = {Format.MXFP4: "mm_fp4", Format.MXFP8: "mm_mxfp8"}
+# Below it, `mm_mxfp8` can return NaN.
+_MX_LEAST_SIDE = 128
 # Older ones fold padded scales into rows of the unpadded width, and raise where that does not divide.
 _PADS_COLUMNS_SINCE = (0, 6, 8)
 _FORGETS_ROW_PADDING = "flashinfer forgets row padding"
@@ -165,6 +169,33 @@ def _mm_fp4(function: Any, a: QuantizedTensor, w: QuantizedTensor, dtype: torch.
     )
 
 
+def _mm_mx(function: Any, a: QuantizedTensor, w: QuantizedTensor, dtype: torch.dtype) -> torch.Tensor:
+    a, w = rearranged(a, SWIZZLED), rearranged(w, SWIZZLED)
+    codes = dense(a.data), dense(w.data).T
+    a_scale, w_scale = (dense(q.scale.view(torch.uint8)) for q in (a, w))
+    if w.format is Format.MXFP8:
+        # It takes scales of two dimensions for unswizzled ones.
+        return function(*codes, a_scale.view(-1), w_scale.view(-1), out_dtype=dtype, backend="cutlass")
+    # Its CUTLASS kernels are for NVFP4 alone.
+    return function(
+        *codes, a_scale, w_scale.T, out_dtype=dtype, block_size=MX_BLOCK, backend="cudnn", use_nvfp4=False
+    )
+
+
+def _mx_limits(problem: MMProblem) -> list[str]:
+    sides = (problem.n, problem.k)
+    return unmet(
+        (problem.a.format is problem.w.format, "its MX GEMMs take one format on both sides"),
+        (problem.target.has_fp4_mma, f"its MX GEMMs need Blackwell, not {problem.target.arch}"),
+        (problem.out_dtype.itemsize == 2, "its MX GEMMs have 16-bit output only"),
+        (not problem.batched, "its MX GEMMs are not used for batches"),
+        (
+            problem.n % 32 == 0 and min(sides) >= _MX_LEAST_SIDE,
+            f"N must be a multiple of 32, and N and K at least {_MX_LEAST_SIDE}",
+        ),
+    )
+
+
 def _bmm_fp8(function: Any, a: QuantizedTensor, w: QuantizedTensor, dtype: torch.dtype) -> torch.Tensor:
     left, right = (dense(q.data).view(-1, *q.shape[-2:]) for q in (a, w))
     out = function(left, right.mT, dense(a.scale), dense(w.scale), dtype=dtype, backend="cublas")
@@ -172,9 +203,13 @@ def _bmm_fp8(function: Any, a: QuantizedTensor, w: QuantizedTensor, dtype: torch
 
 
 class FlashInferMM(_FlashInferKernel, ScaledMM):
-    """`mm_fp4` and `bmm_fp8`. Neither takes a bias, so that is added after their rounding."""
+    """`mm_fp4`, `mm_mxfp8` and `bmm_fp8`. None takes a bias, so that is added after their rounding."""
+
+    formats = family("nvfp4", "fp8", "mx")
 
     def why_not(self, problem: MMProblem, settings: Settings) -> list[str]:
+        if problem.format in _MX_FUNCTIONS:
+            return _mx_limits(problem) or _unavailable(_MX_FUNCTIONS[problem.format])
         if problem.is_w4a4:
             reasons = fp4_mma_limits(problem) + unmet(
                 (not problem.batched, "it has no batched NVFP4 GEMM"),
@@ -182,7 +217,7 @@ class FlashInferMM(_FlashInferKernel, ScaledMM):
             )
             return reasons or _unavailable("mm_fp4")
         if not problem.a.format == problem.w.format == Format.FP8_TENSOR:
-            return ["it multiplies only nvfp4 by nvfp4 and fp8_tensor by fp8_tensor"]
+            return ["it multiplies only nvfp4, mxfp4, mxfp8 or fp8_tensor, each by itself"]
         asked_for = _is_asked_for(problem, settings)
         # It asks cuBLASLt for fast accumulation, which leaves the whole sum in the coarse accumulator.
         sums_well = not problem.target.fp8_sums_are_coarse
@@ -197,7 +232,12 @@ class FlashInferMM(_FlashInferKernel, ScaledMM):
 
     def plan(self, problem: MMProblem) -> MMPlan:
         library = _library()
-        gemm = partial(_mm_fp4, library.mm_fp4) if problem.is_w4a4 else partial(_bmm_fp8, library.bmm_fp8)
+        if problem.format in _MX_FUNCTIONS:
+            gemm = partial(_mm_mx, getattr(library, _MX_FUNCTIONS[problem.format]))
+        elif problem.is_w4a4:
+            gemm = partial(_mm_fp4, library.mm_fp4)
+        else:
+            gemm = partial(_bmm_fp8, library.bmm_fp8)
 
         def run(a: Any, w: QuantizedTensor, bias: torch.Tensor | None) -> torch.Tensor:
             with made_current(problem.device):

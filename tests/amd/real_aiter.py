@@ -80,7 +80,10 @@ def by_groups(x, fp8_dtype):
     return torch.cat(parts, -1)
 
 
-def errors():
+def errors(chip):
+    for k in (512, 2880) if chip == "gfx950" else ():
+        a, w = operands("mxfp4_w4a4", uneven(5, k, dtype=FP16), uneven(40, k))
+        yield f"mxfp4_w4a4, K = {k}", worst_row(lowprec.scaled_mm(a, w), exact_product(a, w))
     for recipe in ("fp8_w8a8", "fp8_w8a8_tensor", "fp8_w8a8_block"):
         a, w = operands(recipe, uneven(5, 512, dtype=FP16), uneven(144, 512))
         bias, ready = 30 * gaussian(144, dtype=FP16), with_poisoned_gaps(w, 768) if "block" in recipe else w
@@ -102,7 +105,7 @@ def main(chip):
     lowprec.platform.detected[torch.device("cpu")] = lowprec.platform.parse_target(chip)
     flags = {"lowprec_backend": "scaled_mm=aiter", "lowprec_disabled_backends": "triton"}
     with lowprec.override(vllm_rocm_use_aiter=True, **flags):
-        print(json.dumps(dict(errors())))
+        print(json.dumps(dict(errors(chip))))
 
 
 if __name__ == "__main__":

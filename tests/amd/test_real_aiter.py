@@ -31,6 +31,7 @@ FILES = {
     "gemm_a8w8_blockscale": "gemm_op_a8w8.py",
     "flash_attn_varlen_func": "mha.py",
     "paged_attention_v1": "attention.py",
+    "gemm_afp4wfp4": "triton/gemm/basic/gemm_afp4wfp4.py",
     BATCHED: f"triton/gemm/batched/{BATCHED}.py",
 }
 
@@ -51,7 +52,9 @@ def test_aiters_own_triton_kernels_give_the_exact_products(chip):
     assert run.returncode == 0, run.stderr
     errors = json.loads(run.stdout.splitlines()[-1])
     print(chip, {name: f"{error:.1e}" for name, error in errors.items()})
-    assert len(errors) == 5 and all(error < ROW_ERROR[FP16] for error in errors.values()), errors
+    assert len(errors) == (7 if chip == "gfx950" else 5) and all(
+        error < ROW_ERROR[FP16] for error in errors.values()
+    ), errors
 
 
 def parameters(kernel):
@@ -62,7 +65,7 @@ def parameters(kernel):
     return names, names[: len(names) - len(arguments.defaults)]
 
 
-def test_every_call_of_the_adapter_binds_to_the_real_signature(aiter):
+def test_every_call_of_the_adapter_binds_to_the_real_signature(aiter, become):
     x = uneven(2, 256)
     for format in ("fp8_tensor", "fp8_token", "fp8_group"):
         lowprec.quantize(x, format)
@@ -73,6 +76,9 @@ def test_every_call_of_the_adapter_binds_to_the_real_signature(aiter):
     lowprec.linear(x[None], quantized(uneven(1, 16, 256), "fp8_tensor"), activations="fp8_group")
     for query_lens in (None, [2]):
         paged.batch([5], query_lens).run()
+    become("gfx950")
+    mxfp4 = quantized(x, "mxfp4")
+    lowprec.scaled_mm(mxfp4, mxfp4)
     assert kernels(aiter) == set(FILES)
     signatures = {kernel: parameters(kernel) for kernel in FILES}
     for kernel, positional, arguments in aiter.calls:

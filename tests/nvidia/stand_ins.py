@@ -42,6 +42,15 @@ def decode(data, scale):
     return e2m1(data.view(torch.uint8)) * scales.repeat_interleave(16, 1)
 
 
+def decode_mx(data, scale):
+    assert data.is_contiguous() and scale.is_contiguous()
+    codes = data.float() if data.dtype == FN else e2m1(data.view(torch.uint8))
+    rows, blocks = len(codes), codes.shape[1] // 32
+    assert scale.numel() == up(rows, 128) * up(blocks, 4)
+    exponents = scale.view(torch.uint8).flatten()[offsets("128x4", rows, blocks, data.device)]
+    return codes * torch.exp2(exponents.float() - 127).repeat_interleave(32, 1)
+
+
 def recorded(method):
     @functools.wraps(method)
     def call(self, *arguments, **options):
@@ -77,12 +86,25 @@ class FlashInfer(types.ModuleType):
         return q.data, tiled.reshape(-1, blocks) if self.__version__ == "0.6.7" else tiled
 
     @recorded
-    def mm_fp4(self, a, b, a_descale, b_descale, *, alpha, out_dtype, backend):
-        assert backend == "cutlass" and out_dtype in (BF16, FP16)
+    def mm_fp4(
+        self, a, b, a_descale, b_descale, *, out_dtype, backend, alpha=None, block_size=16, use_nvfp4=True
+    ):
+        assert (backend, block_size) == (("cutlass", 16) if use_nvfp4 else ("cudnn", 32))
+        assert out_dtype in (BF16, FP16) and a_descale.dtype == b_descale.dtype == torch.uint8
         assert a.dtype == b.dtype == torch.uint8 and a.ndim == b.ndim == 2
         assert a.shape[1] % 16 == 0 and b.shape[1] % 32 == 0
+        if not use_nvfp4:
+            assert alpha is None and a_descale.ndim == b_descale.ndim == 2
+            return (decode_mx(a, a_descale) @ decode_mx(b.T, b_descale.T).T).to(out_dtype)
         assert (alpha.dtype, alpha.numel()) == (FP32, 1)
         return (decode(a, a_descale) @ decode(b.T, b_descale.T).T * alpha).to(out_dtype)
+
+    @recorded
+    def mm_mxfp8(self, a, b, a_descale, b_descale, *, out_dtype, backend):
+        assert backend == "cutlass" and out_dtype in (BF16, FP16)
+        assert a.dtype == b.dtype == FN and min(b.shape) >= 128 and b.shape[1] % 32 == 0
+        assert all((scale.dtype, scale.ndim) == (torch.uint8, 1) for scale in (a_descale, b_descale))
+        return (decode_mx(a, a_descale) @ decode_mx(b.T, b_descale).T).to(out_dtype)
 
     @recorded
     def bmm_fp8(self, A, B, A_scale, B_scale, *, dtype, backend):
@@ -117,20 +139,13 @@ def torch_mx_scaled_mm(
 ):
     """`torch.nn.functional.scaled_mm` with MX scales."""
 
-    def values(data, scale):
-        assert data.is_contiguous() and scale.is_contiguous() and scale.dtype == torch.float8_e8m0fnu
-        codes = data.float() if data.dtype == FN else e2m1(data.view(torch.uint8))
-        rows, blocks = len(codes), codes.shape[1] // 32
-        assert scale.numel() == up(rows, 128) * up(blocks, 4)
-        exponents = scale.view(torch.uint8).flatten()[offsets("128x4", rows, blocks, data.device)]
-        return codes * torch.exp2(exponents.float() - 127).repeat_interleave(32, 1)
-
+    assert scale_a.dtype == scale_b.dtype == torch.float8_e8m0fnu
     assert mat_a.dtype == mat_b.dtype in (FN, torch.float4_e2m1fn_x2)
     assert mat_a.shape[1] % 16 == mat_b.shape[1] % 16 == 0
     assert recipe_a == recipe_b == F.ScalingType.BlockWise1x32
     assert swizzle_a == swizzle_b == F.SwizzleType.SWIZZLE_32_4_4
     assert bias is None or bias.dtype == output_dtype != FP32
-    out = values(mat_a, scale_a) @ values(mat_b.t(), scale_b).T
+    out = decode_mx(mat_a, scale_a) @ decode_mx(mat_b.t(), scale_b).T
     return (out if bias is None else out + bias).to(output_dtype)
 
 

@@ -152,6 +152,34 @@ def test_torch_gets_mx_scales_in_128x4(become, monkeypatch, recipe, layout):
         assert_rows_close(lowprec.scaled_mm(a, w, bias), exact_product(a, w, bias))
 
 
+@pytest.mark.parametrize("recipe", ["mxfp4_w4a4", "mxfp8_w8a8"])
+@pytest.mark.parametrize("layout", ["linear", "128x4"])
+def test_flashinfer_gets_mx_scales_in_128x4(become, flashinfer, recipe, layout):
+    become("sm_120")
+    a, w = operands(recipe, uneven(2, 80, 160), uneven(160, 160), layout=layout)
+    bias = 9 * gaussian(160)
+    with lowprec.override(lowprec_backend="flashinfer"):
+        assert_rows_close(lowprec.scaled_mm(a, w), exact_product(a, w))
+        assert_rows_close(lowprec.scaled_mm(a, w, bias), exact_product(a, w, bias), TWO_ROUNDINGS)
+
+
+@pytest.mark.parametrize(
+    ("target", "recipe", "n", "reason"),
+    [
+        ("sm_90", "mxfp8_w8a8", 128, "need Blackwell"),
+        ("sm_100", "mxfp8_w8a8", 96, "at least 128"),
+        ("sm_100", "mxfp4_w4a8", 128, "one format on both sides"),
+        ("sm_100", "mxfp4_w4a16", 128, "one format on both sides"),
+    ],
+)
+def test_flashinfer_refuses_the_mx_gemms_that_it_lacks(become, flashinfer, target, recipe, n, reason):
+    become(target)
+    a, w = operands(recipe, uneven(4, 128), uneven(n, 128))
+    with lowprec.override(lowprec_backend="flashinfer"), pytest.raises(lowprec.LowprecError, match=reason):
+        lowprec.scaled_mm(a, w)
+    assert not flashinfer.calls
+
+
 @needs_triton
 @pytest.mark.parametrize(
     ("target", "format", "mended_in"), [("sm_100", "nvfp4", (2, 14)), ("sm_89", "fp8_token", (2, 12))]

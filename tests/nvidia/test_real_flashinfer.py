@@ -52,12 +52,13 @@ def test_the_adapters_calls_fit_the_real_signatures(real, flashinfer, become, mo
     monkeypatch.setattr(flashinfer, "nvfp4_quantize", as_real)
     monkeypatch.setattr(flashinfer, "SfLayout", real.SfLayout, raising=False)
     x, fp8 = uneven(32, 64), lowprec.quantize(uneven(32, 64), "fp8_tensor")
+    mx = [lowprec.quantize(uneven(128, 128), format) for format in ("mxfp4", "mxfp8")]
     with lowprec.override(lowprec_backend="flashinfer"):
         for layout in ("linear", "8x4", "128x4"):
             q = lowprec.quantize(x, "nvfp4", layout=layout)
-        lowprec.scaled_mm(q, q)
-        lowprec.scaled_mm(fp8, fp8)
-    assert {name for name, *_ in flashinfer.calls} == {"nvfp4_quantize", "mm_fp4", "bmm_fp8"}
+        for operand in (q, fp8, *mx):
+            lowprec.scaled_mm(operand, operand)
+    assert {name for name, *_ in flashinfer.calls} == {"nvfp4_quantize", "mm_fp4", "mm_mxfp8", "bmm_fp8"}
     for name, arguments, options in flashinfer.calls:
         bound = inspect.signature(getattr(real, name)).bind(*arguments, **options)
         assert (

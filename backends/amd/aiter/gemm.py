@@ -1,4 +1,4 @@
-"""AITER's FP8 GEMMs."""
+"""AITER's GEMMs."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -7,10 +7,11 @@ from typing import Any
 
 import torch
 
+from lowprec.backends.amd.aiter import mxfp4
 from lowprec.backends.amd.aiter import package as aiter
 from lowprec.backends.common.contiguity import aligned_rows, dense, row_scales
 from lowprec.envconfig.settings import Settings, forced_backend
-from lowprec.formats import FP8_BLOCK, Format
+from lowprec.formats import FP8_BLOCK, Format, family
 from lowprec.formats.layouts import AITER_TILES, LINEAR
 from lowprec.interfaces import FusedPlan, MMPlan, MMProblem, ScaledMM, VendorKernel, unmet
 from lowprec.platform import Target, made_current
@@ -114,13 +115,20 @@ def _matrix(
 
 
 class AiterMM(VendorKernel, ScaledMM):
-    """FP8 by FP8 in the chip's own type. Where a kernel takes no bias, that is added after its rounding."""
+    """FP8 by FP8 in the chip's own type, and MXFP4 by MXFP4.
+
+    Where a kernel takes no bias, that is added after its rounding.
+    """
+
+    formats = family("nvfp4", "fp8", "mx")
 
     def why_not(self, problem: MMProblem, settings: Settings) -> list[str]:
         target = problem.target
         flag = aiter.FP8BMM if problem.batched else aiter.LINEAR
         if reasons := aiter.wrong_chip(target) + aiter.switched_off(settings, flag):
             return reasons
+        if "mx" in (problem.a.family, problem.w.family):
+            return mxfp4.limits(problem)
         reasons = (_batched_limits if problem.batched else _matrix_limits)(problem) + unmet(
             (
                 problem.a.dtype == problem.w.dtype == target.fp8_mma_dtype,
@@ -154,6 +162,8 @@ class AiterMM(VendorKernel, ScaledMM):
         return linear if linear.data.is_contiguous() else replace(linear, data=linear.data.contiguous())
 
     def plan(self, problem: MMProblem) -> MMPlan | FusedPlan:
+        if problem.w.family == "mx":
+            return partial(mxfp4.multiply, aiter.function(*mxfp4.ENTRY_POINT), problem)
         return partial(
             _batched if problem.batched else _matrix, aiter.function(*_entry_point(problem)), problem
         )
