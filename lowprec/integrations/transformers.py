@@ -1,5 +1,6 @@
 """lowprec in transformers. Once this is imported, `from_pretrained` reads what lowprec has saved."""
 
+import functools
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -10,12 +11,15 @@ from lowprec.errors import ArgumentError
 
 require_transformers()
 
+from transformers import PreTrainedConfig  # noqa: E402
 from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING as _TABLE  # noqa: E402
 
 import lowprec.checkpoints.pretrained.quantizer  # noqa: E402, F401  (it registers itself)
 from lowprec.checkpoints.pretrained.config import LowprecConfig, StoredConfig  # noqa: E402
 
 __all__ = ["LowprecConfig", "disable", "enable"]
+
+_FIELD = "quantization_config"
 
 
 def _is_readable(section: dict[str, Any]) -> bool:
@@ -35,10 +39,30 @@ class _Switch:
         self.old = old
 
     def from_dict(self, section: dict[str, Any]) -> Any:
-        is_ours = section.get("producer") == PRODUCER
-        if is_ours or self.old is None or (self.takes_all and _is_readable(section)):
+        if self.old is None or self.takes(section):
             return StoredConfig(section)
         return self.old.from_dict(section)
+
+    @classmethod
+    def takes(cls, section: dict[str, Any]) -> bool:
+        return section.get("producer") == PRODUCER or (cls.takes_all and _is_readable(section))
+
+
+def _keep_stored_sections() -> None:
+    """Auto classes and pipelines let `quantization_config=None` erase the checkpoint's own section.
+
+    The codes would then load as weights, with no error. transformers has no hook that runs in time.
+    """
+    original = vars(PreTrainedConfig)["from_dict"].__func__
+
+    @functools.wraps(original)
+    def from_dict(cls: type, config_dict: dict[str, Any], **options: Any) -> Any:
+        section = config_dict.get(_FIELD)
+        if options.get(_FIELD) is None and isinstance(section, dict) and _Switch.takes(section):
+            options.pop(_FIELD, None)
+        return original(cls, config_dict, **options)
+
+    PreTrainedConfig.from_dict = classmethod(from_dict)
 
 
 def _take_over(method: str) -> None:
@@ -64,3 +88,4 @@ def disable() -> None:
 
 
 _take_over(CompressedTensors.title)
+_keep_stored_sections()

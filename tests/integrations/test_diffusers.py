@@ -113,6 +113,15 @@ def test_save_pretrained_works_in_a_program_that_imports_no_integration(folders,
     assert_same_bytes(Flux.from_pretrained(tmp_path), lowprec.quantize_model(tiny("flux"), "fp8_w8a8"))
 
 
+@pytest.mark.slow
+def test_save_pretrained_works_in_a_program_that_only_unpickles(tmp_path):
+    model = lowprec.quantize_model(tiny("flux"), "fp8_w8a8")
+    torch.save(model, tmp_path / "model.pt")
+    program = "import sys, torch; torch.load(sys.argv[1], weights_only=False).save_pretrained(sys.argv[2])"
+    subprocess.run([sys.executable, "-c", program, tmp_path / "model.pt", tmp_path / "saved"], check=True)
+    assert_same_bytes(Flux.from_pretrained(tmp_path / "saved"), model)
+
+
 @pytest.mark.parametrize("is_fused_first", [False, True])
 def test_fused_projections_are_not_saved(saved, tmp_path, is_fused_first):
     model = tiny("flux") if is_fused_first else saved

@@ -188,6 +188,16 @@ def test_a_pipeline_generates(tmp_path):
     assert len(layers(pipeline.model)) == 7 and text.startswith("Hello") and text != "Hello"
 
 
+@pytest.mark.parametrize("recipe", ["fp8_w8a16", "nvfp4_w4a16"])
+def test_a_config_of_none_leaves_a_checkpoint_quantized(tmp_path, recipe):
+    model = lowprec.quantize_model(tiny_llama(), recipe)
+    save_with_tokenizer(model, tmp_path)
+    options = {"quantization_config": None}
+    assert_same_model(AUTO.from_pretrained(tmp_path, **options), model)
+    pipeline = transformers.pipeline("text-generation", str(tmp_path), model_kwargs=options, device="cpu")
+    assert_same_model(pipeline.model, model)
+
+
 def test_compiled_generation_gives_the_same_tokens(shards):
     model = loaded(shards, "nvfp4_w4a16")
     options = {"max_new_tokens": 3, "min_new_tokens": 3, "do_sample": False, "cache_implementation": "static"}
