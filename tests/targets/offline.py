@@ -15,25 +15,22 @@ from triton.backends.compiler import GPUTarget
 
 import lowprec
 from lowprec.backends.triton import (
-    TritonAttention,
     TritonDequantizer,
-    TritonKVWriter,
     TritonMM,
     TritonQuantizer,
 )
 from lowprec.formats.layouts import AITER_TILES
 from lowprec.formats.recipes import RECIPES
-from lowprec.interfaces import Cache, Sequences
-from lowprec.ops import attention_problems, dequantization, gemm_problems, quantization
+from lowprec.ops import dequantization, gemm_problems, quantization
 from lowprec.tensor import rearranged
 from tests.helpers.support import prepared
 from tests.targets.hazards import disassemble, overwritten_operands
+from tests.targets.offline_attention import attention_cases
+from tests.targets.operands import SIDE, empty
 
 INSTRUCTIONS = re.compile(
     r"\b(?:wgmma\.mma_async|mma\.sync|tcgen05\.mma|v_mfma|v_wmma|cvt\.rn\.satfinite)[\w.:]*"
 )
-SIDE = 4096
-FP8_ATTENTION = ("gfx942", "gfx950", "gfx1201")
 PRODUCTS = [
     *(
         (recipe, m, torch.bfloat16)
@@ -56,10 +53,6 @@ class Driver:
         self.get_current_target = lambda: GPUTarget(kind, arch, target.warp_size)
         self.get_current_device = lambda: 0
         self.get_current_stream = lambda device: 0
-
-
-def empty(rows, dtype=torch.bfloat16):
-    return torch.empty(rows, SIDE, dtype=dtype, device="meta")
 
 
 def quantizer(target, x, format, **options):
@@ -123,24 +116,6 @@ def fused_cases(target):
         TritonMM().plan(gemm_problems.mm_problem(target, a, w, None, a.dtype)),
         (a, w, None),
     )
-
-
-def attention_cases(target):
-    """A mixed batch launches every kernel. The widest heads need the most shared memory."""
-    indices = torch.empty(SIDE, dtype=torch.int32, device="meta")
-    variants = [(128, target.fp8_dtype, False), (256, target.fp8_dtype, False), (256, torch.bfloat16, False)]
-    for head_size, dtype, fp8_products in variants + [(128, target.fp8_dtype, True)] * (
-        target.arch in FP8_ATTENTION
-    ):
-        query, pages = empty(64).view(64, -1, head_size), empty(SIDE, dtype).view(-1, 16, 4, head_size)
-        cache = Cache(pages, pages, *[query.new_empty(4, dtype=torch.float32)] * 2)
-        sequences = Sequences(indices.view(2, -1), indices[:2], indices[:3])
-        problem = attention_problems.attention_problem(target, query, cache, sequences, True, None)
-        plan = TritonAttention().plan(problem._replace(fp8_products=fp8_products))
-        yield f"attention{'_w8a8' * fp8_products} {head_size} {dtype}", plan, (query, cache, sequences, 1.0)
-        if head_size == 128 and not fp8_products:
-            plan = TritonKVWriter().plan(attention_problems.write_problem(target, cache))
-            yield "quantize kv", plan, (query[:, :4], query[:, :4], cache, indices[:64])
 
 
 def main(arch):
