@@ -62,7 +62,7 @@ def _keep_stored_sections() -> None:
             options.pop(_FIELD, None)
         return original(cls, config_dict, **options)
 
-    PreTrainedConfig.from_dict = classmethod(from_dict)
+    PreTrainedConfig.from_dict = classmethod(from_dict)  # type: ignore[arg-type]
 
 
 def _take_over(method: str) -> None:
