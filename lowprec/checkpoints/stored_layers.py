@@ -10,7 +10,8 @@ from lowprec import validation
 from lowprec.errors import ArgumentError, LowprecWarning
 from lowprec.formats import FN, FNUZ, Format, rescaled
 from lowprec.formats.recipes import RECIPES, Recipe
-from lowprec.nn.linear import SCALE_IS_FNUZ, STATIC_SCALES, Linear
+from lowprec.nn.layer import SCALE_IS_FNUZ, STATIC_SCALES
+from lowprec.nn.linear import Linear
 from lowprec.nn.record import RECORD, Record
 from lowprec.nn.selection import LayerSelection, matrix
 from lowprec.nn.weight import PARTS, stored_weight

@@ -10,7 +10,8 @@ from lowprec.errors import ArgumentError, UnsupportedError
 from lowprec.formats import fp8
 from lowprec.formats.numerics import finite_magnitudes, largest
 from lowprec.formats.nvfp4 import global_scale_for
-from lowprec.nn.linear import Linear, autocast_dtype
+from lowprec.nn.layer import autocast_dtype
+from lowprec.nn.linear import Linear
 from lowprec.sharding import even_share
 
 LayerT = TypeVar("LayerT", bound="ParallelLinear")

@@ -10,7 +10,7 @@ from lowprec.formats import Format, check_width
 from lowprec.formats.layouts import SWIZZLED
 from lowprec.formats.numerics import finite_magnitudes
 from lowprec.formats.nvfp4 import global_scale_for
-from lowprec.nn.linear import autocast_dtype
+from lowprec.nn.layer import autocast_dtype
 
 
 class _StraightThrough(torch.autograd.Function):

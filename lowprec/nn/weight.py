@@ -167,7 +167,7 @@ class QuantizedWeight(torch.nn.Module):
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return QuantizedWeight, (self.tensor(),)
+        return type(self), (self.tensor(),)
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         if self.data.ndim > 1 and self.data.is_contiguous():

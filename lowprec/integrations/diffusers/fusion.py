@@ -14,7 +14,8 @@ from lowprec.errors import UnsupportedError
 from lowprec.integrations.diffusers.wrapping import is_quantized, wrap
 from lowprec.joining import concat
 from lowprec.nn import other_tools
-from lowprec.nn.linear import STATIC_SCALES, Linear
+from lowprec.nn.layer import STATIC_SCALES
+from lowprec.nn.linear import Linear
 
 _PARTS = {
     "to_qkv": ("to_q", "to_k", "to_v"),
