@@ -7,7 +7,9 @@ from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any
 
+from lowprec.backends.triton.attention.backend import TritonAttention, TritonKVWriter
 from lowprec.backends.triton.attention.tiles import LARGEST_HEAD_SIZE
+from lowprec.backends.triton.base import TritonKernel
 from lowprec.backends.triton.gemm.tiles import BLOCK_KS, SMALLEST_BLOCK_K
 from lowprec.backends.triton.support import (
     cannot_launch,
@@ -45,14 +47,7 @@ from lowprec.platform import Target
 from lowprec.tensor import QuantizedTensor, rearranged
 
 
-class _TritonKernel:
-    formats: Collection[Format | str] = family("nvfp4", "fp8", "mx")
-
-    def drawbacks(self, problem: Problem, settings: Settings) -> list[str]:
-        return unmet((problem.target.vendor, "Triton's interpreter is for tests"))
-
-
-class TritonQuantizer(_TritonKernel, Quantizer):
+class TritonQuantizer(TritonKernel, Quantizer):
     searches = True
 
     def why_not(self, problem: QuantizeProblem, settings: Settings) -> list[str]:
@@ -73,7 +68,7 @@ class TritonSiluMulQuantizer(SiluMulQuantizer, TritonQuantizer):
     pass
 
 
-class TritonDequantizer(_TritonKernel, Dequantizer):
+class TritonDequantizer(TritonKernel, Dequantizer):
     def why_not(self, problem: DequantizeProblem, settings: Settings) -> list[str]:
         return cannot_launch(problem.target)
 
@@ -83,7 +78,7 @@ class TritonDequantizer(_TritonKernel, Dequantizer):
         return partial(planning.dequantize, dtype=problem.out_dtype, target=problem.target)
 
 
-class TritonMM(_TritonKernel, ScaledMM):
+class TritonMM(TritonKernel, ScaledMM):
     def why_not(self, problem: MMProblem, settings: Settings) -> list[str]:
         group = problem.w.group_size if problem.w.spec.takes_group_size else None
         return cannot_launch(problem.target) + unmet(
@@ -138,33 +133,6 @@ class TritonMM(_TritonKernel, ScaledMM):
         from lowprec.backends.triton.gemm import planning
 
         return planning.plan(problem)
-
-
-class TritonKVWriter(_TritonKernel, KVWriter):
-    def why_not(self, problem: WriteKVProblem, settings: Settings) -> list[str]:
-        return cannot_launch(problem.target)
-
-    def plan(self, problem: WriteKVProblem) -> WriteKVPlan:
-        from lowprec.backends.triton.attention.write_kv import write_kv
-
-        return partial(write_kv, problem)
-
-
-class TritonAttention(_TritonKernel, PagedAttention):
-    def why_not(self, problem: AttentionProblem, settings: Settings) -> list[str]:
-        return cannot_launch(problem.target) + unmet(
-            (problem.head_size <= LARGEST_HEAD_SIZE, f"the head size is over {LARGEST_HEAD_SIZE}"),
-            (problem.cache_dtype.itemsize <= 2, "the keys and values are float32"),
-        )
-
-    def needs_known_answer(self, problem: AttentionProblem) -> bool:
-        """Gluon is experimental, and our kernel has run on one version of it."""
-        return prefills_in_gluon(problem) and not gluon_is_proven()
-
-    def plan(self, problem: AttentionProblem) -> AttentionPlan:
-        from lowprec.backends.triton.attention.planning import Attention
-
-        return Attention(problem)
 
 
 IMPLEMENTATIONS = (

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection
-from typing import ClassVar, Generic, NamedTuple, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 import torch
 
@@ -55,6 +55,12 @@ class Implementation(ABC, Generic[ProblemT, PlanT]):
     @abstractmethod
     def plan(self, problem: ProblemT) -> PlanT:
         """The function that runs the problem. It is kept, and never given an empty tensor."""
+
+    def undeclared(self, problem: Any) -> list[str]:
+        """What the problem needs that this has not declared. `why_not` is asked only if there is nothing."""
+        formats = dict.fromkeys(getattr(problem, "formats", (problem.format,)))
+        unknown = [format for format in formats if format and format not in self.formats]
+        return [f"it does not declare the format {format}" for format in unknown]
 
     def drawbacks(self, problem: ProblemT, settings: Settings) -> list[str]:
         """Reasons to prefer a later backend for a problem that this one can run."""

@@ -54,6 +54,10 @@ class MMProblem(NamedTuple):
     def format(self) -> Format | None:
         return self.w.format
 
+    @property
+    def formats(self) -> tuple[Format | None, ...]:
+        return self.a.format, self.w.format
+
 
 class ScaledMM(Implementation[MMProblem, MMPlan | FusedPlan]):
     """Plans `run(a, w, bias) -> Tensor`, for a [M, K] and w [N, K], or both with a batch in front."""

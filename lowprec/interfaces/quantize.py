@@ -6,7 +6,7 @@ from typing import ClassVar, NamedTuple
 import torch
 
 from lowprec.formats import Format
-from lowprec.interfaces.base import Implementation, Operand
+from lowprec.interfaces.base import Implementation, Operand, unmet
 from lowprec.platform import Target
 from lowprec.tensor import QuantizedTensor
 
@@ -55,6 +55,11 @@ class Quantizer(Implementation[QuantizeProblem, QuantizePlan]):
 
     operation = "quantize"
     searches: ClassVar[bool] = False
+
+    def undeclared(self, problem: QuantizeProblem) -> list[str]:
+        return super().undeclared(problem) or unmet(
+            (self.searches or not problem.searches, "it does not implement method='search'")
+        )
 
 
 class SiluMulQuantizer(Implementation[QuantizeProblem, QuantizePlan]):
