@@ -1,19 +1,22 @@
 """NVFP4 and FP8 quantization, GEMMs and attention for PyTorch."""
 
 from lowprec import compat, nn, testing
+from lowprec.activations import SwiGLU
 from lowprec.checkpoints import load, load_into, save
 from lowprec.dispatch import register_backend
 from lowprec.envconfig.state import override, reload, settings
 from lowprec.errors import LowprecError, LowprecWarning
 from lowprec.formats import Format
 from lowprec.integrations import peft as _peft  # noqa: F401
-from lowprec.interfaces import PagedAttention, Quantizer, ScaledMM, unmet
-from lowprec.joining import concat
+from lowprec.interfaces import GroupedMM, MoE, PagedAttention, Quantizer, ScaledMM, unmet
+from lowprec.joining import concat, stack
 from lowprec.kv_cache.generation import fp8_cache
 from lowprec.nn.warmup import warmup
 from lowprec.ops import (
     explain,
+    grouped_mm,
     linear,
+    moe,
     paged_attention,
     prepare,
     quantize,
@@ -30,20 +33,25 @@ __version__ = "0.1.0"
 
 __all__ = [
     "Format",
+    "GroupedMM",
     "LowprecError",
     "LowprecWarning",
+    "MoE",
     "PagedAttention",
     "QuantizedTensor",
     "Quantizer",
     "ScaledMM",
+    "SwiGLU",
     "compat",
     "concat",
     "dequantize_model",
     "explain",
     "fp8_cache",
+    "grouped_mm",
     "linear",
     "load",
     "load_into",
+    "moe",
     "nn",
     "override",
     "paged_attention",
@@ -56,6 +64,7 @@ __all__ = [
     "scaled_mm",
     "settings",
     "silu_mul_quantize",
+    "stack",
     "summary",
     "testing",
     "unmet",

@@ -180,3 +180,26 @@ class TwoSteps(NamedTuple):
             return multiply(*quantize(x, global_scale if scale is None else scale), *weight_and_bias)
 
         return run
+
+
+class BindableMoE(ABC):
+    """A MoEPlan that can also be bound. A bound one takes what `tensors` gives."""
+
+    @staticmethod
+    def tensors(x: torch.Tensor, routing: Sequence[torch.Tensor], *projections: Any) -> list[Part]:
+        parts = [(*parts_of(w), bias, input_scale) for w, bias, input_scale in projections]
+        return [x, *routing, *parts[0], *parts[1]]
+
+    @abstractmethod
+    def readable(self, x: torch.Tensor, routing: Any, gate_up: Any, down: Any) -> tuple[Any, ...]:
+        """The arguments, or copies where the kernels cannot read them in place."""
+
+    @abstractmethod
+    def bind_readable(
+        self, x: torch.Tensor, routing: Any, gate_up: Any, down: Any
+    ) -> Callable[..., torch.Tensor]: ...
+
+    def __call__(self, x: torch.Tensor, routing: Any, gate_up: Any, down: Any) -> torch.Tensor:
+        with made_current(x.device):
+            readable = self.readable(x, routing, gate_up, down)
+            return self.bind_readable(*readable)(*self.tensors(*readable))

@@ -5,13 +5,15 @@ FSDP refuses scalars, and gloo has no float8.
 """
 
 import math
-from typing import NamedTuple
+import operator
+from typing import Any, NamedTuple
 
 import torch
 
 from lowprec import validation
 from lowprec.errors import ArgumentError
-from lowprec.formats import FN, FNUZ, Format, part_shapes
+from lowprec.formats import FN, FNUZ, Format, parse_format, part_shapes
+from lowprec.formats.spec import matrix_scale_shape
 from lowprec.tensor import QuantizedTensor, assemble
 
 # The two kinds of FP8 code get two integer types, so that a stored tensor says which it holds.
@@ -30,6 +32,19 @@ class Packing(NamedTuple):
 
 def packing_of(q: QuantizedTensor) -> Packing:
     return Packing(q.format, q.layout, q.group_size, q._shape)
+
+
+def as_literal(packing: Packing | None) -> tuple[Any, ...] | None:
+    """`operator.index` makes a traced integer a constant."""
+    if packing is None:
+        return None
+    group_size = None if packing.group_size is None else operator.index(packing.group_size)
+    shape = None if packing.shape is None else tuple([operator.index(size) for size in packing.shape])
+    return packing.format.value, packing.layout, group_size, shape
+
+
+def from_literal(literal: tuple[Any, ...]) -> Packing:
+    return Packing(parse_format(literal[0]), *literal[1:])
 
 
 def _integer_type(dtype: torch.dtype) -> torch.dtype:
@@ -95,12 +110,15 @@ def unpacked(
 def check_parts(name: str, q: QuantizedTensor) -> None:
     """A host may have replaced one of a layer's parameters, and a kernel would read past a wrong one."""
     spec = q.format.spec
-    shapes = part_shapes(q.format, q.shape, q.layout, q.group_size)
-    fits = q.data.dtype in spec.element.dtypes and (q.data.shape, q.scale.shape) == shapes
+    data_shape, scale_shape = part_shapes(q.format, q.shape, q.layout, q.group_size)
+    by_matrices = matrix_scale_shape(q.shape)
+    fits = q.data.dtype in spec.element.dtypes and q.data.shape == data_shape
+    fits &= q.scale.shape == scale_shape or (spec.block_rows is None and q.scale.shape == by_matrices)
     validation.check_device(f"{name}'s scale", q.scale.device, "its data", q.device)
     if q.global_scale is not None:
         validation.check_device(f"{name}'s global scale", q.global_scale.device, "its data", q.device)
-        fits &= q.global_scale.dtype == torch.float32 and q.global_scale.shape in ((), (*q.shape[:-1], 1))
+        fits &= q.global_scale.dtype == torch.float32
+        fits &= q.global_scale.shape in ((), (*q.shape[:-1], 1), by_matrices)
     if not fits or (q.global_scale is not None) != spec.has_global_scale:
         parts = [part for part in (q.data, q.scale, q.global_scale) if part is not None]
         found = ", ".join(f"{part.dtype} {tuple(part.shape)}" for part in parts)

@@ -9,6 +9,7 @@ from lowprec import validation
 from lowprec.errors import ArgumentError
 from lowprec.formats import Format, check_width, part_shapes
 from lowprec.formats.layouts import LINEAR
+from lowprec.formats.spec import matrix_scale_shape
 
 
 def _names(dtypes: Sequence[torch.dtype]) -> str:
@@ -60,6 +61,8 @@ def checked_parts(
         shape = (*data.shape[:-1], data.shape[-1] * format.spec.values_per_byte)
     check_width(format, shape[-1])
     data_shape, scale_shape = part_shapes(format, shape, layout, group_size)
+    if format.spec.block_rows is None and scale.shape == matrix_scale_shape(shape):
+        scale_shape = tuple(scale.shape)
     if (is_buffer or format.spec.block_rows is None) and scale.numel() == math.prod(scale_shape):
         scale = scale.view(scale_shape)
     arrangement = format.value if layout == LINEAR else f"layout {layout!r}"
@@ -77,7 +80,7 @@ def checked_parts(
 def checked_global_scale(
     global_scale: validation.Scale | None, format: Format, shape: Sequence[int], device: torch.device
 ) -> torch.Tensor | None:
-    """One value, or one for each row."""
+    """One value, or one for each row, or for each matrix of a stack."""
     if not format.spec.has_global_scale:
         if global_scale is not None:
             raise ArgumentError(f"global_scale is for nvfp4; {format.value} has only scale.")
@@ -86,5 +89,7 @@ def checked_global_scale(
         raise ArgumentError(
             f"{format.value} needs a global_scale; pass 1.0 if the block scales are the whole scale."
         )
+    if isinstance(global_scale, torch.Tensor) and global_scale.shape == matrix_scale_shape(shape):
+        return validation.as_scale("global_scale", global_scale, global_scale.shape, device)
     per_row = isinstance(global_scale, torch.Tensor) and global_scale.numel() != 1
     return validation.as_scale("global_scale", global_scale, (*shape[:-1], 1) if per_row else (), device)

@@ -77,9 +77,15 @@ def narrowed(q: Parts, dim: int, start: int, length: int) -> Parts:
         kept = part if span is None else part.narrow(dim, start // span, ceil_div(length, span))
         return kept.clone(memory_format=torch.contiguous_format)
 
+    def outer_span(part: torch.Tensor) -> int | None:
+        """Of a scale for the tensor, for each matrix or for each row."""
+        return 1 if part.ndim >= -dim and part.shape[dim] != 1 else None
+
     data_span = spec.values_per_byte if dim == -1 else 1
-    scale_span = {-1: q.group_size, -2: spec.block_rows}.get(dim, spec.block_rows and 1)
+    scale_span = (
+        {-1: q.group_size, -2: spec.block_rows}.get(dim, 1) if spec.block_rows else outer_span(q.scale)
+    )
     global_scale = q.global_scale
     if global_scale is not None:
-        global_scale = cut(global_scale, 1 if dim != -1 and global_scale.ndim else None)
+        global_scale = cut(global_scale, outer_span(global_scale))
     return q._replace(data=cut(q.data, data_span), scale=cut(q.scale, scale_span), global_scale=global_scale)

@@ -228,6 +228,13 @@ def with_row_scales(q: QuantizedTensor) -> QuantizedTensor:
     return replace(q, **sharding.with_row_scales(_parts(q))._asdict())
 
 
+def without_matrix_scales(q: QuantizedTensor) -> QuantizedTensor:
+    """A stack's scale for each matrix as one for each row. Only the experts' kernels read the first."""
+    if q.global_scale is not None and q.global_scale.shape[1:] == (1, 1):
+        return replace(q, global_scale=q.global_scale.expand(*q.shape[:-1], 1))
+    return with_row_scales(q) if q.format.spec.block_rows is None and q.scale.ndim == 3 else q
+
+
 def plain_data(q: QuantizedTensor) -> torch.Tensor:
     """The codes, less the guard that a layer puts on them."""
     data = q.data

@@ -2,82 +2,33 @@
 
 from functools import partial
 
-import torch
-
-from lowprec.backends.reference import attention, fp8, mx, nvfp4
+from lowprec.backends.reference import attention, experts
+from lowprec.backends.reference.dense import FORMATS, dequantize, quantize_plan, scaled_mm
 from lowprec.envconfig.settings import Settings
-from lowprec.formats import family
 from lowprec.interfaces import (
-    AttentionPlan,
-    AttentionProblem,
     DequantizePlan,
     DequantizeProblem,
     Dequantizer,
-    KVWriter,
+    GroupedMM,
+    GroupedPlan,
+    GroupedProblem,
     MMPlan,
     MMProblem,
-    PagedAttention,
+    MoE,
+    MoEPlan,
+    MoEProblem,
     QuantizePlan,
     QuantizeProblem,
     Quantizer,
     ScaledMM,
     SiluMulQuantizer,
-    WriteKVPlan,
-    WriteKVProblem,
 )
-from lowprec.tensor import QuantizedTensor
 
-# A new family has no codec, and is refused, until it has a line here.
-_CODECS = {"nvfp4": nvfp4, "fp8": fp8, "mx": mx}
-_FORMATS = family(*_CODECS)
-
-
-def dequantize(q: QuantizedTensor, dtype: torch.dtype) -> torch.Tensor:
-    return _CODECS[q.format.spec.family].dequantize(q).to(dtype).contiguous()
-
-
-def _factors(value: torch.Tensor | QuantizedTensor) -> tuple[torch.Tensor, torch.Tensor | None]:
-    """An operand as float32 values, and the scale of its rows that is applied after the sum."""
-    if isinstance(value, torch.Tensor):
-        return value.float(), None
-    return _CODECS[value.format.spec.family].factors(value)
-
-
-def scaled_mm(
-    a: torch.Tensor | QuantizedTensor, w: QuantizedTensor, bias: torch.Tensor | None, dtype: torch.dtype
-) -> torch.Tensor:
-    a_values, a_scale = _factors(a)
-    w_values, w_scale = _factors(w)
-    if a_values.is_cuda:
-        # A float32 GEMM would follow the program's TF32 setting.
-        a_values, w_values = a_values.double(), w_values.double()
-    # With out=, autocast leaves the GEMM alone.
-    total = a_values.new_empty(*a_values.shape[:-1], w_values.shape[-2])
-    total = torch.matmul(a_values, w_values.mT, out=total).float()
-    if a_scale is not None:
-        total *= a_scale
-    if w_scale is not None:
-        total *= w_scale.mT if w_scale.ndim > 1 else w_scale
-    if bias is not None:
-        total += bias
-    return total.to(dtype)
-
-
-def _silu_mul(x: torch.Tensor) -> torch.Tensor:
-    gate, up = x.float().unflatten(-1, (2, x.shape[-1] // 2)).unbind(-2)
-    return (torch.nn.functional.silu(gate) * up).to(x.dtype)
-
-
-def quantize_plan(problem: QuantizeProblem) -> QuantizePlan:
-    # A codec takes only the options that its formats have.
-    asked = {"searches": problem.searches, "scale_rule": problem.scale_rule}
-    options = {name: value for name, value in asked.items() if value}
-    quantize = partial(_CODECS[str(problem.result.family)].quantize, **options)
-    return lambda x, scale: quantize(_silu_mul(x) if problem.gated else x, scale, problem.result)
+__all__ = ["IMPLEMENTATIONS", "dequantize", "quantize_plan", "scaled_mm"]
 
 
 class ReferenceQuantizer(Quantizer):
-    formats = _FORMATS
+    formats = FORMATS
     searches = True
 
     def why_not(self, problem: QuantizeProblem, settings: Settings) -> list[str]:
@@ -92,7 +43,7 @@ class ReferenceSiluMulQuantizer(SiluMulQuantizer, ReferenceQuantizer):
 
 
 class ReferenceDequantizer(Dequantizer):
-    formats = _FORMATS
+    formats = FORMATS
 
     def why_not(self, problem: DequantizeProblem, settings: Settings) -> list[str]:
         return []
@@ -102,7 +53,7 @@ class ReferenceDequantizer(Dequantizer):
 
 
 class ReferenceMM(ScaledMM):
-    formats = _FORMATS
+    formats = FORMATS
 
     def why_not(self, problem: MMProblem, settings: Settings) -> list[str]:
         return []
@@ -111,20 +62,25 @@ class ReferenceMM(ScaledMM):
         return partial(scaled_mm, dtype=problem.out_dtype)
 
 
-class ReferenceKVWriter(KVWriter):
-    def why_not(self, problem: WriteKVProblem, settings: Settings) -> list[str]:
+class ReferenceGroupedMM(GroupedMM):
+    formats = FORMATS
+    transposes = True
+
+    def why_not(self, problem: GroupedProblem, settings: Settings) -> list[str]:
         return []
 
-    def plan(self, problem: WriteKVProblem) -> WriteKVPlan:
-        return attention.write_kv
+    def plan(self, problem: GroupedProblem) -> GroupedPlan:
+        return partial(experts.grouped_mm, problem)
 
 
-class ReferenceAttention(PagedAttention):
-    def why_not(self, problem: AttentionProblem, settings: Settings) -> list[str]:
+class ReferenceMoE(MoE):
+    formats = FORMATS
+
+    def why_not(self, problem: MoEProblem, settings: Settings) -> list[str]:
         return []
 
-    def plan(self, problem: AttentionProblem) -> AttentionPlan:
-        return partial(attention.paged_attention, problem)
+    def plan(self, problem: MoEProblem) -> MoEPlan:
+        return experts.ComposedMoE(problem)
 
 
 IMPLEMENTATIONS = (
@@ -132,6 +88,8 @@ IMPLEMENTATIONS = (
     ReferenceSiluMulQuantizer(),
     ReferenceDequantizer(),
     ReferenceMM(),
-    ReferenceKVWriter(),
-    ReferenceAttention(),
+    ReferenceGroupedMM(),
+    ReferenceMoE(),
+    attention.ReferenceKVWriter(),
+    attention.ReferenceAttention(),
 )

@@ -1,13 +1,26 @@
 """The paged cache in plain torch. It reads the indices on the host, so it can refuse bad ones."""
 
+from functools import partial
+
 import torch
 import torch.nn.functional as F
 
 from lowprec.backends.reference import fp8
+from lowprec.envconfig.settings import Settings
 from lowprec.errors import ArgumentError, UnsupportedError
 from lowprec.formats import FP8_MAX, Format, as_bits
 from lowprec.formats.layouts import LINEAR
-from lowprec.interfaces import AttentionProblem, Cache, Operand, Sequences
+from lowprec.interfaces import (
+    AttentionPlan,
+    AttentionProblem,
+    Cache,
+    KVWriter,
+    Operand,
+    PagedAttention,
+    Sequences,
+    WriteKVPlan,
+    WriteKVProblem,
+)
 from lowprec.platform import is_capturing
 from lowprec.validation import usable_or_nan
 
@@ -118,3 +131,19 @@ def paged_attention(
                 out.dtype
             )
     return out
+
+
+class ReferenceKVWriter(KVWriter):
+    def why_not(self, problem: WriteKVProblem, settings: Settings) -> list[str]:
+        return []
+
+    def plan(self, problem: WriteKVProblem) -> WriteKVPlan:
+        return write_kv
+
+
+class ReferenceAttention(PagedAttention):
+    def why_not(self, problem: AttentionProblem, settings: Settings) -> list[str]:
+        return []
+
+    def plan(self, problem: AttentionProblem) -> AttentionPlan:
+        return partial(paged_attention, problem)

@@ -3,44 +3,34 @@
 Kernel modules import Triton, so they are imported when a plan is made and no sooner.
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 from lowprec.backends.triton.attention.backend import TritonAttention, TritonKVWriter
-from lowprec.backends.triton.attention.tiles import LARGEST_HEAD_SIZE
 from lowprec.backends.triton.base import TritonKernel
 from lowprec.backends.triton.gemm.tiles import BLOCK_KS, SMALLEST_BLOCK_K
 from lowprec.backends.triton.support import (
     cannot_launch,
-    gluon_is_proven,
     multiplies_fp4_natively,
-    prefills_in_gluon,
     uses_block_scaled_mma,
 )
 from lowprec.envconfig.settings import Settings
-from lowprec.formats import Format, family
+from lowprec.formats import Format
 from lowprec.formats.layouts import FRAGMENT_COLUMNS, FRAGMENT_ROWS, PREPARED, SWIZZLED
 from lowprec.formats.nvfp4 import E2M1
 from lowprec.interfaces import (
-    AttentionPlan,
-    AttentionProblem,
     DequantizePlan,
     DequantizeProblem,
     Dequantizer,
     FusedPlan,
-    KVWriter,
     MMPlan,
     MMProblem,
-    PagedAttention,
-    Problem,
     QuantizePlan,
     QuantizeProblem,
     Quantizer,
     ScaledMM,
     SiluMulQuantizer,
-    WriteKVPlan,
-    WriteKVProblem,
     unmet,
 )
 from lowprec.platform import Target
@@ -97,7 +87,9 @@ class TritonMM(TritonKernel, ScaledMM):
         )
 
     def needs_known_answer(self, problem: MMProblem) -> bool:
-        """Block-scaled tensor cores have never run for us."""
+        """Block-scaled tensor cores have never run for us, nor has a batch of prepared weights."""
+        if problem.batched and problem.w.layout == PREPARED:
+            return True
         return (problem.target.has_fp4_mma and problem.is_w4a4) or uses_block_scaled_mma(problem)
 
     def fuses_quantize(self, problem: MMProblem) -> bool:
@@ -122,11 +114,14 @@ class TritonMM(TritonKernel, ScaledMM):
     ) -> QuantizedTensor | None:
         """Blackwell's tensor cores read tiled scales. Older NVIDIA chips decode FP4 in registers."""
         spec = w.format.spec
-        if SWIZZLED not in spec.layouts or len(w.shape) != 2 or target.vendor != "nvidia":
+        if SWIZZLED not in spec.layouts or len(w.shape) not in (2, 3) or target.vendor != "nvidia":
             return None
         if target.has_fp4_mma:
-            return rearranged(w, SWIZZLED)
-        in_whole_tiles = w.shape[0] % FRAGMENT_ROWS == 0 and w.shape[1] % FRAGMENT_COLUMNS == 0
+            # A tile of scales would span two experts of a stack.
+            return rearranged(w, SWIZZLED) if len(w.shape) == 2 else None
+        # The experts' kernel reads a stack's gate and up in tiles of their own.
+        rows = FRAGMENT_ROWS if len(w.shape) == 2 else 2 * FRAGMENT_ROWS
+        in_whole_tiles = w.shape[-2] % rows == 0 and w.shape[-1] % FRAGMENT_COLUMNS == 0
         return rearranged(w, PREPARED) if in_whole_tiles and spec.element == E2M1 else None
 
     def plan(self, problem: MMProblem) -> MMPlan | FusedPlan:

@@ -87,7 +87,13 @@ def to_fn(
     """
     codes = data.view(torch.uint8)
     magnitudes = codes & _MAGNITUDE
-    holds_240 = block_maxima(magnitudes, spec, group_size) == _MAGNITUDE
+    is_by_matrices = spec.block_rows is None and scale.ndim == 3 and magnitudes.numel() > 0
+    maxima = (
+        magnitudes.amax((1, 2), keepdim=True)
+        if is_by_matrices
+        else block_maxima(magnitudes, spec, group_size)
+    )
+    holds_240 = maxima == _MAGNITUDE
     half = magnitudes >> 1
     halved = torch.where(
         magnitudes >= 2 * _EXPONENT_STEP, magnitudes - _EXPONENT_STEP, half + (magnitudes & half & 1)

@@ -17,6 +17,7 @@ PRIVATE_LAYOUTS = (PREPARED, AITER_TILES)
 SCALE_TILE_COLUMNS = 4
 FRAGMENT_ROWS = 16
 FRAGMENT_COLUMNS = 64
+_PERMUTED_BYTES = 2**23
 
 Parts = tuple[torch.Tensor, torch.Tensor]  # codes and scales, with one-byte types as uint8
 
@@ -124,6 +125,19 @@ class Fragments(Layout):
     """
 
     def _permute(self, data: torch.Tensor, scale: torch.Tensor, back: bool) -> Parts:
+        if data.ndim == 2:
+            return self._permute_matrix(data, scale, back)
+        # A few matrices at a time, because unpacked codes take several times their memory.
+        parts = (data.new_empty(data.shape), scale.new_empty(scale.shape))
+        count = max(_PERMUTED_BYTES // max(math.prod(data.shape[1:]), 1), 1)
+        for start in range(0, len(data), count):
+            some = slice(start, start + count)
+            permuted = self._permute_matrix(data[some].flatten(0, 1), scale[some].flatten(0, 1), back)
+            for part, rows in zip(parts, permuted, strict=True):
+                part[some] = rows.view_as(part[some])
+        return parts
+
+    def _permute_matrix(self, data: torch.Tensor, scale: torch.Tensor, back: bool) -> Parts:
         codes = unpack_nibbles(data)
         tiles = (codes.shape[0] // FRAGMENT_ROWS, 2, 8, codes.shape[1] // FRAGMENT_COLUMNS)
         blocks = scale.shape[1] // max(tiles[-1], 1)

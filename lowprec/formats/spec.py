@@ -10,6 +10,11 @@ from lowprec.formats.numerics import ceil_div
 Shape = tuple[int, ...]
 
 
+def matrix_scale_shape(shape: Sequence[int]) -> Shape | None:
+    """In a stack [E, N, K], a tensor's one scale may be one for each matrix. None for any other rank."""
+    return (shape[0], 1, 1) if len(shape) == 3 else None
+
+
 class Element(NamedTuple):
     """The number type of one quantized value."""
 

@@ -11,6 +11,16 @@ from lowprec.interfaces.attention import (
     WriteKVProblem,
 )
 from lowprec.interfaces.base import Implementation, Operand, VendorKernel, unmet
+from lowprec.interfaces.experts import (
+    GroupedMM,
+    GroupedPlan,
+    GroupedProblem,
+    MoE,
+    MoEPlan,
+    MoEProblem,
+    Projection,
+    Routing,
+)
 from lowprec.interfaces.gemm import FusedPlan, MMPlan, MMProblem, ScaledMM, in_last_bucket, row_bucket
 from lowprec.interfaces.quantize import (
     DequantizePlan,
@@ -31,16 +41,24 @@ __all__ = [
     "DequantizeProblem",
     "Dequantizer",
     "FusedPlan",
+    "GroupedMM",
+    "GroupedPlan",
+    "GroupedProblem",
     "Implementation",
     "KVWriter",
     "MMPlan",
     "MMProblem",
+    "MoE",
+    "MoEPlan",
+    "MoEProblem",
     "Operand",
     "PagedAttention",
     "Problem",
+    "Projection",
     "QuantizePlan",
     "QuantizeProblem",
     "Quantizer",
+    "Routing",
     "ScaledMM",
     "Sequences",
     "SiluMulQuantizer",
@@ -52,6 +70,14 @@ __all__ = [
     "unmet",
 ]
 
-Problem = QuantizeProblem | DequantizeProblem | MMProblem | WriteKVProblem | AttentionProblem
-_KINDS = (Quantizer, SiluMulQuantizer, Dequantizer, ScaledMM, KVWriter, PagedAttention)
+Problem = (
+    QuantizeProblem
+    | DequantizeProblem
+    | MMProblem
+    | GroupedProblem
+    | MoEProblem
+    | WriteKVProblem
+    | AttentionProblem
+)
+_KINDS = (Quantizer, SiluMulQuantizer, Dequantizer, ScaledMM, KVWriter, PagedAttention, GroupedMM, MoE)
 OPERATIONS = tuple(kind.operation for kind in _KINDS)

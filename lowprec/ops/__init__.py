@@ -1,6 +1,8 @@
 """The public operations. Each runs a cached plan, or emits one operator if it is traced or differentiated."""
 
 from lowprec.ops.attention import paged_attention, write_kv
+from lowprec.ops.experts.grouped import grouped_mm
+from lowprec.ops.experts.layer import moe
 from lowprec.ops.explanation import explain
 from lowprec.ops.gemm import linear, scaled_mm
 from lowprec.ops.preparation import prepare
@@ -10,7 +12,9 @@ from lowprec.ops.table import OPERATIONS
 __all__ = [
     "OPERATIONS",
     "explain",
+    "grouped_mm",
     "linear",
+    "moe",
     "paged_attention",
     "prepare",
     "quantize",

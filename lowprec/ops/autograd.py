@@ -14,7 +14,7 @@ def refuse(operator: str, message: str) -> None:
     def remember(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
         ctx.shapes = [each.shape if isinstance(each, torch.Tensor) else None for each in inputs]
 
-    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    def backward(ctx: Any, gradient: torch.Tensor, *others: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         return tuple(
             torch.ops.lowprec.refuse_gradient(gradient, shape, message) if needed else None
             for shape, needed in zip(ctx.shapes, ctx.needs_input_grad, strict=True)

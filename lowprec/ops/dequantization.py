@@ -15,7 +15,15 @@ from lowprec.ops.operation import EXAMPLE_SIDE, Example, Operation, Operator, ex
 from lowprec.ops.quantization import quantize
 from lowprec.packing import check_parts
 from lowprec.platform import Target, real_target
-from lowprec.tensor import PARTS, SCHEMA, QuantizedTensor, flatten, rearranged, unflatten
+from lowprec.tensor import (
+    PARTS,
+    SCHEMA,
+    QuantizedTensor,
+    flatten,
+    rearranged,
+    unflatten,
+    without_matrix_scales,
+)
 
 
 def dequantize_problem(target: Target, q: QuantizedTensor, dtype: torch.dtype) -> DequantizeProblem:
@@ -26,6 +34,7 @@ def dequantize_problem(target: Target, q: QuantizedTensor, dtype: torch.dtype) -
 def _dequantize_body(*arguments: Any) -> torch.Tensor:
     q = unflatten(arguments[:PARTS], dtype=arguments[PARTS])
     check_parts("The tensor", q)
+    q = without_matrix_scales(q)
     if q.data.numel() == 0:
         return _dequantize_fake(*arguments)
     return plan_for(dequantize_problem(real_target(q.device), q, q.dtype))(q).contiguous()
@@ -54,7 +63,8 @@ def _arguments(q: QuantizedTensor, dtype: torch.dtype) -> tuple[Any, ...]:
 
 
 def _problem(target: Target, *arguments: Any) -> DequantizeProblem:
-    return dequantize_problem(target, unflatten(arguments[:PARTS], arguments[PARTS]), arguments[PARTS])
+    q = without_matrix_scales(unflatten(arguments[:PARTS], arguments[PARTS]))
+    return dequantize_problem(target, q, q.dtype)
 
 
 def _examples(device: torch.device | str) -> Iterator[Example]:

@@ -20,9 +20,9 @@ from lowprec.ops import calls
 from lowprec.ops.gemm_problems import Gemm, activation_request, as_matrix, check_operands, resolve_out_dtype
 from lowprec.ops.library import needs_operator, refuse_tangents
 from lowprec.ops.operation import Operator
-from lowprec.packing import Packing, check_parts, unpacked
+from lowprec.packing import Packing, as_literal, check_parts, from_literal, unpacked
 from lowprec.platform import Target, real_target
-from lowprec.tensor import QuantizedTensor
+from lowprec.tensor import QuantizedTensor, without_matrix_scales
 from lowprec.torch_shims import is_watched
 
 
@@ -51,8 +51,8 @@ def _checked(options: Options, *given: Any) -> Gemm:
         validation.check_float_tensor("x", a)
     out_dtype = resolve_out_dtype(a, options.out_dtype)
     if options.a is not None:
-        a = unpacked(options.a, a, tensors.a_scale, tensors.a_global, out_dtype)
-    w = unpacked(options.w, tensors.w, tensors.w_scale, tensors.w_global, out_dtype)
+        a = without_matrix_scales(unpacked(options.a, a, tensors.a_scale, tensors.a_global, out_dtype))
+    w = without_matrix_scales(unpacked(options.w, tensors.w, tensors.w_scale, tensors.w_global, out_dtype))
     check_operands("x" if options.out_dtype is None else "a", a, w, tensors.bias)
     request = None
     if options.a is None:
@@ -112,7 +112,7 @@ def _bound_in_place(plan: Any, gemm: Gemm, problem: MMProblem, tensors: Tensors)
 
 
 def _bind(given: Options | str, *tensors: Any) -> BoundGemm:
-    options = _decoded(given) if isinstance(given, str) else given
+    options = decoded(given) if isinstance(given, str) else given
     gemm = _checked(options, *tensors)
     check_parts("w", gemm.w)
     if isinstance(gemm.a, QuantizedTensor):
@@ -125,29 +125,20 @@ def _bind(given: Options | str, *tensors: Any) -> BoundGemm:
     return bound or (lambda *tensors: run_plan(plan, _checked(options, *tensors)))
 
 
-def _literal(packing: Packing | None) -> tuple[Any, ...] | None:
-    """`operator.index` makes a traced integer a constant."""
-    if packing is None:
-        return None
-    group_size = None if packing.group_size is None else operator.index(packing.group_size)
-    shape = None if packing.shape is None else tuple([operator.index(size) for size in packing.shape])
-    return packing.format.value, packing.layout, group_size, shape
-
-
 def encoded(options: Options) -> str:
     """One string, because each argument of an operator costs host time."""
     activations = None if options.activations is None else parse_format(options.activations).value
     out_dtype = None if options.out_dtype is None else str(options.out_dtype)
     group_size = None if options.group_size is None else operator.index(options.group_size)
-    return str((_literal(options.w), _literal(options.a), activations, out_dtype, group_size))
+    return str((as_literal(options.w), as_literal(options.a), activations, out_dtype, group_size))
 
 
 @functools.lru_cache(calls.MOST_CALLS)
-def _decoded(text: str) -> Options:
+def decoded(text: str) -> Options:
     w, a, activations, out_dtype, group_size = ast.literal_eval(text)
     return Options(
-        Packing(parse_format(w[0]), *w[1:]),
-        a and Packing(parse_format(a[0]), *a[1:]),
+        from_literal(w),
+        a and from_literal(a),
         activations and parse_format(activations),
         out_dtype and getattr(torch, out_dtype.removeprefix("torch.")),
         group_size,
@@ -178,7 +169,7 @@ def _body(text: str, *tensors: Any) -> torch.Tensor:
 
 
 def _fake(text: str, *tensors: Any) -> torch.Tensor:
-    options = _decoded(text)
+    options = decoded(text)
     a, _, _, w, *_ = tensors
     leading = a.shape[:-1] if options.a is None or options.a.shape is None else options.a.shape[:-1]
     return a.new_empty((*leading, *(options.w.shape or w.shape)[-2:-1]), dtype=options.out_dtype or a.dtype)
@@ -189,7 +180,7 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
     tensors = Tensors(*given)
     if tensors.a.requires_grad:
         ctx.save_for_backward(tensors.w, tensors.w_scale, tensors.w_global)
-    ctx.packing = _decoded(text).w
+    ctx.packing = decoded(text).w
     ctx.input_dtype = tensors.a.dtype
     ctx.bias = None if tensors.bias is None else (tensors.bias.shape, tensors.bias.dtype)
 

@@ -1,6 +1,7 @@
 """Every operation. A new one is a file beside this, and a line here."""
 
 from lowprec.ops import attention, dequantization, gemm, quantization
+from lowprec.ops.experts import grouped, layer
 
 OPERATIONS = (
     quantization.QUANTIZE,
@@ -8,6 +9,8 @@ OPERATIONS = (
     dequantization.DEQUANTIZE,
     gemm.LINEAR_OPERATION,
     gemm.SCALED_MM,
+    grouped.GROUPED_MM,
+    layer.MOE,
     attention.WRITE_KV,
     attention.PAGED_ATTENTION,
 )

@@ -12,12 +12,13 @@ from tests.conformance.backends import COMPLETE
 from tests.helpers.support import DEVICE
 
 
-def _fixture(operation, backends=COMPLETE):
+def _fixture(operation, backends=COMPLETE, also=()):
     @pytest.fixture(params=backends)
     def backend(request):
         name, _, chip = request.param.partition("-as-")
         kernels = with_kernels_of(chip) if chip else nullcontext()
-        with kernels, lowprec.override(lowprec_backend=f"reference,{operation}={name}"):
+        forced = ",".join(f"{each}={name}" for each in (operation, *also))
+        with kernels, lowprec.override(lowprec_backend=f"reference,{forced}"):
             yield name
 
     return backend
@@ -28,6 +29,7 @@ fused_quantizer = _fixture("silu_mul_quantize")
 dequantizer = _fixture("dequantize")
 # On a GPU, auto brings in the backends that take only some calls, wherever a user would get them.
 multiplier = _fixture("scaled_mm", [*COMPLETE, "auto"] if DEVICE == "cuda" else COMPLETE)
+experts = _fixture("moe", also=["grouped_mm"])
 kv_writer = _fixture("write_kv")
 attention = _fixture("paged_attention")
 

@@ -36,6 +36,14 @@ KINDS = {
     "empty-batch": "an empty tensor launches a kernel or gets the wrong shape",
     "offsets": "an offset wraps around at 2^31",
     "grid-axis": "rows or batches lie on a grid axis that ends at 65,535",
+    # Experts
+    "idle-expert": "an expert with no tokens, or an odd number, shifts or spoils the rows of another",
+    "skipped-id": "an expert id of -1 is used as an index",
+    "repeated-expert": "a token's second slot on one expert is dropped",
+    "routing-weight": "the routing weight is applied twice, on the wrong side, or not to the bias",
+    "token-order": "a token's bits depend on its place among an expert's tokens",
+    "gate-and-up": "gate and up are swapped, or their halves are read as interleaved",
+    "dropped-clamp": "an activation's limit or offset is left out",
     # The KV cache
     "dropped-kv-scale": "attention accepts the cache's scales and does not apply them",
     "stale-slot": "the unused slots of a page reach the result",

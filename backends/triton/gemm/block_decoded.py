@@ -14,7 +14,7 @@ from lowprec.backends.triton.gemm import mainloop
 from lowprec.backends.triton.gemm.split_k import BatchStrides, batches_of, bind_tiles
 from lowprec.backends.triton.gemm.tiles import Tile
 from lowprec.backends.triton.launch import wait_for_previous_kernel
-from lowprec.formats.layouts import LINEAR
+from lowprec.formats.layouts import LINEAR, PREPARED
 from lowprec.interfaces import MMProblem
 from lowprec.tensor import QuantizedTensor
 
@@ -117,7 +117,7 @@ class BlockDecodedKernel(GemmKernel):
         return adjacent(values)
 
     def readable_weight(self, w: QuantizedTensor) -> QuantizedTensor:
-        return dense_parts(w, (LINEAR,)) if self.problem.batched else dense_parts(w)
+        return dense_parts(w, (LINEAR, PREPARED)) if self.problem.batched else dense_parts(w)
 
     def bind(
         self, a: Activations, w: QuantizedTensor, bias: torch.Tensor | None, out: torch.Tensor

@@ -1,0 +1,1 @@
+"""Mixtures of experts: `grouped_mm`, and `moe` for a whole layer."""
