@@ -115,7 +115,7 @@ def _as_asked(backend: Backend, problem: Problem, snapshot: state.Snapshot) -> P
     if not isinstance(problem, MMProblem) or problem.quantize is None:
         return problem
     gemm = backend.find(problem.operation)
-    if not isinstance(gemm, ScaledMM) or _unknown_formats(gemm, problem) or not gemm.fuses_quantize(problem):
+    if not isinstance(gemm, ScaledMM) or gemm.undeclared(problem) or not gemm.fuses_quantize(problem):
         return problem.unfused
     if gemm.quantizes_with:
         fuses = choose(problem.quantize, snapshot).backend == gemm.quantizes_with
@@ -124,12 +124,6 @@ def _as_asked(backend: Backend, problem: Problem, snapshot: state.Snapshot) -> P
     else:
         fuses = is_built_in(choose(problem.quantize, snapshot).backend)
     return problem if fuses else problem.unfused
-
-
-def _unknown_formats(implementation: Implementation[Any, Any], problem: Problem) -> list[str]:
-    formats = (problem.a.format, problem.w.format) if isinstance(problem, MMProblem) else (problem.format,)
-    unknown = [format for format in dict.fromkeys(formats) if format and format not in implementation.formats]
-    return [f"it does not declare the format {format}" for format in unknown]
 
 
 def _known_answer(implementation: Implementation[Any, Any], problem: Problem) -> Problem:
@@ -148,10 +142,8 @@ def _as_list(name: str, method: str, reasons: Collection[str] | None) -> list[st
 def _objections(
     name: str, implementation: Implementation[Any, Any], problem: Problem, snapshot: state.Snapshot
 ) -> list[str]:
-    if unknown := _unknown_formats(implementation, problem):
-        return unknown
-    if getattr(problem, "searches", False) and not getattr(implementation, "searches", False):
-        return ["it does not implement method='search'"]
+    if undeclared := implementation.undeclared(problem):
+        return undeclared
     if reasons := _as_list(name, "why_not", implementation.why_not(problem, snapshot.settings)):
         return reasons
     failure = snapshot.findings.known_answers.get((name, _known_answer(implementation, problem)))
