@@ -10,11 +10,25 @@ import torch
 
 from lowprec.accuracy import values as v
 from lowprec.accuracy.comparisons import Mismatch
-from lowprec.backends.known_answers import attention, gemm, quantize
-from lowprec.interfaces import AttentionProblem, Implementation, MMProblem, Problem, QuantizeProblem
+from lowprec.backends.known_answers import attention, experts, gemm, quantize
+from lowprec.interfaces import (
+    AttentionProblem,
+    GroupedProblem,
+    Implementation,
+    MMProblem,
+    MoEProblem,
+    Problem,
+    QuantizeProblem,
+)
 
 # Each has `small(problem)`, and `check(plan, problem)`, which raises Mismatch.
-_MODULES = {MMProblem: gemm, QuantizeProblem: quantize, AttentionProblem: attention}
+_MODULES = {
+    MMProblem: gemm,
+    GroupedProblem: experts,
+    MoEProblem: experts,
+    QuantizeProblem: quantize,
+    AttentionProblem: attention,
+}
 
 
 def small(problem: Problem) -> Problem:

@@ -9,6 +9,7 @@ from typing import Any
 
 from lowprec.backends.triton.attention.backend import TritonAttention, TritonKVWriter
 from lowprec.backends.triton.base import TritonKernel
+from lowprec.backends.triton.experts.backend import TritonGroupedMM, TritonMoE
 from lowprec.backends.triton.gemm.tiles import BLOCK_KS, SMALLEST_BLOCK_K
 from lowprec.backends.triton.support import (
     cannot_launch,
@@ -48,10 +49,9 @@ class TritonQuantizer(TritonKernel, Quantizer):
         return problem.target.has_fp4_mma and problem.result.spec.element == E2M1
 
     def plan(self, problem: QuantizeProblem) -> QuantizePlan:
-        from lowprec.backends.triton.quantize import fp8, mx, nvfp4
+        from lowprec.backends.triton.quantize.planning import quantizer_for
 
-        quantizers = {"nvfp4": nvfp4.Nvfp4Quantizer, "fp8": fp8.Fp8Quantizer, "mx": mx.MxQuantizer}
-        return quantizers[problem.result.spec.family](problem)
+        return quantizer_for(problem)
 
 
 class TritonSiluMulQuantizer(SiluMulQuantizer, TritonQuantizer):
@@ -135,6 +135,8 @@ IMPLEMENTATIONS = (
     TritonSiluMulQuantizer(),
     TritonDequantizer(),
     TritonMM(),
+    TritonGroupedMM(),
+    TritonMoE(),
     TritonKVWriter(),
     TritonAttention(),
 )

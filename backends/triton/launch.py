@@ -19,6 +19,8 @@ from lowprec.torch_shims import stream_getter
 _PDL_SM = tl.constexpr(90)
 _KNOWN_LAUNCHERS = ((3, 6), (3, 7), (3, 8))
 _STREAM_POSITION = 3
+# Triton's default until 3.9. A kernel whose bits must not depend on it turns it off.
+_FUSION = {"enable_fp_fusion": True}
 _runtime = triton.knobs.runtime
 
 
@@ -53,7 +55,7 @@ def launch(kernel: Any, grid: tuple[int, ...], target: Target, *positional: Any,
     """Run on the first tensor's device, in its current stream. Triton would use the current device."""
     first = next(each for each in (*positional, *named.values()) if isinstance(each, torch.Tensor))
     with made_current(first.device):
-        _through_jit(kernel, grid, *positional, **named, **_chip_options(target))
+        _through_jit(kernel, grid, *positional, **_FUSION | named, **_chip_options(target))
 
 
 def _private_launcher(compiled: Any) -> tuple[Callable[..., None], tuple[Any, ...]] | None:
@@ -102,7 +104,7 @@ class Launch:
         self._kernel = kernel
         self._grid = (*grid, 1, 1)[:3]
         self._pointers = pointers
-        self._named = arguments | _chip_options(target)
+        self._named = _FUSION | arguments | _chip_options(target)
         self._compiled: Any = None
         self._resolved: _Resolved | None = None
 

@@ -91,6 +91,11 @@ def rows_close(
     _within(row_errors(*_finite_parts(actual, expected)), bound, what)
 
 
+def most_rows_close(actual: torch.Tensor, expected: torch.Tensor, bound: float) -> None:
+    """The median of the rows' errors is within `bound`."""
+    _within(row_errors(*_finite_parts(actual, expected)).median()[None], bound, "medians of the rows")
+
+
 def values_close(actual: torch.Tensor, expected: torch.Tensor, sizes: torch.Tensor, bound: float) -> None:
     """The same values are NaN or Inf, and each of the others is within `bound` of its own size."""
     actual, expected = _finite_parts(actual, expected)

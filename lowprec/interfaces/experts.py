@@ -1,6 +1,6 @@
 """The interfaces of a mixture of experts: one grouped GEMM, and the whole layer."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import ClassVar, NamedTuple
 
 import torch
@@ -48,7 +48,7 @@ class GroupedProblem(NamedTuple):
     row_bucket: int  # of all groups together
     group_bucket: int  # the rows that hold most groups whole, under even routing
     transposed: bool = False  # for a gradient: floats [M, N] by the weight itself, to [M, K]
-    tiled_like: tuple[int, int, int] | None = None  # a known answer's: the E, N and K to choose a tile for
+    tiling: Hashable = None  # a known answer's: that of the problem which it stands for
 
     @property
     def operation(self) -> str:

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,11 +15,13 @@ from lowprec.ops.table import OPERATIONS
 def explain(operation: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
     """Which backend `operation(*args, **kwargs)` would run on, and why each other lost. Runs no kernel.
 
-    `operation` is one of lowprec's functions, or a `lowprec.nn.Linear`. For a GEMM that quantizes its
+    `operation` is one of lowprec's functions, or a layer of `lowprec.nn`. For a GEMM that quantizes its
     input, the answer is the GEMM's backend, unless the quantize cannot run.
     """
     if isinstance(operation, torch.nn.Module) and hasattr(type(operation), "as_function_call"):
         return explain(*type(operation).as_function_call(operation, *args, **kwargs))  # type: ignore[attr-defined]
+    if isinstance(operation, partial):
+        return explain(operation.func, *operation.args, *args, **operation.keywords | kwargs)
     if inspect.ismethod(operation):
         return explain(operation.__func__, operation.__self__, *args, **kwargs)
     for known in OPERATIONS:

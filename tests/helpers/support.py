@@ -55,9 +55,8 @@ def raw(tensor):
 
 def prepared(w):
     """As `lowprec.prepare` leaves a weight on an NVIDIA GPU, wherever it is."""
-    fits = (
-        w.format in ("nvfp4", "mxfp4") and len(w.shape) == 2 and w.shape[0] % 16 == 0 and w.shape[1] % 64 == 0
-    )
+    rows = {2: 16, 3: 32}.get(len(w.shape))
+    fits = w.format in ("nvfp4", "mxfp4") and rows and w.shape[-2] % rows == 0 and w.shape[-1] % 64 == 0
     return rearranged(w, PREPARED) if fits else w
 
 

@@ -4,7 +4,13 @@ import triton
 import triton.language as tl
 
 from lowprec.backends.triton.codecs.e8m0 import decode_e8m0
-from lowprec.backends.triton.codecs.fp4_decode import by_slices, load_block_scales, load_fp4, load_runs
+from lowprec.backends.triton.codecs.fp4_decode import (
+    by_slices,
+    load_block_scales,
+    load_fp4,
+    load_runs,
+    tile_rows,
+)
 from lowprec.backends.triton.codecs.numerics import decode_e4m3, narrow
 from lowprec.formats.spec import FormatSpec
 
@@ -32,6 +38,7 @@ def load_blocks(
     MX: tl.constexpr,
     DTYPE: tl.constexpr,
     SM: tl.constexpr,
+    PAIRED: tl.constexpr = False,
 ) -> tl.tensor:
     """As `load_fp4`, and for MXFP8 too. MX values lie far outside float16's range, so DTYPE is never that."""
     if BITS == 4:
@@ -51,10 +58,11 @@ def load_blocks(
             MX,
             DTYPE,
             SM,
+            PAIRED,
         )
     else:
         SPAN: tl.constexpr = SLICES * BLOCK_K
-        rows = tl.minimum(row_tile * BLOCK_N + tl.arange(0, BLOCK_N), n - 1).to(tl.int64)
+        rows = tile_rows(row_tile, n, BLOCK_N, PAIRED)
         codes = load_runs(data + rows * K, step * SPAN, SPAN, K if MASK_K else None)
         scales = load_block_scales(scale, rows, step * (SPAN // 32), SPAN // 32, K // 32, MASK_K, LAYOUT)
         blocks = decode_e4m3(by_slices(codes, SLICES, 32), False, SM).to(tl.float32)

@@ -181,6 +181,22 @@ def load_block_scales(
 
 
 @triton.jit
+def tile_rows(
+    row_tile: tl.tensor, n: tl.tensor, COUNT: tl.constexpr, PAIRED: tl.constexpr, RUN: tl.constexpr = 16
+) -> tl.tensor:
+    """The COUNT rows of a tile. Those past `n` repeat the last.
+
+    A PAIRED matrix has two halves of `n` rows, and its tile takes RUN rows of each in turn.
+    """
+    index = row_tile * COUNT + tl.arange(0, COUNT)
+    if PAIRED:
+        rows = tl.minimum(index // (2 * RUN) * RUN + index % RUN, n - 1) + index // RUN % 2 * n
+    else:
+        rows = tl.minimum(index, n - 1)
+    return rows.to(tl.int64)
+
+
+@triton.jit
 def by_slices(tile: tl.tensor, SLICES: tl.constexpr, RUN: tl.constexpr) -> tl.tensor:
     """[rows, columns] as [SLICES * rows, blocks, RUN], where a block has RUN items."""
     ROWS: tl.constexpr = tile.shape[0]
@@ -205,18 +221,19 @@ def load_fp4(
     MX: tl.constexpr,
     DTYPE: tl.constexpr,
     SM: tl.constexpr,
+    PAIRED: tl.constexpr = False,
 ) -> tl.tensor:
     """Decode one tile of BLOCK_N by SLICES * BLOCK_K values, as [SLICES * BLOCK_N, BLOCK_K].
 
     MXFP4 comes as bfloat16, whatever DTYPE is.
-    Rows past `n` repeat the last ones; with MASK_K, columns past K are zero. With IN_FOURS, a prepared
+    The rows are those of `tile_rows`. With MASK_K, columns past K are zero. With IN_FOURS, a prepared
     tile has the column order of `in_fours`. All the reshapes and permutes here only rename registers:
     the prepared layout, drawn in layouts.py, already gives each lane the values that it feeds.
     """
     SPAN: tl.constexpr = SLICES * BLOCK_K
     words_base = data.to(tl.pointer_type(tl.uint32))
     if LAYOUT == "prepared":
-        bands = tl.minimum(row_tile * (BLOCK_N // 16) + tl.arange(0, BLOCK_N // 16), n // 16 - 1).to(tl.int64)
+        bands = tile_rows(row_tile, n // 16, BLOCK_N // 16, PAIRED, 1)
         # The scales of 32 values: two bytes, or MX's one.
         pairs_base = scale if MX else scale.to(tl.pointer_type(tl.uint16))
         words = load_runs(
@@ -236,7 +253,7 @@ def load_fp4(
         else:
             values = values.permute(0, 1, 5, 4, 2, 3)
     else:
-        rows = tl.minimum(row_tile * BLOCK_N + tl.arange(0, BLOCK_N), n - 1).to(tl.int64)
+        rows = tile_rows(row_tile, n, BLOCK_N, PAIRED)
         words = load_runs(
             words_base + rows * (K // 8), step * (SPAN // 8), SPAN // 8, K // 8 if MASK_K else None
         )

@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 
 from lowprec import formats
+from lowprec.backends.triton.codecs.activations import gate_factor
 from lowprec.platform import Target
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
@@ -46,38 +47,13 @@ def narrow(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def silu(x: tl.tensor, SM: tl.constexpr) -> tl.tensor:
-    if SM:
-        # Triton's `exp` and `/` guard ex2 and rcp against subnormals. A quarter of 1 + e^-x needs no guard.
-        result = tl.inline_asm_elementwise(
-            """{
-            .reg .f32 t, quarter;
-            mul.rn.f32 t, $1, 0fBFB8AA3B; // -log2(e)
-            ex2.approx.ftz.f32 t, t;
-            fma.rn.f32 t, t, 0.25, 0.25;
-            rcp.approx.ftz.f32 t, t;
-            mul.rn.f32 quarter, $1, 0.25;
-            mul.rn.f32 $0, quarter, t;
-            }""",
-            "=r,r",
-            [x],
-            tl.float32,
-            is_pure=True,
-            pack=1,
-        )
-    else:
-        result = x / (1.0 + tl.exp(x * -1.0))
-    return result
-
-
-@triton.jit
 def load_input(x: tl.tensor, inside: tl.tensor, up_offset: tl.tensor, SM: tl.constexpr) -> tl.tensor:
     """A quantizer's input: x or, given an offset, silu(x) * up rounded to x's type."""
     values = tl.load(x, mask=inside, other=0.0)
     if up_offset is not None:
         gate = widen(values)
         up = widen(tl.load(x + up_offset, mask=inside, other=0.0))
-        values = narrow(silu(gate, SM) * up, x.dtype.element_ty)
+        values = narrow(gate_factor(gate, "silu", SM) * up, x.dtype.element_ty)
     return values
 
 

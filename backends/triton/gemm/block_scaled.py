@@ -29,7 +29,7 @@ _POINTERS: dict[str, torch.dtype | None] = {
 
 
 @triton.jit
-def _load(
+def load_packed(
     data: tl.tensor,
     scale: tl.tensor,
     rows: tl.tensor,
@@ -90,10 +90,10 @@ def _mm_block_scaled_kernel(
     sums = mainloop.zero_sums(SLICES, BLOCK_N, BLOCK_M)
     for done in range(STEPS):
         step = tl.program_id(1) * STEPS + done
-        weights, w_blocks = _load(
+        weights, w_blocks = load_packed(
             w, w_scale, channels, n, step, K, BLOCK_K, RAGGED_K, W_LAYOUT, W_ELEMENT, BLOCK
         )
-        inputs, a_blocks = _load(
+        inputs, a_blocks = load_packed(
             a, a_scale, tokens, m, step, K, BLOCK_K, RAGGED_K, A_LAYOUT, A_ELEMENT, BLOCK
         )
         sums = tl.dot_scaled(weights, w_blocks, W_ELEMENT, inputs.T, a_blocks, A_ELEMENT, sums)

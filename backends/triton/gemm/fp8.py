@@ -21,7 +21,7 @@ from lowprec.tensor import QuantizedTensor
 
 
 @triton.jit
-def _group_scales(
+def group_scales(
     rows: tl.tensor, stride: tl.tensor, starts: tl.tensor, K: tl.constexpr, GROUP: tl.constexpr
 ) -> tl.tensor:
     """The scale of each row at each of `starts` along K: [starts, rows], or [rows] for one start."""
@@ -122,12 +122,12 @@ def _mm_fp8_kernel(
                 else:
                     bands = tl.minimum(channels, n - 1) // W_BAND
                 w_rows = w_scale + bands * w_scale_stride
-                scales *= tl.expand_dims(_group_scales(w_rows, w_scale_k_stride, starts, K, W_GROUP), -1)
+                scales *= tl.expand_dims(group_scales(w_rows, w_scale_k_stride, starts, K, W_GROUP), -1)
             if A_GROUP is not None and a_scale is None:
                 scales *= own_scales
             elif A_GROUP is not None:
                 a_rows = a_scale + tl.minimum(tokens, m - 1) * a_scale_stride
-                scales *= tl.expand_dims(_group_scales(a_rows, a_scale_k_stride, starts, K, A_GROUP), -2)
+                scales *= tl.expand_dims(group_scales(a_rows, a_scale_k_stride, starts, K, A_GROUP), -2)
             sums += part * scales
     mainloop.store_result(sums, a_outer, w_outer, bias, out, out_stride, tokens, channels, m, n)
 

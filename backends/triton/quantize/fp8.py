@@ -183,8 +183,8 @@ class Fp8Quantizer(RowQuantizer):
         rows = as_rows(x)
         result = self._result(x, len(rows))
         quantize = self._launch(x, rows, result)
-        allocate_data = allocator(result.data, x.device)
-        allocate_scale = allocator(result.scale, x.device)
+        allocate_data = allocator(result.data, self.problem.device)
+        allocate_scale = allocator(result.scale, self.problem.device)
         needs_amax = static_scale is None and self._extent == "tensor"
         find_scale = bind_tensor_scale(rows, self.problem, (1,)) if needs_amax else None
 

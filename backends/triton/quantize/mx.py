@@ -142,7 +142,7 @@ class MxQuantizer(RowQuantizer):
         parts = (meta(data_shape, dtype), meta(scale_shape, E8M0))
         result = assemble(*parts, None, format, layout, MX_BLOCK, x.dtype, shape)
         quantize = self._launch(as_rows(x), result)
-        allocate_data, allocate_scale = (allocator(part, x.device) for part in parts)
+        allocate_data, allocate_scale = (allocator(part, self.problem.device) for part in parts)
 
         def run(x: torch.Tensor, static_scale: Part) -> tuple[torch.Tensor, torch.Tensor, None]:
             data = allocate_data()

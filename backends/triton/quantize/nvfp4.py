@@ -38,6 +38,7 @@ def _quantize_nvfp4_kernel(
     LAYOUT: tl.constexpr,
     HAS_FP4_CVT: tl.constexpr,
     SEARCHES: tl.constexpr,
+    SCALED_BY_ROWS: tl.constexpr,
     SM: tl.constexpr,
 ) -> None:
     """One program writes ROWS by COLUMNS scales, padding too, and their codes. A row has BLOCKS blocks.
@@ -60,7 +61,10 @@ def _quantize_nvfp4_kernel(
         in_scales &= column < (BLOCKS if LAYOUT == "linear" else (BLOCKS + 3) // 4 * 4)
     first = (x + row * row_stride + column * 16)[:, None] + tl.arange(0, 8)[None, :]
     low, high = load_input(first, inside[:, None], UP, SM), load_input(first + 8, inside[:, None], UP, SM)
-    g = tl.load(static_scale)
+    if SCALED_BY_ROWS:
+        g = tl.load(static_scale + row, mask=row < m, other=1.0)
+    else:
+        g = tl.load(static_scale)
     if global_scale is not None:
         tl.store(global_scale, usable_or_nan(g), mask=tile == 0)
     # An unusable scale spoils every block, and leaves the padding zero.
@@ -110,6 +114,7 @@ class Nvfp4Quantizer(RowQuantizer):
             LAYOUT=result.layout,
             HAS_FP4_CVT=bool(sm_of(problem.target)) and problem.target.has_fp4_mma,
             SEARCHES=problem.searches,
+            SCALED_BY_ROWS=result.global_scale is not None and result.global_scale.ndim > 0,
             num_warps=threads // problem.target.warp_size,
             enable_fp_fusion=False,
         )
@@ -119,16 +124,23 @@ class Nvfp4Quantizer(RowQuantizer):
         layout = self.problem.result.layout or LINEAR
         shape = (*x.shape[:-1], self.problem.k)
         data_shape, scale_shape = part_shapes(Format.NVFP4, shape, layout)
-        parts = (meta(data_shape, torch.uint8), meta(scale_shape, FN), meta((), torch.float32))
+        # Experts' rows each bring their own global scale.
+        global_shape = () if static_scale is None else static_scale.shape
+        parts = (meta(data_shape, torch.uint8), meta(scale_shape, FN), meta(global_shape, torch.float32))
         result = nvfp4_tensor(*parts, layout, shape, x.dtype)
         quantize = self._launch(rows, result)
-        allocate_data, allocate_scale, allocate_global = (allocator(part, x.device) for part in parts)
+        allocate_data, allocate_scale, allocate_global = (
+            allocator(part, self.problem.device) for part in parts
+        )
         find_scale = bind_tensor_scale(rows, self.problem, ()) if static_scale is None else None
 
         def run(x: torch.Tensor, static_scale: Part) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
             data = allocate_data()
             scale = allocate_scale()
-            if find_scale is None:
+            if static_scale is not None and global_shape:
+                global_scale = static_scale
+                quantize(x, data, scale, static_scale, None)
+            elif find_scale is None:
                 global_scale = allocate_global()
                 quantize(x, data, scale, static_scale, global_scale)
             else:

@@ -100,7 +100,7 @@ def run_experts(options: Options, *tensors: Any) -> torch.Tensor:
     if out is not None:
         return out
     # The body checks again, and the TorchScript tracer cannot record the checks' views.
-    if not torch_shims.is_jit_tracing():
+    if torch.compiler.is_compiling() or not torch_shims.is_jit_tracing():
         layer = checked(options, *tensors)
         scales = {
             "gate_up_input_scale": layer.gate_up.input_scale,

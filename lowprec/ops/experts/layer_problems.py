@@ -58,7 +58,7 @@ class Layer(NamedTuple):
         steps = [_quantize(target, dtype, each, options.activations) for each in self[2:]]
         gate_up, down = (
             grouped_problem(
-                target, step.result if step else Operand(None, dtype), tokens * top_k, w, bias, dtype, tokens
+                target, step.result if step else Operand(None, dtype), tokens * top_k, w, bias, dtype, top_k
             )
             for step, (w, bias, _) in zip(steps, self[2:], strict=True)
         )

@@ -7,7 +7,7 @@ import torch
 
 from lowprec import validation
 from lowprec.errors import ArgumentError
-from lowprec.formats import Format, ceil_div
+from lowprec.formats import Format, ceil_div, next_power_of_2
 from lowprec.formats.layouts import LINEAR
 from lowprec.interfaces import GroupedProblem, Operand, QuantizeProblem, row_bucket
 from lowprec.ops import limits
@@ -57,12 +57,14 @@ def grouped_problem(
     w: QuantizedTensor,
     bias: torch.Tensor | None,
     out_dtype: torch.dtype,
-    tokens: int | None = None,
+    top_k: int | None = None,
 ) -> GroupedProblem:
-    """`tokens` bounds a usual group, where the rows are those tokens' slots."""
+    """With `top_k`, the rows are tokens' slots, and the problem depends on the tokens' bucket alone."""
     experts, n, k = w.shape
     limits.check_matrix("The input", (rows, k), a.layout)
     limits.check_matrix("The stack", w.shape, w.layout)
+    tokens = next_power_of_2(max(rows, 1)) if top_k is None else row_bucket(rows // max(top_k, 1))
+    rows = tokens * (top_k or 1)
     return GroupedProblem(
         device=w.device,
         target=target,
@@ -74,5 +76,5 @@ def grouped_problem(
         bias_dtype=None if bias is None else bias.dtype,
         out_dtype=out_dtype,
         row_bucket=row_bucket(rows),
-        group_bucket=row_bucket(_usual_group(rows, experts, tokens or rows)),
+        group_bucket=row_bucket(_usual_group(rows, experts, tokens)),
     )

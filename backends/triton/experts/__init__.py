@@ -1,0 +1,1 @@
+"""The grouped GEMM, and a layer of experts around two of them."""
