@@ -123,7 +123,7 @@ def _is_whole(model: Any, config: dict[str, Any]) -> bool:
 
 
 def unused_tensors(source: Path, model: Any, used: set[str]) -> dict[str, torch.Tensor]:
-    """The tensors that have no place among the model's `used` names, such as an MTP head's."""
+    """The tensors that have no place among the model's `used` tensors and experts, such as an MTP head's."""
     config = read_json(source / CONFIG)
     if not weight_files(source) or not _is_whole(model, config):
         return {}
@@ -135,7 +135,7 @@ def unused_tensors(source: Path, model: Any, used: set[str]) -> dict[str, torch.
         is_scale = (
             is_quantized and name.rpartition(".")[0] in modules and not tensors.entries[stored].is_carried
         )
-        if name in used or is_scale or is_computed(name):
+        if name in used or is_scale or is_computed(name) or renaming.experts_module(name) in used:
             continue
         if is_quantized and tensors.entries[stored].is_quantized:
             raise ArgumentError(f"Cannot carry {stored} over from {source}: it is quantized. {_WAY_OUT}")

@@ -195,6 +195,10 @@ class TensorSource:
     def _get(self, name: str) -> torch.Tensor:
         raise NotImplementedError
 
+    def is_quantized(self, name: str) -> bool:
+        """Whether the tensor exists, and holds codes."""
+        return name in self and self._get(name).element_size() == 1
+
     def error(self, name: str, fault: str) -> ArgumentError:
         return ArgumentError(f"{name} {fault}.")
 

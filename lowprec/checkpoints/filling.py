@@ -11,12 +11,15 @@ import torch
 
 from lowprec.checkpoints import own_modules
 from lowprec.checkpoints.loading import usable_device
-from lowprec.checkpoints.stored_layers import Entries, LayerBuilder, take_layers
+from lowprec.checkpoints.stored_layers import Entries, LayerBuilder, take_experts, take_layers
 from lowprec.errors import ArgumentError, UnsupportedError
 from lowprec.nn import other_tools
+from lowprec.nn.experts import Experts
+from lowprec.nn.experts_form import DOWN, Origin
 from lowprec.nn.kv_scales import KVScales
 from lowprec.nn.linear import Linear
-from lowprec.nn.selection import check_model, has_hooks, is_linear, swap_layers
+from lowprec.nn.recognition import Unrecognised, recognise
+from lowprec.nn.selection import check_model, is_linear, swap_layers
 from lowprec.nn.sharded import is_sharded
 
 ModelT = TypeVar("ModelT", bound=torch.nn.Module)
@@ -52,6 +55,8 @@ class _Filling:
         self.plain = dict(stored.state)
         self.buffers = stored.buffers
         self.stored_layers = take_layers(self.plain)
+        self.stored_experts = take_experts(self.stored_layers, self.plain, self.modules)
+        self._in_experts = {part for name in self.stored_experts for part in self.modules[name].modules()}
         self.kv_scales = self._take_kv_scales()
 
     def _take_kv_scales(self) -> dict[str, KVScales]:
@@ -65,7 +70,8 @@ class _Filling:
     def _is_replaced(self, key: str) -> bool:
         owner, _, own = key.rpartition(".")
         is_in_layer = owner.removesuffix(".qweight") in self.stored_layers and own != "bias"
-        return is_in_layer or isinstance(self.modules.get(owner), KVScales)
+        module = self.modules.get(owner)
+        return is_in_layer or module in self._in_experts or isinstance(module, KVScales)
 
     def _place(self, held: Any, stored: Any) -> torch.device:
         return self.device or (stored.device if held.is_meta else held.device)
@@ -77,12 +83,14 @@ class _Filling:
                 raise ArgumentError(
                     f"{name} is stored as a quantized layer, but is no linear layer of the model."
                 )
-            if has_hooks(old) or other_tools.has_own_forward(old):
+        stored = self.stored_layers.keys() | self.stored_experts
+        for name in sorted(stored):
+            if other_tools.has_hooks(self.modules[name]) or other_tools.has_own_forward(self.modules[name]):
                 raise UnsupportedError(
                     f"{name} has hooks, which a new layer would lose; add them after loading."
                 )
         for name, layer in self.modules.items():
-            if isinstance(layer, Linear) and name not in self.stored_layers:
+            if isinstance(layer, Linear | Experts) and name not in stored:
                 raise ArgumentError(f"{name} is quantized, but is not stored so; pass an unquantized model.")
 
     def check_plain(self) -> None:
@@ -144,7 +152,36 @@ class _Filling:
             layers[name] = layer
         return layers
 
-    def fill(self, empty: dict[str, tuple[torch.Tensor, torch.Tensor]], layers: dict[str, Linear]) -> None:
+    def _new_experts(self, builder: LayerBuilder, name: str) -> Experts:
+        old = self.modules[name]
+        stored = self.stored_experts[name]
+        if isinstance(old, Experts):
+            form, origin, like = old.form, old.origin, old.down.weight
+        else:
+            form = recognise(old, self.modules[name.rpartition(".")[0]])
+            origin, like = Origin.of(old, form), getattr(old, DOWN)
+        experts = builder.build_experts(
+            name, form, like, stored, self._place(like, stored[0]["qweight.data"])
+        )
+        experts.origin = origin
+        return experts
+
+    def new_experts(self, builder: LayerBuilder) -> dict[str, Experts]:
+        by_module: dict[torch.nn.Module, Experts] = {}
+        for name in self.stored_experts:
+            try:
+                if self.modules[name] not in by_module:
+                    by_module[self.modules[name]] = self._new_experts(builder, name)
+            except (ArgumentError, Unrecognised) as error:
+                raise ArgumentError(f"Cannot load {name}: {error}") from None
+        return {name: by_module[self.modules[name]] for name in self.stored_experts}
+
+    def fill(
+        self,
+        empty: dict[str, tuple[torch.Tensor, torch.Tensor]],
+        layers: dict[str, Linear],
+        experts: dict[str, Experts],
+    ) -> None:
         filled: dict[int, torch.Tensor] = {}
         for name, (old, stored) in empty.items():
             if id(old) not in filled:
@@ -159,6 +196,7 @@ class _Filling:
         for module in self.modules.values():
             if isinstance(getattr(module, "kv_scales", None), KVScales):
                 del module.kv_scales
+        swap_layers(self.module, experts)
         self.module.load_state_dict(self.plain, strict=False)
         for name, scales in self.kv_scales.items():
             owner_device = next(self.modules[name].parameters(), scales.k_scale).device
@@ -201,7 +239,7 @@ def load_into(
         filling = _Filling(inner, stored, place)
         filling.check_layers()
         filling.check_plain()
-        filling.fill(filling.empty_tensors(), filling.new_layers(builder))
+        filling.fill(filling.empty_tensors(), filling.new_layers(builder), filling.new_experts(builder))
     other_tools.announce_new_layers(inner)
     builder.warn_of_unknown_activations()
     return module

@@ -63,9 +63,7 @@ def stored_tensors(names: Names, scheme: Scheme, shape: tuple[int, int]) -> dict
     if spec.has_global_scale:
         specs["global_scale"] = TensorSpec((names.global_scale,), (1,), torch.float32)
     if scheme.static and scheme.activations:
-        is_global = scheme.activations.spec.has_global_scale
-        spellings = (names.input_global_scale,) if is_global else names.input_scale
-        specs["input_scale"] = TensorSpec(spellings, (1,), torch.float32)
+        specs["input_scale"] = TensorSpec(_input_scale_names(names, scheme.activations), (1,), torch.float32)
     return specs
 
 
@@ -183,25 +181,45 @@ def _fp8(
 _READERS = {"nvfp4": _nvfp4, "fp8": _fp8, "mx": _mx}
 
 
+def _input_scale_names(names: Names, activations: Format) -> tuple[str, ...]:
+    return (names.input_global_scale,) if activations.spec.has_global_scale else names.input_scale
+
+
+def read_input_scale(tensors: TensorSource, prefix: str, names: Names, scheme: Scheme) -> torch.Tensor | None:
+    """One that the scheme does not use is passed over, whatever it holds."""
+    if scheme.activations:
+        check_zero_point(tensors, prefix, "input")
+    if not (scheme.static and scheme.activations):
+        unused = {*Names().input_scale, *names.input_scale, names.input_global_scale, "input_zero_point"}
+        tensors.pass_over(f"{prefix}.{own}" for own in unused)
+        return None
+    name = first_of(tensors, prefix, _input_scale_names(names, scheme.activations))
+    if name not in tensors:
+        return None
+    is_global = scheme.activations.spec.has_global_scale
+    return _global_scale(tensors, name, names) if is_global else read_scale(tensors, name, ())
+
+
 def read_layer(
     tensors: TensorSource, prefix: str, names: Names, scheme: Scheme, shape: tuple[int, int]
 ) -> StoredLayer:
-    """An input scale that the scheme does not use is passed over, whatever it holds."""
     specs = stored_tensors(names, scheme, shape)
     weight = _READERS[scheme.weights.spec.family](tensors, prefix, names, scheme, specs)
     check_zero_point(tensors, prefix, "weight")
     if (name := f"{prefix}.weight_shape") in tensors and tensors.read(name).tolist() != [*shape]:
         raise tensors.error(name, f"contradicts the config, which asks for {shape}")
-    input_scale = None
-    if scheme.activations:
-        check_zero_point(tensors, prefix, "input")
-        if scheme.static and (name := first_of(tensors, prefix, specs["input_scale"].names)) in tensors:
-            is_global = scheme.activations.spec.has_global_scale
-            input_scale = _global_scale(tensors, name, names) if is_global else read_scale(tensors, name, ())
-    if not scheme.static:
-        unused = {*Names().input_scale, *names.input_scale, names.input_global_scale, "input_zero_point"}
-        tensors.pass_over(f"{prefix}.{own}" for own in unused)
-    return StoredLayer(weight, scheme.activations, input_scale)
+    return StoredLayer(weight, scheme.activations, read_input_scale(tensors, prefix, names, scheme))
+
+
+def pass_over_layer(
+    tensors: TensorSource, prefix: str, names: Names, scheme: Scheme, shape: tuple[int, int]
+) -> None:
+    """Check that the weight's tensors exist, and read none."""
+    for spec in stored_tensors(names, scheme._replace(static=False), shape).values():
+        if (name := first_of(tensors, prefix, spec.names)) not in tensors:
+            raise tensors.error(name, "is missing")
+        tensors.pass_over([name])
+    tensors.pass_over([f"{prefix}.weight_shape", f"{prefix}.weight_zero_point"])
 
 
 def build_layer(stored: StoredLayer, dtype: torch.dtype, device: torch.device) -> Linear:

@@ -64,7 +64,7 @@ def _one_device(
     if device_map is None:
         return torch.get_default_device() if device is None else usable_device(device)
     if device is not None or is_sharded:
-        raise ArgumentError("device_map goes with neither device nor tensor_parallel.")
+        raise ArgumentError("device_map goes with neither device, tensor_parallel nor expert_parallel.")
     return None
 
 
@@ -75,6 +75,7 @@ def load(
     weight_only: bool = False,
     *,
     tensor_parallel: Any = False,
+    expert_parallel: Any = False,
     recipe: str | Mapping[str, str] | None = None,
     device_map: Any = None,
     offload_folder: str | os.PathLike[str] | None = None,
@@ -82,17 +83,18 @@ def load(
     subfolder: str = "",
     token: str | bool | None = None,
 ) -> Any:
-    """A transformers model with `lowprec.nn.Linear` layers, from an NVFP4 or FP8 checkpoint.
+    """A transformers model with quantized layers and experts, from an NVFP4, MX or FP8 checkpoint.
 
     `dtype` applies to the unquantized tensors. `weight_only` drops the checkpoint's activation and KV
     quantization. With `tensor_parallel`, which is True or a process group, each rank loads its own shard.
-    `recipe` quantizes a 16-bit checkpoint as it is read. The rest are as in `from_pretrained`.
+    `expert_parallel` is alike, and gives each rank whole experts. `recipe` quantizes a 16-bit checkpoint as
+    it is read. The rest are as in `from_pretrained`.
     """
     if dtype is not None:
         validation.check_float_dtype("dtype", dtype)
     if recipe is not None and weight_only:
         raise ArgumentError("weight_only is for a quantized checkpoint; choose a recipe that ends in a16.")
-    place = _one_device(device, device_map, bool(tensor_parallel))
+    place = _one_device(device, device_map, bool(tensor_parallel or expert_parallel))
     require_transformers()
     from lowprec.checkpoints.pretrained.config import LowprecConfig
     from lowprec.checkpoints.pretrained.loader import Request
@@ -108,7 +110,9 @@ def load(
             raise ArgumentError(f"{path_or_name} is already quantized; load it without a recipe.")
         tensors = Tensors(folder)
         kind, checked = _class_and_config(skeleton(folder, config, dtype, len(tensors.entries)))
-        request = Request(tensors, dialect, quantizing, place, weight_only, tensor_parallel, is_strict=True)
+        request = Request(
+            tensors, dialect, quantizing, place, weight_only, tensor_parallel, expert_parallel, is_strict=True
+        )
         model = kind.from_pretrained(
             None,
             config=checked,

@@ -10,18 +10,18 @@ from lowprec.checkpoints.layers import stored_tensors
 from lowprec.errors import ArgumentError
 from lowprec.formats import FN, FP8_BLOCK, Format, rescaled
 from lowprec.formats.layouts import LINEAR
+from lowprec.nn.experts import Experts
 from lowprec.nn.kv_scales import KVScales
+from lowprec.nn.layer import QuantizedLayer
 from lowprec.nn.linear import Linear
+from lowprec.tensor import QuantizedTensor
 
 
-def scheme_of(name: str, layer: Linear) -> Scheme:
-    weight = layer.weight
-    activations = layer.activations
+def scheme_for(name: str, weight: QuantizedTensor, activations: Format | None, static: bool) -> Scheme:
     if weight.global_scale is not None and weight.global_scale.ndim:
         raise ArgumentError(
             f"{name} has a global scale for each row, which the format lacks; save its parts apart."
         )
-    static = layer.input_scale is not None or layer.input_global_scale is not None
     if activations is Format.FP8_BLOCK or (static and activations and not activations.spec.has_tensor_scale):
         raise ArgumentError(
             f"{name} has {'static ' * static}{activations} activations, which the format lacks."
@@ -30,20 +30,37 @@ def scheme_of(name: str, layer: Linear) -> Scheme:
     return Scheme(weight.format, activations, static, blocks.get(weight.format))
 
 
+def scheme_of(name: str, layer: Linear) -> Scheme:
+    static = layer.input_scale is not None or layer.input_global_scale is not None
+    return scheme_for(name, layer.weight, layer.activations, static)
+
+
+def on_cpu(weight: QuantizedTensor) -> QuantizedTensor:
+    """As checkpoints hold it. On the CPU, so that a full GPU is no obstacle."""
+    return weight.to("cpu", fp8_dtype=FN if weight.format.spec.follows_chip else None).with_layout(LINEAR)
+
+
+def stored_input_scale(layer: QuantizedLayer) -> torch.Tensor | None:
+    if layer.input_scale is None:
+        return layer.input_global_scale
+    return rescaled(layer.input_scale, layer.input_fp8_dtype(), FN)
+
+
 def layer_tensors(layer: Linear, scheme: Scheme) -> dict[str, torch.Tensor]:
-    """On the CPU, so that a full GPU is no obstacle. Always copies, because tied layers are stored apart."""
-    weight = layer.weight
-    weight = weight.to("cpu", fp8_dtype=FN if weight.format.spec.follows_chip else None).with_layout(LINEAR)
-    input_scale = layer.input_global_scale
-    if layer.input_scale is not None:
-        input_scale = rescaled(layer.input_scale, layer.input_fp8_dtype(), FN)
+    return matrix_tensors(on_cpu(layer.weight), stored_input_scale(layer), scheme)
+
+
+def matrix_tensors(
+    weight: QuantizedTensor, input_scale: torch.Tensor | None, scheme: Scheme
+) -> dict[str, torch.Tensor]:
+    """Always copies, because tied layers are stored apart."""
     parts: dict[str, Any] = {
         "codes": weight.data,
         "scale": weight.scale.view(stored_scale_dtype(weight.format)),
         "global_scale": weight.global_scale,
         "input_scale": input_scale,
     }
-    specs = stored_tensors(CompressedTensors.names, scheme, (layer.out_features, layer.in_features))
+    specs = stored_tensors(CompressedTensors.names, scheme, (weight.shape[-2], weight.shape[-1]))
     return {
         spec.names[0]: parts[role].reshape(spec.shape).to("cpu", copy=True).contiguous()
         for role, spec in specs.items()
@@ -70,7 +87,7 @@ def plain_tensors(model: Any) -> dict[str, torch.Tensor]:
     state: dict[str, torch.Tensor] = {}
     inside_ours: set[torch.nn.Module] = set()
     for name, module in model.named_modules(remove_duplicate=False):
-        if isinstance(module, Linear | KVScales):
+        if isinstance(module, Linear | Experts | KVScales):
             inside_ours.update(module.modules())
         if isinstance(module, Linear) and module.bias is not None:
             state[f"{name}.bias"] = module.bias.detach()

@@ -1,9 +1,20 @@
 """transformers renames, joins and splits some tensors as it loads them. These follow its rules."""
 
+import re
 from collections.abc import Iterable
 from typing import Any
 
+from lowprec.checkpoints.experts import SPELLINGS
 from lowprec.checkpoints.files import require
+from lowprec.nn.experts_form import DOWN, GATE_UP
+
+_PROJECTIONS = "|".join({GATE_UP, *(name for spelling in SPELLINGS for name in spelling)})
+_IN_AN_EXPERT = re.compile(rf"\.\d+\.({_PROJECTIONS})\.[^.]+$")
+
+
+def experts_module(name: str) -> str:
+    """For a tensor of one expert, or a fused one, the module of experts that it belongs to."""
+    return _IN_AN_EXPERT.sub(".", name).rpartition(".")[0]
 
 
 def _rules(model: Any, kind: str) -> list[Any]:
@@ -25,7 +36,9 @@ def _renamed(model: Any, names: Iterable[str], rules: list[Any]) -> dict[str, st
     for stored in names:
         name = _apply(rules, stored)
         options = (name, f"{base}.{name}", name.removeprefix(f"{base}."), stored)
-        found[stored] = next((option for option in options if option.rpartition(".")[0] in modules), name)
+        fitting = (option for option in options if option.rpartition(".")[0] in modules)
+        in_experts = (option for option in options if experts_module(option) in modules)
+        found[stored] = next(fitting, None) or next(in_experts, name)
     return found
 
 
@@ -39,11 +52,30 @@ def stored_names(model: Any, names: Iterable[str]) -> dict[str, str]:
     found = {}
     for stored, name in _renamed(model, names, _rules(model, "WeightRenaming")).items():
         found[name] = stored
+        if _IN_AN_EXPERT.search(name):
+            found.setdefault(experts_module(name), experts_module(stored))
         for _ in range(2):  # its layer, and the module that holds the layer
             name = name.rpartition(".")[0]
             stored = stored.rpartition(".")[0]
             found.setdefault(name, stored)
     return found
+
+
+def expert_spellings(model: Any, modules: Iterable[str]) -> dict[str, tuple[str, str, str]]:
+    """The projections' names, for each of these modules that transformers stacks from separate experts."""
+    kinds = require("transformers.core_model_loading")
+    stacking = (kinds.MergeModulelist, kinds.Concatenate)
+    converters = [
+        rule
+        for rule in _rules(model, "WeightConverter")
+        if all(type(each) in stacking for each in rule.operations)
+    ]
+    return {
+        name: spelling
+        for name in modules
+        for spelling in SPELLINGS
+        if _apply(converters, f"{name}.0.{spelling[-1]}.weight") == f"{name}.{DOWN}"
+    }
 
 
 def rearranged_on_save(model: Any, names: Iterable[str]) -> list[str]:

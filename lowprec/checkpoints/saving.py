@@ -8,7 +8,15 @@ from typing import Any
 
 import torch
 
-from lowprec.checkpoints import carry_over, contents, other_readers, own_modules, packing, renaming
+from lowprec.checkpoints import (
+    carry_over,
+    contents,
+    experts_packing,
+    other_readers,
+    own_modules,
+    packing,
+    renaming,
+)
 from lowprec.checkpoints.files import (
     CARRIED,
     CONFIG,
@@ -20,7 +28,7 @@ from lowprec.checkpoints.files import (
 )
 from lowprec.checkpoints.skeleton import architecture_of
 from lowprec.checkpoints.staging import staged
-from lowprec.nn.selection import matches
+from lowprec.nn.patterns import matches
 
 _SHARD_SIZE = "5GB"
 
@@ -97,13 +105,12 @@ def save(model: Any, path: str | os.PathLike[str], *, overwrite: bool = False, t
         carried = {}
         if source := carry_over.source_of(model):
             carry_over.copy_files(source, folder)
-            carried = carry_over.unused_tensors(
-                source, model, {*plain, *(f"{name}.weight" for name in layers)}
-            )
-        state = contents.state_of(model, plain)
+            used = {*plain, *(f"{name}.weight" for name in layers), *experts_packing.quantized_experts(model)}
+            carried = carry_over.unused_tensors(source, model, used)
+        state, experts_schemes = contents.state_of(model, plain)
         if contents.takes_published_names(model, layers, state):
             state = contents.as_published(model, state)
         _write_weights(state, carried, folder)
         stored = renaming.stored_names(model, state)
-        quantization = other_readers.quantization_config(model, schemes, stored, carried)
+        quantization = contents.description(model, schemes | experts_schemes, stored, carried)
         _write_json(folder / CONFIG, read_json(folder / CONFIG) | {"quantization_config": quantization})

@@ -13,6 +13,7 @@ import torch
 
 from lowprec.errors import UnsupportedError
 from lowprec.nn import other_tools
+from lowprec.nn.layer import QuantizedLayer
 from lowprec.nn.linear import Linear
 
 _LORA_VARIANTS_THAT_READ = {"use_dora": "DoRA", "kasa_config": "KaSA"}
@@ -76,7 +77,11 @@ def _on_new_child(parent: Any, name: str, child: torch.nn.Module | None) -> None
             raise _needs_float_weight(f"PEFT's method {method}")
         _guard(parent.__class__, method)
     is_trained_whole = name == "original_module" and hasattr(type(parent), "adapter_layer_names")
-    if is_trained_whole and child is not None and any(isinstance(each, Linear) for each in child.modules()):
+    if (
+        is_trained_whole
+        and child is not None
+        and any(isinstance(each, QuantizedLayer) for each in child.modules())
+    ):
         raise UnsupportedError(
             "PEFT would train a whole quantized layer, as it does with modules_to_save and with a "
             "classifier's head. Leave that layer unquantized by naming it in skip."

@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 
 from lowprec.checkpoints.dialects import DIALECTS, dialect_of
 from lowprec.checkpoints.dialects.compressed_tensors import PRODUCER, CompressedTensors
+from lowprec.checkpoints.dialects.mxfp4 import Mxfp4
 from lowprec.checkpoints.host import require_transformers
 from lowprec.errors import ArgumentError
 
@@ -20,6 +21,7 @@ from lowprec.checkpoints.pretrained.config import LowprecConfig, StoredConfig  #
 __all__ = ["LowprecConfig", "disable", "enable"]
 
 _FIELD = "quantization_config"
+_WRITTEN_BY_US = {CompressedTensors.title, Mxfp4.title}
 
 
 def _is_readable(section: dict[str, Any]) -> bool:
@@ -80,12 +82,13 @@ def enable() -> None:
 def disable() -> None:
     """Give other tools' checkpoints back to transformers. Models that are loaded stay as they are."""
     _Switch.takes_all = False
-    for method in DIALECTS.keys() - {CompressedTensors.title}:
+    for method in DIALECTS.keys() - _WRITTEN_BY_US:
         if isinstance(switch := _TABLE.get(method), _Switch):
             _TABLE[method] = switch.old
             if switch.old is None:
                 del _TABLE[method]
 
 
-_take_over(CompressedTensors.title)
+for _method in _WRITTEN_BY_US:
+    _take_over(_method)
 _keep_stored_sections()

@@ -7,7 +7,7 @@ import torch
 
 from lowprec.errors import ArgumentError, UnsupportedError
 from lowprec.formats import FP8_MAX
-from lowprec.nn.linear import Linear
+from lowprec.nn.layer import QuantizedLayer
 
 # What compressed-tensors, ModelOpt, transformers' FP8 layers and the GPTQ and AWQ packages put on a layer.
 _QUANTIZER_ATTRIBUTES = ("quantization_scheme", "weight_quantizer", "weight_scale_inv", "qweight")
@@ -17,6 +17,7 @@ PEFT_METHODS = (
     "lora", "adalora", "ia3", "loha", "lokr", "oft", "boft", "road", "vera", "pvera", "vblora", "randlora",
     "gralora", "unilora", "fourierft", "waveft", "c3a", "beft", "lily",
 )  # fmt: skip
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 # Those who keep a host's model in step with its layers. They stand above the code that replaces layers.
 LAYER_LISTENERS: list[Callable[[torch.nn.Module], None]] = []
 
@@ -69,6 +70,10 @@ def check_not_offloaded(model: torch.nn.Module) -> None:
             )
 
 
+def has_hooks(layer: torch.nn.Module) -> bool:
+    return any(getattr(layer, hooks) for hooks in _HOOKS)
+
+
 def has_own_forward(layer: torch.nn.Module) -> bool:
     """Whether `forward` is patched on the instance, other than by the device hook that a new layer gets."""
     if hasattr(layer, "_hf_hook"):
@@ -107,7 +112,7 @@ def _signs_of_quantization(model: Any) -> Iterator[str]:
     for name, module in model.named_modules():
         if (method := _declared_method(module)) not in (None, "lowprec"):
             yield f"its config's quantization_config names {method}"
-        if isinstance(module, Linear):
+        if isinstance(module, QuantizedLayer):
             continue
         for attribute in _QUANTIZER_ATTRIBUTES:
             if getattr(module, attribute, None) is not None and not hasattr(module, "base_layer"):

@@ -32,7 +32,7 @@ def _summed(x: torch.Tensor, group: Any) -> torch.Tensor:
     return total
 
 
-class _Shared(torch.autograd.Function):
+class Shared(torch.autograd.Function):
     """An input that every rank has, and uses for its own part."""
 
     @staticmethod
@@ -45,7 +45,7 @@ class _Shared(torch.autograd.Function):
         return _summed(gradient, ctx.group).to(gradient.dtype), None
 
 
-class _Sum(torch.autograd.Function):
+class Sum(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor, group: Any) -> torch.Tensor:
         return _summed(x, group)
@@ -104,7 +104,7 @@ class ParallelLinear(torch.nn.Module):
         return self.shard.weight
 
     def _shared(self, x: torch.Tensor) -> torch.Tensor:
-        return _Shared.apply(x, self.group) if x.requires_grad else x
+        return Shared.apply(x, self.group) if x.requires_grad else x
 
 
 class ColumnParallelLinear(ParallelLinear):
@@ -154,5 +154,5 @@ class RowParallelLinear(ParallelLinear):
             part = self.shard.qweight(x, None, self.shard.activations, *self._input_scales(x))
         else:
             part = F.linear(x, self.weight)
-        total = _Sum.apply(part, self.group)
+        total = Sum.apply(part, self.group)
         return (total if self.shard.bias is None else total + self.shard.bias).to(x.dtype)

@@ -7,8 +7,6 @@ import logging
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from fnmatch import fnmatchcase
-from itertools import combinations
 from typing import Any
 
 import torch
@@ -18,13 +16,17 @@ from lowprec.formats import FLOAT_DTYPES, Format
 from lowprec.formats.recipes import Recipe, parse_recipe
 from lowprec.log import log
 from lowprec.nn import other_tools
+from lowprec.nn.experts import Experts
+from lowprec.nn.experts_selection import SelectedExperts, experts_form, routers
 from lowprec.nn.linear import Linear
+from lowprec.nn.patterns import DEFAULT_SKIP as DEFAULT_SKIP
+from lowprec.nn.patterns import Patterns, matches
 from lowprec.nn.qat import QATLinear
+from lowprec.nn.recognition import Unrecognised, holds_experts
+from lowprec.nn.routed_blocks import needs_routing, set_routing
 
-DEFAULT_SKIP = ("lm_head",)
 # The attribute in which a layer that was left alone keeps the reason, for `summary`.
 SKIP_REASON = "_lowprec_skip_reason"
-_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 
 def conv1d_class(module: torch.nn.Module) -> Any:
@@ -45,61 +47,11 @@ def matrix(layer: Any) -> torch.Tensor:
     return layer.weight.t() if conv1d_class(layer) else layer.weight
 
 
-def matches(name: str, patterns: Iterable[str]) -> bool:
-    """Whether a name or glob fits some run of whole parts of the dotted name."""
-    return any(fnmatchcase(f".{name}.", f"*.{pattern}.*") for pattern in patterns)
-
-
-class _Patterns:
-    """A user's names, globs and `re:` patterns. Names are looked up, since there may be one a layer."""
-
-    def __init__(self, argument: str, patterns: Any) -> None:
-        is_single = isinstance(patterns, str) or not isinstance(patterns, Iterable)
-        self._argument = argument
-        self._order: dict[str, int] = {}
-        self._globs: list[str] = []
-        self._regexes: dict[str, re.Pattern[str]] = {}
-        for index, pattern in enumerate([patterns] if is_single else patterns):
-            if not isinstance(pattern, str):
-                raise ArgumentError(f"{argument} must hold layer names or patterns, not {pattern!r:.60}.")
-            self._order.setdefault(pattern, index)
-            if pattern.startswith("re:"):
-                try:
-                    self._regexes[pattern] = re.compile(pattern.removeprefix("re:"))
-                except re.error as error:
-                    raise ArgumentError(f"{pattern!r} in {argument} is not valid: {error}.") from None
-            elif set(pattern) & set("*?["):
-                self._globs.append(pattern)
-
-    def matching(self, name: str) -> list[str]:
-        """The patterns that fit, in the order given."""
-        parts = name.split(".")
-        runs = {".".join(parts[start:end]) for start, end in combinations(range(len(parts) + 1), 2)}
-        found = [run for run in runs if run in self._order]
-        found += [glob for glob in self._globs if matches(name, [glob])]
-        unwrapped = name.removesuffix(".base_layer")
-        found += [pattern for pattern, regex in self._regexes.items() if regex.match(unwrapped)]
-        return sorted(found, key=self._order.__getitem__)
-
-    def check_each_matches(self, names: Iterable[str]) -> None:
-        used = {pattern for name in names for pattern in self.matching(name)}
-        for pattern in self._order:
-            if pattern not in used and pattern not in DEFAULT_SKIP:
-                raise ArgumentError(
-                    f"{pattern!r} in {self._argument} matches no layer. A name or glob must fit whole parts "
-                    "of a name in model.named_modules(), and a re: pattern a layer's name from its start."
-                )
-
-
 def _memory(parameter: torch.nn.Parameter) -> object:
     """What tied parameters have in common, also when they are two objects."""
     if type(parameter) is not torch.nn.Parameter or parameter.is_meta or parameter.numel() == 0:
         return id(parameter)
     return parameter.device, parameter.data_ptr()
-
-
-def has_hooks(layer: torch.nn.Module) -> bool:
-    return any(getattr(layer, hooks) for hooks in _HOOKS)
 
 
 def _obstacle(layer: Any, parent: torch.nn.Module, format: Format) -> str | None:
@@ -110,7 +62,7 @@ def _obstacle(layer: Any, parent: torch.nn.Module, format: Format) -> str | None
     known = ((conv1d_class(layer) or torch.nn.Linear).forward, QATLinear.forward)
     if other_tools.has_own_forward(layer) or type(layer).forward not in known:
         return "it has a forward of its own"
-    if has_hooks(layer):
+    if other_tools.has_hooks(layer):
         return "it has hooks, which a new layer would lose"
     if type(layer.weight) is not torch.nn.Parameter or "parametrizations" in layer._modules:
         return "its weight is not a plain parameter"
@@ -148,6 +100,8 @@ def _float32_layers(model: Any, layers: Mapping[str, Any]) -> set[str]:
 def check_model(model: torch.nn.Module) -> None:
     if not isinstance(model, torch.nn.Module):
         raise ArgumentError(f"model must be a torch.nn.Module, not {type(model).__name__}.")
+    if isinstance(model, Experts) or holds_experts(model):
+        raise ArgumentError("Lone experts cannot be replaced in place; put them in a torch.nn.ModuleDict.")
     if is_linear(model):
         raise ArgumentError(
             "A lone layer cannot be replaced in place; put it in a torch.nn.Sequential, or use "
@@ -158,44 +112,97 @@ def check_model(model: torch.nn.Module) -> None:
 class LayerSelection:
     """`recipes` has each layer to replace, and `tied` their names again, one list for each weight.
 
-    `skipped` gives the reason for each other linear layer, and for each weight outside one.
+    `experts` has the modules of experts to replace, if the caller takes those. `skipped` gives the reason
+    for each other layer, and for each weight outside one.
     """
 
     def __init__(
-        self, model: torch.nn.Module, recipe: str | Mapping[str, str], skip: Iterable[str] = DEFAULT_SKIP
+        self,
+        model: torch.nn.Module,
+        recipe: str | Mapping[str, str],
+        skip: Iterable[str] = DEFAULT_SKIP,
+        with_experts: bool = False,
     ) -> None:
         by_pattern = recipe if isinstance(recipe, Mapping) else {"*": recipe}
         if not by_pattern:
             raise ArgumentError("The mapping of recipes is empty; '*' is the pattern for every layer.")
         self._by_pattern = {pattern: parse_recipe(name) for pattern, name in by_pattern.items()}
-        self._patterns = _Patterns("recipe", by_pattern)
-        self._skip = _Patterns("skip", skip)
+        self._patterns = Patterns("recipe", by_pattern)
+        self._skip = Patterns("skip", skip)
         self.recipes: dict[str, Recipe] = {}
+        self.experts: dict[str, SelectedExperts] = {}
         self.skipped: dict[str, str] = {}
         modules = dict(model.named_modules(remove_duplicate=False))
-        # A pattern may also name what is never quantized, such as a norm or fused experts.
-        targets = [name for name, module in modules.items() if is_linear(module) or not module._modules]
+        experts = {
+            name: each for name, each in modules.items() if isinstance(each, Experts) or holds_experts(each)
+        }
+        inside = {part for each in experts.values() for part in each.modules()}
         for name, module in modules.items():
-            if not is_linear(module) and not isinstance(module, torch.nn.Embedding):
+            if not (is_linear(module) or isinstance(module, torch.nn.Embedding) or module in inside):
                 for full_name, weight in module.named_parameters(name, recurse=False):
                     if weight.ndim > 1 and weight.is_floating_point():
                         self.skipped[full_name] = "it is not in a linear layer"
-        for patterns in (self._skip, self._patterns):
-            patterns.check_each_matches([*targets, *self.skipped])
+        # A pattern may also name what is never quantized, such as a norm.
+        targets = [name for name, module in modules.items() if is_linear(module) or not module._modules]
+        targets += [*experts, *self.skipped]
+        weights = [
+            full_name for name, each in experts.items() for full_name, _ in each.named_parameters(name)
+        ]
+        self._patterns.check_each_matches(targets)
+        self._skip.check_each_matches([*targets, *weights])
         self._select(model, {name: module for name, module in modules.items() if is_linear(module)})
         self.tied = self._group_by_weight(model)
+        if with_experts:
+            self._select_experts(model, experts, self._skip.used_by(weights) - self._skip.used_by(targets))
+        else:
+            self.skipped |= dict.fromkeys(experts, "it is not a linear layer")
+
+    def _recipe_of(self, name: str) -> Recipe | None:
+        return next((self._by_pattern[pattern] for pattern in self._patterns.matching(name)), None)
+
+    def _select_experts(self, model: Any, experts: dict[str, Any], only_for_weights: set[str]) -> None:
+        """A pattern of `skip` that can only mean one of a module's weights keeps the whole module."""
+        in_float32 = kept_in_float32(model)
+        owners = defaultdict(set)
+        for module in model.modules():
+            for parameter in module.parameters(recurse=False):
+                owners[_memory(parameter)].add(module)
+        by_module: dict[torch.nn.Module, set[Recipe | None]] = defaultdict(set)
+        for name, module in experts.items():
+            weights = dict(module.named_parameters(name))
+            if isinstance(module, Experts):
+                self.skipped[name] = "it is already quantized"
+            elif self._skip.matching(name) or only_for_weights & self._skip.used_by(weights):
+                self.skipped[name] = "skip names it"
+            elif any(matches(weight, in_float32) for weight in weights):
+                self.skipped[name] = "the model keeps it in float32"
+            elif (recipe := self._recipe_of(name)) is None:
+                self.skipped[name] = "no recipe's pattern matches it"
+            elif any(len(owners[_memory(weight)]) > 1 for weight in weights.values()):
+                self.skipped[name] = "its weights are tied, and quantizing would part them"
+            else:
+                try:
+                    self.experts[name] = SelectedExperts(recipe, experts_form(model, name, recipe))
+                except Unrecognised as reason:
+                    self.skipped[name] = str(reason)
+            by_module[module].add(self.experts[name].recipe if name in self.experts else None)
+            if len(by_module[module]) > 1:
+                raise ArgumentError(f"{name} is in the model more than once; give each the same recipe.")
 
     def _select(self, model: torch.nn.Module, layers: dict[str, Any]) -> None:
         adapters = other_tools.adapter_modules(model)
         in_float32 = _float32_layers(model, layers)
+        routing = routers(model)
         for name, layer in layers.items():
-            recipe = next((self._by_pattern[pattern] for pattern in self._patterns.matching(name)), None)
+            recipe = self._recipe_of(name)
             if isinstance(layer, Linear):
                 self.skipped[name] = "it is already quantized"
             elif self._skip.matching(name):
                 self.skipped[name] = "skip names it"
             elif layer in adapters:
                 self.skipped[name] = "it belongs to a PEFT adapter"
+            elif layer in routing:
+                self.skipped[name] = "it is a router"
             elif name in in_float32:
                 self.skipped[name] = "the model keeps it in float32"
             elif recipe is None:
@@ -237,11 +244,11 @@ class LayerSelection:
             log.warning("%s skipped %s: %s.", function, ", ".join(names), reason)
         head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
         for name, module in model.named_modules(remove_duplicate=False):
-            if name in self.skipped and not isinstance(module, Linear):
+            if name in self.skipped and not isinstance(module, Linear | Experts):
                 setattr(module, SKIP_REASON, self.skipped[name])
             elif name in self.recipes and (module is head or matches(name, DEFAULT_SKIP)):
                 log.warning("%s replaced the output head, %s; to keep it, add it to skip.", function, name)
-        count = len(self.recipes)
+        count = len(self.recipes) + len(self.experts)
         log.log(logging.INFO if count else logging.WARNING, "%s replaced %d layers.", function, count)
 
 
@@ -251,3 +258,5 @@ def swap_layers(model: torch.nn.Module, new: Mapping[str, torch.nn.Module]) -> N
         if old is not layer:
             other_tools.copy_device_hook(old, layer)
             model.set_submodule(name, layer.train(old.training))
+            if needs_routing(old) != needs_routing(layer):
+                set_routing(model.get_submodule(name.rpartition(".")[0]), needs_routing(layer))

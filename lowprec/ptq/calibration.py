@@ -4,7 +4,7 @@ import inspect
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -26,6 +26,10 @@ class Batch(NamedTuple):
         if isinstance(mask, torch.Tensor) and x.shape[:-1] in (mask.shape, (mask.numel(),)):
             return rows[mask.to(x.device, torch.bool).flatten()]
         return rows
+
+
+# Hooks of a caller's own, which stay on while the model runs this batch.
+Watcher = Callable[[Batch], AbstractContextManager[Any]]
 
 
 def _batch(given: Any, parameters: Iterable[str]) -> Batch:
@@ -128,6 +132,12 @@ class InputStatistics:
             self.rows += len(norms)
             self._sum_of_log_norms += float(norms.log().sum())
 
+    def check_finite(self, name: str) -> None:
+        if not self.amax.isfinite():
+            raise ArgumentError(
+                f"The calibration data gives {name} NaN or Inf; check it, and the model's dtype."
+            )
+
     @property
     def gives_scale(self) -> bool:
         """A static scale from zeros or from one token would clip nearly every later input."""
@@ -148,6 +158,7 @@ def observe(
     layers: Mapping[str, torch.nn.Module],
     attention: Mapping[str, torch.nn.Module],
     batches: list[Batch],
+    watcher: Watcher,
 ) -> tuple[dict[str, InputStatistics], dict[str, tuple[InputStatistics, InputStatistics]]]:
     """The inputs of each layer that the batches reach, and the keys and values of each attention module."""
     inputs: dict[str, InputStatistics] = defaultdict(InputStatistics)
@@ -155,10 +166,7 @@ def observe(
 
     def note(name: str, seen: InputStatistics, x: torch.Tensor) -> None:
         seen.add(batch.real_rows(x))
-        if not seen.amax.isfinite():
-            raise ArgumentError(
-                f"The calibration data gives {name} NaN or Inf; check it, and the model's dtype."
-            )
+        seen.check_finite(name)
 
     def note_input(name: str, x: torch.Tensor) -> None:
         if x.numel():
@@ -173,7 +181,8 @@ def observe(
     with watching(layers, note_input), _watching_cache(attention, note_cached):
         for index, batch in enumerate(batches):
             try:
-                model(*batch.args, **batch.kwargs | ({"use_cache": True} if attention else {}))
+                with watcher(batch):
+                    model(*batch.args, **batch.kwargs | ({"use_cache": True} if attention else {}))
             except (LowprecError, torch.OutOfMemoryError):
                 raise
             except Exception as error:

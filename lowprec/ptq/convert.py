@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
-from functools import reduce
+from functools import partial, reduce
 from typing import Any, TypeVar
 
 import torch
@@ -23,6 +23,7 @@ from lowprec.nn.selection import DEFAULT_SKIP, LayerSelection, check_model, matr
 from lowprec.ops.quantization import METHODS
 from lowprec.ptq import gptq
 from lowprec.ptq.calibration import Batch, InputStatistics, batches_of, evaluating, observe
+from lowprec.ptq.experts import ExpertsConversion
 from lowprec.ptq.sequential import SequentialRunner, block_of
 from lowprec.ptq.weights import (
     backend_instead_of_search,
@@ -96,6 +97,7 @@ class _Conversion:
         self.groups = weight_groups(selection, apart)
         scaled = [name for name, recipe in self.recipes.items() if recipe.weights.spec.has_global_scale]
         self.earlier_scales = _earlier_global_scales(model, set(scaled) - apart)
+        self.experts = ExpertsConversion(model, selection, method)
         self.inputs: dict[str, InputStatistics] = {}
         self.unsearched_on: set[str] = set()
 
@@ -103,7 +105,9 @@ class _Conversion:
         return {name: self.model.get_submodule(name) for weight in weights for name in self.tied[weight]}
 
     def calibrate(self, batches: list[Batch], attention: Mapping[str, torch.nn.Module]) -> None:
-        self.inputs, cached = observe(self.model, self._layers(self.tied), attention, batches)
+        layers = self._layers(self.tied)
+        self.inputs, cached = observe(self.model, layers, attention, batches, self.experts.observer())
+        self.experts.report_calibration()
         if attention and not cached:
             raise ArgumentError("kv_cache is set, but the model cached no key of the calibration data.")
         kv_scales = {name: _kv_scales(keys, values, name) for name, (keys, values) in cached.items()}
@@ -155,7 +159,13 @@ class _Conversion:
             self.unsearched_on.add(backend)
         return "search"
 
-    def replace(self, group: list[str]) -> None:
+    def replace_each(self, description: str) -> None:
+        steps = [partial(self._replace, group) for group in self.groups]
+        steps += [partial(self.experts.replace, name) for name in self.experts.selected]
+        for step in _progress(steps, description):
+            step()
+
+    def _replace(self, group: list[str]) -> None:
         first = group[0]
         format = self.recipes[first].weights
         limit = self.earlier_scales.get(first)
@@ -185,12 +195,21 @@ class _Conversion:
                 blocks[block_of(self.model, name)].append(name)
             else:
                 self._replace_by_gptq(name, scales[name], [])
-        runner = SequentialRunner(self.model, list(blocks), batches)
+        experts = defaultdict(list)
+        for name in self.experts.selected:
+            if name in self.experts.statistics:
+                experts[block_of(self.model, name)].append(name)
+            else:
+                self.experts.replace(name)
+        runner = SequentialRunner(self.model, list(blocks | experts), batches)
         for block in _progress(runner.order, description):
-            hessians = runner.hessians(block, self._layers(blocks[block]), self.inputs)
+            recorder = self.experts.recorder(experts[block])
+            hessians = runner.hessians(block, self._layers(blocks[block]), self.inputs, recorder)
             for name in blocks[block]:
                 own = [hessians.pop(layer) for layer in self.tied[name] if layer in hessians]
                 self._replace_by_gptq(name, scales[name], own)
+            for name in experts[block]:
+                self.experts.replace(name)
             runner.advance(block)
 
 
@@ -202,7 +221,7 @@ def quantize_model(
     calibration: Iterable[Any] | None = None,
     kv_cache: str | None = None,
 ) -> ModelT:
-    """Replace the linear layers of `model` with `lowprec.nn.Linear`, in place, and return it.
+    """Replace the linear layers and the experts of `model` with quantized ones, in place, and return it.
 
     `skip` holds names, globs or `re:` patterns of layers to leave. `recipe` is one for all the others, or a
     mapping from such patterns to recipes, of which a layer gets the first that matches. Each layer that is
@@ -217,7 +236,8 @@ def quantize_model(
     check_kv_cache(kv_cache, calibration is not None)
     other_tools.check_not_offloaded(model)
     other_tools.check_not_quantized_elsewhere(model)
-    selection = LayerSelection(model, recipe, skip)
+    selection = LayerSelection(model, recipe, skip, with_experts=True)
+    has_work = bool(selection.recipes or selection.experts)
     attention = attention_layers(model) if kv_cache else {}
     if kv_cache and not attention:
         raise ArgumentError(f"kv_cache needs a transformers decoder, not a {type(model).__name__}.")
@@ -228,14 +248,13 @@ def quantize_model(
     with ExitStack() as stack:
         stack.callback(other_tools.announce_new_layers, model)
         stack.enter_context(torch.no_grad() if calibration is None else evaluating(model))
-        if calibration is not None and (selection.recipes or attention):
+        if calibration is not None and (has_work or attention):
             batches = batches_of(calibration, model)
             conversion.calibrate(batches, attention)
-        if method == "gptq" and selection.recipes:
+        if method == "gptq" and has_work:
             conversion.replace_block_by_block(batches, description)
         else:
-            for group in _progress(conversion.groups, description):
-                conversion.replace(group)
+            conversion.replace_each(description)
     for backend in conversion.unsearched_on:
         log.warning("quantize_model used the registered backend %s, which does not search.", backend)
     selection.report(model, "quantize_model")

@@ -8,10 +8,13 @@ import torch
 
 from lowprec.errors import ArgumentError, UnsupportedError
 from lowprec.nn import other_tools
+from lowprec.nn.experts import Experts
+from lowprec.nn.experts_form import BIAS_SUFFIX, with_parameters
 from lowprec.nn.kv_scales import KVScales
 from lowprec.nn.linear import Linear
 from lowprec.nn.parallel import ParallelLinear
-from lowprec.nn.selection import SKIP_REASON, check_model, has_hooks, swap_layers
+from lowprec.nn.parallel_experts import ParallelExperts
+from lowprec.nn.selection import SKIP_REASON, check_model, swap_layers
 from lowprec.nn.sharded import is_sharded
 
 ModelT = TypeVar("ModelT", bound=torch.nn.Module)
@@ -29,24 +32,45 @@ def _weights(model: torch.nn.Module) -> list[list[str]]:
     """The names of the quantized layers, one list for each weight."""
     by_weight = defaultdict(list)
     for name, module in model.named_modules(remove_duplicate=False):
-        if isinstance(module, ParallelLinear):
+        if isinstance(module, ParallelLinear | ParallelExperts):
             raise UnsupportedError("model is one rank's shard; dequantize the whole model.")
-        if not isinstance(module, Linear):
+        if not isinstance(module, Linear | Experts):
             continue
-        if has_hooks(module) or other_tools.has_own_forward(module):
+        if isinstance(module, Experts) and module.origin is None:
+            raise UnsupportedError(
+                f"{name} was built by hand, so there is no float module to put in its place."
+            )
+        layer = module.gate_up if isinstance(module, Experts) else module
+        if other_tools.has_hooks(module) or other_tools.has_own_forward(module):
             raise UnsupportedError(f"{name} has hooks, which a new layer would lose; remove them first.")
-        if is_sharded(module.qweight.data):
+        if is_sharded(layer.qweight.data):
             raise UnsupportedError(f"{name} is sharded by FSDP; dequantize an unsharded model.")
-        if module.weight.device.type == "meta":
+        if layer.weight.device.type == "meta":
             raise ArgumentError(
                 f"The weight of {name} is on the meta device; load the model's weights first."
             )
-        by_weight[module.qweight].append(name)
+        by_weight[layer.qweight].append(name)
     return list(by_weight.values())
+
+
+def _float_experts(experts: Any, is_trainable: bool) -> torch.nn.Module:
+    module, form = experts.origin
+    parameters = {}
+    for name, projection in zip(form.weight_names, (experts.gate_up, experts.down), strict=True):
+        weight, bias = projection.weight, projection.bias
+        values = form.as_parameter(name, weight.dequantize(weight.dtype))
+        parameters[name] = torch.nn.Parameter(values, is_trainable)
+        if bias is not None:
+            values = form.as_parameter(name, bias.detach())
+            parameters[name + BIAS_SUFFIX] = torch.nn.Parameter(values, bias.requires_grad)
+    return with_parameters(module, parameters)
 
 
 def _replace(model: Any, names: list[str], is_trainable: bool) -> None:
     old = {name: model.get_submodule(name) for name in names}
+    if isinstance(old[names[0]], Experts):
+        swap_layers(model, dict.fromkeys(names, _float_experts(old[names[0]], is_trainable)))
+        return
     weight = old[names[0]].weight
     out_features, in_features = weight.shape
     conv1d = _conv1d_at(model, names[0])
@@ -65,7 +89,7 @@ def _replace(model: Any, names: list[str], is_trainable: bool) -> None:
 
 
 def dequantize_model(model: ModelT) -> ModelT:
-    """Put a float layer in place of each `lowprec.nn.Linear`, drop the static scales, and return `model`.
+    """Put a float module in place of each quantized one, drop the static scales, and return `model`.
 
     The weights hold the quantized values, in the model's dtype. They are trainable, except under PEFT.
     """

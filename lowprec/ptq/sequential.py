@@ -15,7 +15,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from lowprec.ptq import gptq
-from lowprec.ptq.calibration import Batch, InputStatistics, watching
+from lowprec.ptq.calibration import Batch, InputStatistics, Watcher, watching
 
 
 class _EndOfPass(BaseException):
@@ -154,7 +154,11 @@ class SequentialRunner:
         return {name: known[index][0] for name, known in self._outputs.items() if known[index]}
 
     def hessians(
-        self, block: str, layers: Mapping[str, torch.nn.Module], inputs: Mapping[str, InputStatistics]
+        self,
+        block: str,
+        layers: Mapping[str, torch.nn.Module],
+        inputs: Mapping[str, InputStatistics],
+        watcher: Watcher,
     ) -> dict[str, torch.Tensor]:
         """The Hessian of each layer, over all the batches. A layer that calibration missed is left out."""
         sums: dict[str, Any] = defaultdict(int)
@@ -164,8 +168,9 @@ class SequentialRunner:
                 sums[name] += gptq.hessian_of(batch.real_rows(x), inputs[name].typical_norm)
 
         with watching(layers, add):
-            for index, batch in enumerate(self.batches):  # noqa: B007
-                self._pass(block, index, self._answers(block, index))
+            for index, batch in enumerate(self.batches):
+                with watcher(batch):
+                    self._pass(block, index, self._answers(block, index))
         return dict(sums)
 
     def advance(self, block: str) -> None:

@@ -10,7 +10,8 @@ from rich import box
 from rich.table import Table
 
 from lowprec.errors import ArgumentError
-from lowprec.nn.linear import Linear
+from lowprec.nn.layer import QuantizedLayer
+from lowprec.nn.recognition import holds_experts
 from lowprec.nn.record import RECORD
 from lowprec.nn.selection import SKIP_REASON, is_linear
 from lowprec.printing import MIB, TextConsole
@@ -49,7 +50,7 @@ class Summary:
 
 
 def _reasons(name: str, module: torch.nn.Module) -> dict[str, str]:
-    if is_linear(module):
+    if is_linear(module) or holds_experts(module):
         return {name: getattr(module, SKIP_REASON, "it was given no recipe")}
     if isinstance(module, torch.nn.Embedding):
         return {name: "it is an embedding"}
@@ -63,15 +64,16 @@ def summary(model: torch.nn.Module) -> Summary:
         raise ArgumentError(f"model must be a torch.nn.Module, not {type(model).__name__}.")
     formats: Counter[str] = Counter()
     unquantized: dict[str, str] = {}
-    quantized = {layer.qweight: layer.weight for layer in model.modules() if isinstance(layer, Linear)}
+    layers = [module for module in model.modules() if isinstance(module, QuantizedLayer)]
+    quantized = {layer.qweight: layer.weight for layer in layers}
     for weight in quantized.values():
         formats[weight.format.value] += weight.nbytes
     tensors: set[torch.Tensor] = set()
     for name, module in model.named_modules():
         if module not in quantized:
             tensors.update(chain(module.parameters(recurse=False), module.buffers(recurse=False)))
-            unquantized |= {} if isinstance(module, Linear) else _reasons(name, module)
-    records = {layer.get_buffer(RECORD) for layer in model.modules() if isinstance(layer, Linear)}
+            unquantized |= {} if isinstance(module, QuantizedLayer) else _reasons(name, module)
+    records = {layer.get_buffer(RECORD) for layer in layers}
     for tensor in tensors - records:
         formats[str(tensor.dtype).removeprefix("torch.")] += tensor.nbytes
     return Summary(dict(formats.most_common()), unquantized)

@@ -55,7 +55,7 @@ def check_saving(source, folder):
 
 def check_models(extra):
     tokens = torch.arange(12)[None]
-    for path in (*sorted(each for each in SAMPLES.iterdir() if each.is_dir()), extra):
+    for path in (*sorted(each for each in SAMPLES.iterdir() if (each / "config.json").exists()), extra):
         # A shard of these samples is narrower than their groups, which changes how activations are rounded.
         options = {"dtype": torch.float32, "weight_only": "block" in str(path)}
         whole, part = lowprec.load(path, **options), lowprec.load(path, tensor_parallel=True, **options)

@@ -29,7 +29,7 @@ def layers(model):
 
 def assert_same_model(actual, expected):
     ours, theirs = actual.state_dict(), expected.state_dict()
-    assert ours.keys() == theirs.keys()
+    assert ours.keys() == theirs.keys(), ours.keys() ^ theirs.keys()
     for name, tensor in theirs.items():
         assert ours[name].dtype == tensor.dtype and ours[name].float().equal(tensor.float()), name
     assert [layer.activations for layer in layers(actual).values()] == [

@@ -115,8 +115,8 @@ def test_positions_that_transformers_does_not_store_are_computed(tmp_path):
     assert_same_model(lowprec.load(tmp_path), model)
 
 
-def test_experts_may_be_stored_fused(tmp_path, monkeypatch):
-    model = lowprec.quantize_model(tiny("MixtralForCausalLM"), "fp8_w8a16")
+def test_16_bit_experts_may_be_stored_fused(tmp_path, monkeypatch):
+    model = lowprec.quantize_model(tiny("MixtralForCausalLM"), {"self_attn": "fp8_w8a16"})
     monkeypatch.setattr("transformers.core_model_loading.revert_weight_conversion", lambda _, state: state)
     lowprec.save(model, tmp_path)
     assert "model.layers.0.mlp.experts.gate_up_proj" in Tensors(tmp_path)
@@ -124,8 +124,8 @@ def test_experts_may_be_stored_fused(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(("dtype", "message"), [(None, "does not fit|wrong shape"), (FN, "is quantized")])
-def test_a_missing_or_quantized_expert_is_refused(tmp_path, dtype, message):
-    lowprec.save(lowprec.quantize_model(tiny("MixtralForCausalLM"), "fp8_w8a16"), tmp_path)
+def test_a_missing_or_quantized_one_among_16_bit_experts_is_refused(tmp_path, dtype, message):
+    lowprec.save(lowprec.quantize_model(tiny("MixtralForCausalLM"), {"self_attn": "fp8_w8a16"}), tmp_path)
     with edited_tensors(tmp_path) as tensors:
         weight = tensors.pop(name := "model.layers.0.block_sparse_moe.experts.3.w2.weight")
         tensors |= {name: weight.to(dtype)} if dtype else {}

@@ -49,8 +49,10 @@ def test_the_real_compressed_tensors_reads_what_we_write(tmp_path, recipe):
     ("architecture", "block", "expert_layer"),
     [("Qwen3MoeForCausalLM", "mlp", "gate_proj"), ("MixtralForCausalLM", "block_sparse_moe", "w1")],
 )
-def test_routers_and_experts_are_ignored_and_stored_as_published(tmp_path, architecture, block, expert_layer):
-    lowprec.save(lowprec.quantize_model(tiny(architecture), "nvfp4_w4a16"), tmp_path)
+def test_routers_and_16_bit_experts_are_ignored_and_published_alike(
+    tmp_path, architecture, block, expert_layer
+):
+    lowprec.save(lowprec.quantize_model(tiny(architecture), {"self_attn": "nvfp4_w4a16"}), tmp_path)
     expert = f"model.layers.0.{block}.experts.0.{expert_layer}"
     assert is_ignored(tmp_path, f"model.layers.0.{block}.gate") and is_ignored(tmp_path, expert)
     assert not is_ignored(tmp_path, Q)
@@ -58,9 +60,9 @@ def test_routers_and_experts_are_ignored_and_stored_as_published(tmp_path, archi
 
 
 @pytest.mark.parametrize("recipe", ["nvfp4_w4a16", "fp8_w8a16"])
-def test_transformers_reads_the_experts_beside_quantized_layers(tmp_path, recipe):
+def test_transformers_reads_16_bit_experts_beside_quantized_layers(tmp_path, recipe):
     pytest.importorskip("compressed_tensors")
-    model = lowprec.quantize_model(tiny("Qwen3MoeForCausalLM").to(BF16), recipe)
+    model = lowprec.quantize_model(tiny("Qwen3MoeForCausalLM").to(BF16), {"self_attn": recipe})
     lowprec.save(model, tmp_path)
     theirs, report = type(model).from_pretrained(tmp_path, output_loading_info=True)
     assert not any(report.values()), report
@@ -74,8 +76,8 @@ def test_a_quantized_conv1d_is_refused(tmp_path):
     assert_refused(quantized("nvfp4_w4a16", tiny_gpt2), tmp_path, r"c_attn.*Conv1D.*state_dict")
 
 
-def test_experts_that_transformers_would_replace_are_refused(tmp_path):
-    model = lowprec.quantize_model(tiny("Llama4ForCausalLM"), "fp8_w8a16")
+def test_16_bit_experts_that_transformers_would_replace_are_refused(tmp_path):
+    model = lowprec.quantize_model(tiny("Llama4ForCausalLM"), {"self_attn": "fp8_w8a16"})
     assert_refused(model, tmp_path, "feed_forward.experts.*random weights")
 
 

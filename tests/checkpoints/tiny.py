@@ -19,7 +19,7 @@ _FIELDS = {
 }
 
 
-def _config(kind):
+def _config(kind, **changes):
     default = kind()
     fields = {
         name: size
@@ -32,10 +32,38 @@ def _config(kind):
     for name in kind.sub_configs:
         if (inner := getattr(default, name, None)) is not None:
             fields[name] = _config(type(inner)).to_dict()
-    return kind(**fields)
+    return kind(**fields | changes)
 
 
-def tiny(architecture):
+def tiny(architecture, **changes):
     kind = getattr(transformers, architecture)
     torch.manual_seed(0)
-    return kind(_config(kind.config_class)).eval()
+    return kind(_config(kind.config_class, **changes)).eval()
+
+
+_MAMBA = {"mamba_num_heads": 4, "mamba_head_dim": 16, "ssm_state_size": 8, "n_groups": 1, "chunk_size": 8}
+_LINEAR_ATTENTION = {"linear_num_key_heads": 2, "linear_num_value_heads": 2}
+MIXTURES = {
+    "Mixtral": {},
+    "Qwen3Moe": {},
+    "Qwen3Next": _LINEAR_ATTENTION | {"layer_types": ["linear_attention", "full_attention"]},
+    "DeepseekV3": {},
+    "Glm4Moe": {},
+    "GptOss": {"intermediate_size": 64},  # square, as in the real model, so no shape shows a wrong transpose
+    "Llama4": {},
+    "GraniteMoe": {},
+    "NemotronH": _MAMBA | {"moe_shared_expert_intermediate_size": 32},
+}
+
+
+@torch.no_grad()
+def tiny_mixture(name="Qwen3Moe", **changes):
+    """Its experts matter to the result and differ in size, and its routers have no ties."""
+    model = tiny(f"{name}ForCausalLM", **MIXTURES.get(name, {}) | changes)
+    for own, parameter in model.named_parameters():
+        if ".experts." in own:
+            sizes = torch.linspace(0.05, 0.3, len(parameter)).view(-1, *[1] * (parameter.ndim - 1))
+            parameter.normal_().mul_(sizes)
+        elif own.endswith((".gate.weight", ".router.weight")):
+            parameter.normal_(0, 0.3)
+    return model

@@ -44,6 +44,10 @@ KINDS = {
     "token-order": "a token's bits depend on its place among an expert's tokens",
     "gate-and-up": "gate and up are swapped, or their halves are read as interleaved",
     "dropped-clamp": "an activation's limit or offset is left out",
+    "expert-scales": "an expert's gate and up, or two experts, are read under one scale",
+    "unreached-expert": "an expert that calibration never reached gets an unusable scale",
+    "unread-experts": "fused experts load without their scales, or are never quantized",
+    "expert-shard": "a rank's share of an expert cuts a block of scales, or mixes its gate and up",
     # The KV cache
     "dropped-kv-scale": "attention accepts the cache's scales and does not apply them",
     "stale-slot": "the unused slots of a page reach the result",

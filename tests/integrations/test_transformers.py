@@ -19,7 +19,7 @@ from lowprec.integrations.transformers import LowprecConfig, disable, enable  # 
 from tests.checkpoints import support  # noqa: E402
 from tests.checkpoints.conftest import SAMPLES, edited_tensors  # noqa: E402
 from tests.checkpoints.support import TOKENS, Q, assert_same_model, layers  # noqa: E402
-from tests.checkpoints.tiny import tiny  # noqa: E402
+from tests.checkpoints.tiny import tiny, tiny_mixture  # noqa: E402
 
 AUTO = transformers.AutoModelForCausalLM
 
@@ -168,6 +168,24 @@ def test_a_dequantized_model_is_saved_as_a_plain_one(shards, tmp_path):
 @pytest.mark.usefixtures("enabled")
 def test_enable_keeps_other_tools_checkpoints_packed(name):
     assert_same_model(AUTO.from_pretrained(SAMPLES / name), lowprec.load(SAMPLES / name))
+
+
+@pytest.mark.usefixtures("enabled")
+@pytest.mark.parametrize("folder", sorted((SAMPLES / "experts").iterdir()), ids=lambda folder: folder.name)
+def test_other_tools_experts_stay_packed_and_what_is_saved_needs_no_enable(folder, tmp_path):
+    assert_same_model(model := AUTO.from_pretrained(folder), lowprec.load(folder))
+    model.save_pretrained(tmp_path)
+    disable()
+    assert_same_model(AUTO.from_pretrained(tmp_path), model)
+
+
+@pytest.mark.parametrize("name", ["Qwen3Moe", "GptOss", "Llama4"])
+def test_experts_are_quantized_from_a_state_dict_too(name):
+    original = tiny_mixture(name)
+    options = {"config": original.config, "state_dict": original.state_dict()}
+    model = type(original).from_pretrained(None, **options, quantization_config=LowprecConfig("fp8_w8a8"))
+    assert_same_model(model, lowprec.quantize_model(original, "fp8_w8a8"))
+    assert model.generate(TOKENS, max_new_tokens=2).equal(original.generate(TOKENS, max_new_tokens=2))
 
 
 def test_disable_gives_them_back():

@@ -10,6 +10,7 @@ from lowprec.checkpoints.dialects.compressed_tensors import CompressedTensors
 from lowprec.checkpoints.dialects.fbgemm import Fbgemm
 from lowprec.checkpoints.dialects.fp8 import Fp8
 from lowprec.checkpoints.dialects.modelopt import ModelOpt
+from lowprec.checkpoints.dialects.mxfp4 import Mxfp4
 from lowprec.checkpoints.dialects.quark import Quark
 from lowprec.checkpoints.files import CONFIG, MODELOPT_CONFIG, OWN_MODULE, read_json
 from lowprec.errors import ArgumentError
@@ -21,6 +22,7 @@ DIALECTS: dict[str, type[Dialect]] = {
     "modelopt_mixed": ModelOpt,
     "fp8": Fp8,
     "fbgemm_fp8": Fbgemm,
+    "mxfp4": Mxfp4,
     "quark": Quark,
 }
 _FIELD = "quantization_config"

@@ -7,10 +7,13 @@ import torch
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, PrivateAttr
 
 from lowprec.checkpoints.dialects.patterns import PatternList
-from lowprec.checkpoints.files import Tensors
+from lowprec.checkpoints.files import TensorSource
 from lowprec.formats import FP8_BLOCK, Format
 from lowprec.formats.mx import E8M0
 from lowprec.ops.limits import LONGEST
+
+# Among the classes of a projection of an expert. It is vLLM's name.
+EXPERTS_CLASS = "RoutedExperts"
 
 
 class Scheme(NamedTuple):
@@ -77,7 +80,7 @@ class Dialect(BaseModel):
         """Of the KV cache, if the config asks for a quantized one with static scales."""
         return None
 
-    def is_stored_quantized(self, tensors: Tensors, prefix: str) -> bool:
+    def is_stored_quantized(self, tensors: TensorSource, prefix: str) -> bool:
         """Whether the layer has codes or a scale, whatever the config says."""
         has_scale = any(f"{prefix}.{own}" in tensors for own in self.names.scale)
         codes = (self.names.packed_codes, "weight")

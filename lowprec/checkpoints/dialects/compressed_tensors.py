@@ -36,6 +36,8 @@ _WEIGHTS = {
 }
 # The type of numbers in a checkpoint that other readers would misread. They refuse a type that they lack.
 OURS_ALONE = "float; import lowprec.integrations.transformers"
+# The status of a checkpoint whose experts transformers would misread. It refuses this; vLLM does not look.
+NOT_FOR_TRANSFORMERS = "import lowprec.integrations.transformers"
 PRODUCER = {"name": "lowprec"}
 _INPUTS = {"tensor": Format.FP8_TENSOR, "token": Format.FP8_TOKEN, "group": Format.FP8_GROUP}
 _PRESETS = {

@@ -106,7 +106,7 @@ def _selection(model: Any, config: LowprecConfig) -> LayerSelection:
 
     for name, source in model.all_tied_weights_keys.items():
         assign(name, model.get_parameter_or_buffer(source))
-    selection = LayerSelection(model, config.recipe, config.skip)
+    selection = LayerSelection(model, config.recipe, config.skip, with_experts=True)
     for name, tensor in apart.items():
         assign(name, tensor)
     return selection

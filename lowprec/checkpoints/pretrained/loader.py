@@ -17,8 +17,9 @@ from lowprec.checkpoints.dialects.base import Dialect, Unquantized
 from lowprec.checkpoints.files import Tensors
 from lowprec.checkpoints.pretrained import checks
 from lowprec.checkpoints.pretrained.config import LowprecConfig
+from lowprec.checkpoints.pretrained.experts_loader import ExpertsLoader
 from lowprec.checkpoints.pretrained.layer_sources import FreshLayers, NewLayers, StoredLayers
-from lowprec.checkpoints.pretrained.placement import CPU, Placement
+from lowprec.checkpoints.pretrained.placement import CPU, PACKED, Placement, hide, to_meta
 from lowprec.checkpoints.skeleton import architecture_of
 from lowprec.checkpoints.tensor_parallel import Plan
 from lowprec.errors import ArgumentError
@@ -27,8 +28,6 @@ from lowprec.nn.linear import Linear
 from lowprec.nn.selection import kept_in_float32, swap_layers
 
 NamedTensors = Iterator[tuple[str, torch.Tensor]]
-# It stands in for a stored layer's weight, so that device_map="auto" counts the layer.
-_PACKED = "packed_weight"
 
 
 @dataclass
@@ -39,18 +38,8 @@ class Request:
     device: torch.device | None = None
     weight_only: bool = False
     tensor_parallel: Any = False
+    expert_parallel: Any = False
     is_strict: bool = False  # every stored tensor needs a place, and every head its weights
-
-
-def _hide_weight(layer: Any) -> None:
-    """It leaves the state dict, but code that initializes the layer still finds it."""
-    if "weight" in layer._parameters:
-        layer.weight = layer._parameters.pop("weight").detach()
-
-
-def _to_meta(module: torch.nn.Module) -> None:
-    for name, part in list(module.named_parameters()):
-        setattr(module, name, torch.nn.Parameter(part.to("meta"), requires_grad=False))
 
 
 class Loader:
@@ -59,7 +48,7 @@ class Loader:
         self.dtype = dtype
         self.request = request
         self.tensors = tensors = request.tensors
-        self.plan = Plan(model, request.tensor_parallel)
+        self.plan = Plan(model, request.tensor_parallel, request.expert_parallel)
         self.placement = Placement(request.device)
         self._names = renaming.stored_names(model, tensors.unread) if tensors else {}
         self._widen_placeholders()
@@ -69,6 +58,12 @@ class Loader:
             self.stored = StoredLayers(model, tensors, request.dialect, self._stored, request.weight_only)
         source = self.fresh or self.stored
         self.formats = source.formats if source else {}
+        self.experts = ExpertsLoader(model, dtype, self.plan, self.placement)
+        if self.fresh:
+            self.experts.quantize(self.fresh.selection, self.fresh.method, tensors, self._stored)
+        elif tensors and self.stored:
+            self.experts.read_from(tensors, request.dialect, self._stored, request.weight_only)
+        self.plan.check_has_work(self.experts.formats)
         self._set_layers_apart()
         self.expected = model.state_dict(keep_vars=True)
         if tensors:
@@ -76,6 +71,7 @@ class Loader:
         self._new: dict[str, Linear] = {}
         self._kv_scales: dict[str, KVScales] = {}
         self._placed: set[str] = set()
+        self._has_begun = False
         self.is_finished = False
 
     def _stored(self, name: str) -> str:
@@ -100,17 +96,18 @@ class Loader:
                 del ties[target]
         for name in self.formats if self.stored else ():
             layer = self.model.get_submodule(name)
-            layer.register_parameter(_PACKED, torch.nn.Parameter(layer.weight.detach()))
-            _hide_weight(layer)
+            layer.register_parameter(PACKED, torch.nn.Parameter(layer.weight.detach()))
+            hide(layer, "weight")
 
     def _layer_of(self, name: str) -> str | None:
         """The layer to be quantized whose weight this is."""
         layer, _, own = name.rpartition(".")
-        return layer if layer in self.formats and own in ("weight", _PACKED) else None
+        return layer if layer in self.formats and own in ("weight", PACKED) else None
 
     def bytes_per_value(self, name: str) -> float | None:
         layer = self._layer_of(name)
-        return None if layer is None else self.formats[layer].spec.packed_bytes_per_value
+        format = self.experts.format_of(name) if layer is None else self.formats[layer]
+        return None if format is None else format.spec.packed_bytes_per_value
 
     def wants(self, name: str) -> bool:
         """transformers casts whatever it hands us to the model's dtype, so tensors of another pass us by."""
@@ -124,12 +121,12 @@ class Loader:
             for name in names:
                 layer = first if name == names[0] else Linear(first.weight, None, first.activations)
                 self._new[name] = layer
-                _hide_weight(self.model.get_submodule(name))
+                hide(self.model.get_submodule(name), "weight")
             for name in names:
                 layer = self._new[name]
                 if self.placement.is_on_disk(f"{name}.weight"):
                     yield from layer.state_dict(prefix=f"{name}.").items()
-                    _to_meta(layer.qweight)
+                    to_meta(layer.qweight)
                 elif not self.placement.is_on_disk(f"{names[0]}.weight"):
                     layer.qweight = first.qweight
 
@@ -165,14 +162,19 @@ class Loader:
 
     def take(self, arrived: dict[str, torch.Tensor], sources: list[str]) -> NamedTensors:
         """`sources` are the stored tensors, or the patterns of those, that transformers made these from."""
-        if self.stored and not self._new and not self._placed:
-            yield from self._keep(self.stored.read(self.plan, self.placement))
+        if not self._has_begun:
+            self._has_begun = True
+            yield from self.experts.read()
+            if self.stored:
+                yield from self._keep(self.stored.read(self.plan, self.placement))
         for name, values in arrived.items():
             if name not in self.expected or values.shape != self.expected[name].shape:
                 raise self._error(name, f"gets the wrong shape from the checkpoint, {tuple(values.shape)}")
             values = self._remapped(name, values, sources)
             if self.fresh and (layer := self._layer_of(name)):
                 yield from self._keep(self.fresh.take(layer, values, self.plan, self.placement))
+            elif self.experts.takes(name):
+                yield from self.experts.take(name, values)
             else:
                 yield name, self._plain(name, values)
                 yield from ((twin, values) for twin in self._twins_on_disk(name))
@@ -185,7 +187,7 @@ class Loader:
     def _check_missing(self, missing: set[str]) -> None:
         for name in checks.absent(self.model, missing):
             layer = self._layer_of(name) or ""
-            if self.fresh and self.fresh.is_held(layer):
+            if (self.fresh and self.fresh.is_held(layer)) or self.experts.is_held(name):
                 continue
             if self._is_whole() or not checks.is_in_head(self.model, name):
                 raise self._error(name, "is missing")
@@ -197,10 +199,12 @@ class Loader:
         for name, trace in report.conversion_errors.items():
             raise self._error(name, f"cannot be made from the stored tensors: {trace.splitlines()[-2]}")
         for name in self._new:
-            report.missing_keys -= {f"{name}.weight", f"{name}.{_PACKED}"}
-            self.model.get_submodule(name)._parameters.pop(_PACKED, None)
+            report.missing_keys -= {f"{name}.weight", f"{name}.{PACKED}"}
+            self.model.get_submodule(name)._parameters.pop(PACKED, None)
+        self.experts.after_reading(report)
         self._check_missing(report.missing_keys)
         if self.stored:
+            self.stored.without_scale += self.experts.without_scale
             self._kv_scales = self.stored.read_kv_scales(self.plan, self.placement)
         if self.tensors and (self.stored or self.request.is_strict):
             checks.check_all_used(self.model, self.tensors, self.expected, self._is_whole())
@@ -218,6 +222,7 @@ class Loader:
         for name, layer in self._new.items():
             layer.bias = self.model.get_submodule(name).bias
         swap_layers(self.model, self._new)
+        swap_layers(self.model, self.experts.new)
         for name, scales in self._kv_scales.items():
             self.model.get_submodule(name).kv_scales = scales
         if self.fresh:

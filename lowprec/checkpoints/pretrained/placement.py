@@ -6,6 +6,19 @@ import torch
 from transformers.integrations.accelerate import get_device
 
 CPU = torch.device("cpu")
+# It stands in for the weights of a layer that we read, so that device_map="auto" counts the layer.
+PACKED = "packed_weight"
+
+
+def hide(module: Any, name: str) -> None:
+    """The parameter leaves the state dict, but code that initializes the module still finds it."""
+    if name in module._parameters:
+        setattr(module, name, module._parameters.pop(name).detach())
+
+
+def to_meta(module: torch.nn.Module) -> None:
+    for name, part in list(module.named_parameters()):
+        setattr(module, name, torch.nn.Parameter(part.to("meta"), requires_grad=False))
 
 
 class Placement:

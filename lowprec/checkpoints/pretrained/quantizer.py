@@ -17,6 +17,7 @@ from lowprec.checkpoints.files import Tensors
 from lowprec.checkpoints.pretrained.config import METHOD, LowprecConfig, StoredConfig
 from lowprec.checkpoints.pretrained.loader import Loader, NamedTensors, Request
 from lowprec.errors import ArgumentError, UnsupportedError
+from lowprec.nn.layer import QuantizedLayer
 from lowprec.nn.linear import Linear
 from lowprec.ptq.dequantize import dequantize_model
 
@@ -168,7 +169,7 @@ def _resize_no_head(model: Any, *arguments: Any, **options: Any) -> Any:
 def update_quantizer(model: Any) -> None:
     """A transformers model has our quantizer, which saves it, just as long as it has quantized layers."""
     vars(model).pop("resize_token_embeddings", None)
-    if any(isinstance(module, Linear) for module in model.modules()):
+    if any(isinstance(module, QuantizedLayer) for module in model.modules()):
         if getattr(model, "hf_quantizer", None) is None:
             model.hf_quantizer = LowprecQuantizer(StoredConfig({}))
         if isinstance(model.get_output_embeddings(), Linear):
