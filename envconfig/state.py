@@ -24,6 +24,8 @@ class Findings:
     known_answers: dict[tuple[str, Hashable], str | None] = field(default_factory=dict)
     broken_packages: dict[str, str] = field(default_factory=dict)
     quirks: set[str] = field(default_factory=set)
+    # Those that `lowprec info` takes as installed and current, to answer for another machine.
+    assumed_packages: set[str] = field(default_factory=set)
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,6 +33,8 @@ class Snapshot:
     settings: Settings
     findings: Findings = field(default_factory=Findings)
     plans: dict[Hashable, Any] = field(default_factory=dict)
+    # By device: the tuning file's choices, read at the first miss of `plans`.
+    tunings: dict[Hashable, Any] = field(default_factory=dict)
     # Plans that are bound to one call's tensors, the oldest first.
     calls: OrderedDict[Hashable, Any] = field(default_factory=OrderedDict)
 
@@ -76,6 +80,10 @@ def current() -> Snapshot:
         result = Snapshot(replaced(base.settings, layer.values), base.findings)
         layer.base_and_result = base, result
     return result
+
+
+def is_assumed(package: str) -> bool:
+    return package in current().findings.assumed_packages
 
 
 def forget_plans() -> None:

@@ -39,7 +39,6 @@ from lowprec.validation import usable_or_nan
 
 NAME = "flashinfer"
 _ITS_LAYOUTS = {LINEAR: "layout_linear", SWIZZLED: "layout_128x4", "8x4": "layout_8x4"}
-_BMM_CHIPS = (89, 90, 100, 103, 120, 121)
 _MX_FUNCTIONS = {Format.MXFP4: "mm_fp4", Format.MXFP8: "mm_mxfp8"}
 # Below it, `mm_mxfp8` can return NaN.
 _MX_LEAST_SIDE = 128
@@ -54,6 +53,8 @@ def _library() -> Any:
 
 def _unavailable(function: str) -> list[str]:
     """Asked last, because the import takes seconds."""
+    if state.is_assumed(NAME):
+        return []
     try:
         library = _library()
     except Exception as error:
@@ -130,6 +131,9 @@ class _Quantize:
 
 
 class _FlashInferKernel(VendorKernel):
+    # So no tuning file outweighs them.
+    drawbacks_are_about_speed = False
+
     def drawbacks(self, problem: QuantizeProblem | MMProblem, settings: Settings) -> list[str]:
         is_fenced = problem.format is Format.NVFP4 and spark.is_fenced(problem.target, settings)
         reason = "on DGX Spark its NVFP4 path needs a completion fence, which CUDA graphs cannot capture"
@@ -142,9 +146,9 @@ class FlashInferQuantizer(_FlashInferKernel, Quantizer):
     def why_not(self, problem: QuantizeProblem, settings: Settings) -> list[str]:
         arch = problem.target.arch
         return unmet(
-            (problem.format is Format.NVFP4, "it quantizes only to nvfp4"),
-            # Below Blackwell it runs without an error, and writes nothing.
+            # Below Blackwell, older versions run without an error, and write nothing.
             (problem.target.has_fp4_mma, f"its quantizer needs Blackwell, not {arch}"),
+            (problem.format is Format.NVFP4, "it quantizes only to nvfp4"),
             (problem.dtype.itemsize == 2, "its quantizer takes only 16-bit input"),
             (_is_asked_for(problem, settings), "a vendor's quantizer runs only if LOWPREC_BACKEND names it"),
         ) or _unavailable("nvfp4_quantize")
@@ -185,8 +189,8 @@ def _mm_mx(function: Any, a: QuantizedTensor, w: QuantizedTensor, dtype: torch.d
 def _mx_limits(problem: MMProblem) -> list[str]:
     sides = (problem.n, problem.k)
     return unmet(
-        (problem.a.format is problem.w.format, "its MX GEMMs take one format on both sides"),
         (problem.target.has_fp4_mma, f"its MX GEMMs need Blackwell, not {problem.target.arch}"),
+        (problem.a.format is problem.w.format, "its MX GEMMs take one format on both sides"),
         (problem.out_dtype.itemsize == 2, "its MX GEMMs have 16-bit output only"),
         (not problem.batched, "its MX GEMMs are not used for batches"),
         (
@@ -208,6 +212,9 @@ class FlashInferMM(_FlashInferKernel, ScaledMM):
     formats = family("nvfp4", "fp8", "mx")
 
     def why_not(self, problem: MMProblem, settings: Settings) -> list[str]:
+        target = problem.target
+        if target.vendor != "nvidia":
+            return [f"its kernels are for NVIDIA GPUs, not {target.arch}"]
         if problem.format in _MX_FUNCTIONS:
             return _mx_limits(problem) or _unavailable(_MX_FUNCTIONS[problem.format])
         if problem.is_w4a4:
@@ -220,14 +227,14 @@ class FlashInferMM(_FlashInferKernel, ScaledMM):
             return ["it multiplies only nvfp4, mxfp4, mxfp8 or fp8_tensor, each by itself"]
         asked_for = _is_asked_for(problem, settings)
         # It asks cuBLASLt for fast accumulation, which leaves the whole sum in the coarse accumulator.
-        sums_well = not problem.target.fp8_sums_are_coarse
+        sums_well = not target.fp8_sums_are_coarse
         return unmet(
-            (problem.target.sm in _BMM_CHIPS, f"it has no FP8 GEMM on {problem.target.arch}"),
+            (target.is_listed and target.fp8_mma_dtype, f"it has no FP8 GEMM on {target.arch}"),
             (problem.a.dtype == problem.w.dtype == FN, f"it multiplies only {FN}"),
             (problem.out_dtype.itemsize == 2, "its FP8 GEMM has 16-bit output only"),
             (problem.n % 16 == 0 and problem.k % 16 == 0, "N and K are not multiples of 16"),
             (problem.batched or asked_for, "torch has the same kernel with no build"),
-            (sums_well or asked_for, f"on {problem.target.arch} it loses accuracy as K grows"),
+            (sums_well or asked_for, f"on {target.arch} it loses accuracy as K grows"),
         ) or _unavailable("bmm_fp8")
 
     def plan(self, problem: MMProblem) -> MMPlan:

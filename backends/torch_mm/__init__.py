@@ -22,7 +22,6 @@ from lowprec.interfaces import MMPlan, MMProblem, ScaledMM, VendorKernel, unmet
 from lowprec.platform import Target, real_target
 from lowprec.tensor import QuantizedTensor, rearranged
 
-_ROWWISE_NVIDIA = (89, 90, 100, 103, 120, 121)
 _CUDA = tuple(int(part) for part in (torch.version.cuda or "").split(".")[:2] if part)
 _MANY_ROWS = 2048
 _TORCH = Version(torch.__version__).release[:2]
@@ -46,13 +45,14 @@ def _keeps_descriptors(problem: MMProblem) -> bool:
 
 def _rowwise_limits(problem: MMProblem) -> list[str]:
     target = problem.target
+    # cuBLASLt has them on Hopper, and torch's own kernels elsewhere on NVIDIA. hipBLASLt has none.
+    has_other_dtypes = (target.sm == 90 and _HAS_HOPPER_SCALES) or (
+        target.vendor == "nvidia" and _TORCH >= (2, 14)
+    )
     return unmet(
+        (target.is_listed, f"torch has no row scales on {target.arch}"),
         (
-            target.vendor != "nvidia" or target.sm in _ROWWISE_NVIDIA,
-            f"torch has no row scales on {target.arch}",
-        ),
-        (
-            problem.out_dtype == torch.bfloat16 or (target.sm == 90 and _HAS_HOPPER_SCALES),
+            problem.out_dtype == torch.bfloat16 or has_other_dtypes,
             f"torch's row scales need bfloat16 output on {target.arch}",
         ),
     )
@@ -61,11 +61,11 @@ def _rowwise_limits(problem: MMProblem) -> list[str]:
 def _blockwise_limits(problem: MMProblem) -> list[str]:
     recipe = (problem.a.format, problem.a.group_size, problem.w.format)
     return unmet(
+        (problem.target.sm == 90, "torch has block scales on sm_90 alone"),
         (
             recipe == (Format.FP8_GROUP, FP8_BLOCK, Format.FP8_BLOCK),
             "torch's group scales are 1x128 by 128x128",
         ),
-        (problem.target.sm == 90, "torch has block scales on sm_90 alone"),
         (_HAS_HOPPER_SCALES, "torch's block scales need CUDA 12.9"),
         (problem.n % FP8_BLOCK == 0 and problem.k % FP8_BLOCK == 0, "N and K are not whole blocks"),
     )
@@ -194,9 +194,9 @@ class TorchMM(VendorKernel, ScaledMM):
         target = problem.target
         unit = target.fp8_mma_dtype
         if "mx" in (problem.a.family, problem.w.family):
-            return _shared_limits(problem, k_multiple=32) + mx.limits(problem)
+            return mx.limits(problem) + _shared_limits(problem, k_multiple=32)
         if problem.is_w4a4:
-            return _shared_limits(problem, k_multiple=32) + fp4_mma_limits(problem) + _races(problem)
+            return fp4_mma_limits(problem) + _shared_limits(problem, k_multiple=32) + _races(problem)
         if problem.a.dtype not in FP8_DTYPES or problem.w.dtype not in FP8_DTYPES:
             return ["torch multiplies only FP8 by FP8 and NVFP4 by NVFP4"]
         if unit is None:

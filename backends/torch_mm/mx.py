@@ -18,8 +18,8 @@ def limits(problem: MMProblem) -> list[str]:
     # ROCm has them too, in a layout of scales that changes with its version.
     has_kernel = target.sm in _MXFP4_SMS if problem.w.format is Format.MXFP4 else target.has_fp4_mma
     return unmet(
-        (problem.a.format is problem.w.format, "torch's MX GEMMs take one format on both sides"),
         (has_kernel, f"torch's {problem.w.format} GEMM is not used on {target.arch}"),
+        (problem.a.format is problem.w.format, "torch's MX GEMMs take one format on both sides"),
         (problem.out_dtype.itemsize == 2, "torch's MX GEMMs are used for 16-bit output only"),
     )
 

@@ -11,6 +11,7 @@ from lowprec.backends.triton.attention.backend import TritonAttention, TritonKVW
 from lowprec.backends.triton.base import TritonKernel
 from lowprec.backends.triton.experts.backend import TritonGroupedMM, TritonMoE
 from lowprec.backends.triton.gemm.tiles import BLOCK_KS, SMALLEST_BLOCK_K
+from lowprec.backends.triton.gemm.tuning import TunableGemm
 from lowprec.backends.triton.support import (
     cannot_launch,
     multiplies_fp4_natively,
@@ -68,7 +69,7 @@ class TritonDequantizer(TritonKernel, Dequantizer):
         return partial(planning.dequantize, dtype=problem.out_dtype, target=problem.target)
 
 
-class TritonMM(TritonKernel, ScaledMM):
+class TritonMM(TritonKernel, TunableGemm, ScaledMM):
     def why_not(self, problem: MMProblem, settings: Settings) -> list[str]:
         group = problem.w.group_size if problem.w.spec.takes_group_size else None
         return cannot_launch(problem.target) + unmet(

@@ -7,14 +7,20 @@ from importlib.util import find_spec
 import torch
 from packaging.version import Version
 
+from lowprec.envconfig import state
+from lowprec.errors import warn_once
 from lowprec.formats.layouts import PREPARED
 from lowprec.interfaces import AttentionProblem, MMProblem, unmet
 from lowprec.platform import Target
 
 _OLDEST_SM = 80
 _OLDEST_TRITON = (3, 6)
-# The first version whose dot_scaled compiles to the chip's block-scaled instructions.
-_NATIVE_FP4_SINCE = {100: (3, 6), 103: (3, 6), 120: (3, 6), 121: (3, 8)}
+# Where an earlier dot_scaled does not compile to the chip's block-scaled instructions.
+_NATIVE_FP4_SINCE = {"sm_121": (3, 8)}
+# The ptxas that an earlier Triton brings does not know the chip.
+_PTXAS_SINCE = {"sm_107": (3, 9), "sm_110": (3, 7)}
+_OWN_PTXAS = "TRITON_PTXAS_BLACKWELL_PATH"
+_NEWEST_TRITON = (3, 9)
 _INTERPRETS_DOT_SCALED_SINCE = (3, 8)
 # Gluon is experimental. Our kernel has run on the first of these, and compiles on the others.
 _GLUON_VERSIONS = ((3, 6), (3, 7), (3, 8))
@@ -26,6 +32,8 @@ _FEWEST_CHANNELS_DEQUANTIZED = 256
 
 
 def triton_version() -> tuple[int, ...]:
+    if state.is_assumed("triton"):
+        return _NEWEST_TRITON
     return Version(importlib.import_module("triton").__version__).release[:2]
 
 
@@ -45,21 +53,35 @@ def cannot_launch(target: Target) -> list[str]:
     except Exception as error:
         return [f"Triton cannot be imported ({error})"]
     return unmet(
-        (version >= _OLDEST_TRITON, "Triton is older than {}.{}".format(*_OLDEST_TRITON)),
         (target.vendor != "nvidia" or target.sm >= _OLDEST_SM, f"{target.arch} is older than Ampere"),
+        (version >= _OLDEST_TRITON, "Triton is older than {}.{}".format(*_OLDEST_TRITON)),
+        (
+            version >= _PTXAS_SINCE.get(target.arch, ()) or _OWN_PTXAS in os.environ,
+            f"this Triton's ptxas does not know {target.arch}; upgrade Triton, or set {_OWN_PTXAS}",
+        ),
     )
 
 
 def multiplies_fp4_natively(target: Target) -> bool:
-    return target.sm in _NATIVE_FP4_SINCE and triton_version() >= _NATIVE_FP4_SINCE[target.sm]
+    return target.has_fp4_mma and triton_version() >= _NATIVE_FP4_SINCE.get(target.arch, ())
+
+
+def mma_options(target: Target) -> dict[str, int]:
+    """For a GEMM's launch. On CDNA, the tuned tables of AITER and vLLM nearly all take the 16 x 16 MFMA."""
+    if target.chip.mma != "mfma" or _is_interpreted():
+        return {}
+    # The tests run CDNA's tiles on NVIDIA, whose compiler refuses the option.
+    compiler = importlib.import_module("triton").runtime.driver.active.get_current_target().backend
+    return {"matrix_instr_nonkdim": 16} if compiler == "hip" else {}
 
 
 def _multiplies_mx_natively(problem: MMProblem) -> bool:
     target = problem.target
-    if target.arch == "gfx950":
-        return True
+    if target.vendor == "amd":
+        return "mx" in target.chip.block_scales
     # Triton widens MXFP8 by MXFP4 to 16 bits on sm_120.
-    return multiplies_fp4_natively(target) and (problem.a.format is problem.w.format or target.sm < 120)
+    has_instruction = problem.a.format is problem.w.format or target.chip.mma == "tcgen05"
+    return multiplies_fp4_natively(target) and has_instruction
 
 
 def uses_block_scaled_mma(problem: MMProblem) -> bool:
@@ -89,7 +111,14 @@ def dequantizes_weight(problem: MMProblem) -> bool:
 def prefills_in_gluon(problem: AttentionProblem) -> bool:
     fits = problem.cache_dtype.itemsize == 1 and problem.head_size % 16 == 0 and problem.head_size > 32
     wanted = problem.target.sm == 90 and not problem.is_decode and not problem.fp8_products
-    return fits and wanted and not _is_interpreted() and triton_version() in _GLUON_VERSIONS
+    if not (fits and wanted) or _is_interpreted():
+        return False
+    if triton_version() > _GLUON_VERSIONS[-1]:
+        warn_once(
+            "Hopper's prefill runs on the portable kernel, which is slower, because the fast one needs "
+            "Triton {}.{} or earlier.".format(*_GLUON_VERSIONS[-1])
+        )
+    return triton_version() in _GLUON_VERSIONS
 
 
 def gluon_is_proven() -> bool:

@@ -19,12 +19,18 @@ __all__ = ["assert_gemm_close", "assert_rows_close", "assert_within_budget", "pr
 
 @contextmanager
 def pretend(target: str, device: torch.device | str | int | None = None) -> Iterator[Target]:
-    """Treat `device`, or every device, as the chip `target`, in all threads.
+    """Treat `device`, or every device, as the chip or the product `target`, in all threads.
 
     The target sets the default FP8 type, what `prepare` does and what `explain` says. Operations still
     run, on a backend that the real device can run.
     """
-    pretence = TargetOverride(parse_target(target), None if device is None else parse_device(device))
+    with pretending(parse_target(target), None if device is None else parse_device(device)) as chip:
+        yield chip
+
+
+@contextmanager
+def pretending(target: Target, device: torch.device | None = None) -> Iterator[Target]:
+    pretence = TargetOverride(target, device)
     pretences.insert(0, pretence)
     state.forget_plans()
     try:

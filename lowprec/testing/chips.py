@@ -34,8 +34,8 @@ def can_run_kernels_of(chip: str) -> bool:
     here = real_target(default_device())
     target = parse_target(chip)
     if here.vendor is None:
-        # The interpreter has every instruction but Blackwell's for NVFP4 and, if it is old, gfx950's for MX.
-        return not target.has_fp4_mma and (chip != "gfx950" or interprets_dot_scaled())
+        # The interpreter has every instruction but Blackwell's for NVFP4 and, if it is old, AMD's for MX.
+        return not target.has_fp4_mma and (not target.chip.block_scales or interprets_dot_scaled())
     return (
         target.fp8_mma_dtype is None and target.sm <= here.sm and target.shared_memory <= here.shared_memory
     )

@@ -1,8 +1,12 @@
 """When AITER is used: its flags, the chip, the package and the known answer."""
 
+import ctypes
 import importlib
 import itertools
+import re
+import shutil
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -164,8 +168,40 @@ def test_on_mi200_the_reason_is_the_chip_and_not_the_package(install):
     with pretend("gfx90a"), lowprec.override(vllm_rocm_use_aiter=True):
         choice = lowprec.explain(lowprec.scaled_mm, *operands("fp8_w8a8", uneven(4, 64), uneven(16, 64)))
     assert choice.backend == "triton"
-    assert choice.rejected["aiter"] == ["AITER's kernels are for gfx942 and gfx950, not gfx90a"]
+    assert choice.rejected["aiter"] == ["AITER's kernels are for gfx942, gfx950 and gfx1250, not gfx90a"]
     assert choice.rejected["torch"] == ["gfx90a has no FP8 tensor cores"]
+
+
+@pytest.mark.fault(kind="false-reason")
+@pytest.mark.parametrize("package", ["absent", "broken"])
+def test_a_weight_that_was_padded_for_want_of_aiter_is_not_the_reason(install, package):
+    install(package)
+    a, w = operands("fp8_w8a8", uneven(4, 512), uneven(128, 512), fp8_dtype=FP8_OF["gfx942"])
+    with pretend("gfx942"), lowprec.override(vllm_rocm_use_aiter=True):
+        w = lowprec.prepare(w)
+        (reason,) = lowprec.explain(lowprec.scaled_mm, a, w).rejected["aiter"]
+    assert not w.data.is_contiguous() and UNUSABLE[package] in reason
+
+
+def test_gfx1250_gets_its_quantizers_and_portable_gemms_alone(install):
+    install()
+    with pretend("gfx1250"), lowprec.override(vllm_rocm_use_aiter=True):
+        chosen = [lowprec.explain(*call).backend == "aiter" for call in calls(FP8_OF["gfx950"]).values()]
+        w = lowprec.prepare(quantized(uneven(128, 512), "fp8_token"))
+    assert chosen == [True, True, True, False] and w.layout == "linear"
+
+
+def test_the_hip_runtime_that_torch_has_loaded_is_made_global_for_it(install, tmp_path):
+    # Any library will do whose symbols are not global yet.
+    pytest.importorskip("bz2")
+    found = re.search(r"/\S+/libbz2\S+", Path("/proc/self/maps").read_text())
+    if not found or hasattr(ctypes.CDLL(None), "BZ2_bzlibVersion"):
+        pytest.skip("this Python has no local libbz2")
+    ctypes.CDLL(shutil.copy(found[0], tmp_path / "libamdhip64.so.7"))
+    install()
+    with pretend("gfx942"), lowprec.override(vllm_rocm_use_aiter=True):
+        assert lowprec.explain(*calls(FP8_OF["gfx942"])[None]).backend == "aiter"
+    assert hasattr(ctypes.CDLL(None), "BZ2_bzlibVersion")
 
 
 def doubled(kernel):

@@ -1,13 +1,15 @@
-"""Compile our kernels for a chip that is not here: `python -m tests.targets.offline gfx942`.
+"""Compile our kernels for a chip that is not here: `python -m tests.targets.offline gfx942 [PATTERN...]`.
 
-The real plans run on meta tensors, with each launch replaced by a compile. It prints JSON. It is a
-process of its own because Triton cannot compile once it has been imported as an interpreter.
+The real plans run on meta tensors, with each launch replaced by a compile. It prints JSON. Patterns,
+such as 'fp8_w8a8 *', choose among the cases. It is a process of its own because Triton cannot compile once
+it has been imported as an interpreter.
 """
 
 import itertools
 import json
 import re
 import sys
+from fnmatch import fnmatchcase
 
 import torch
 import triton
@@ -26,7 +28,9 @@ from lowprec.tensor import rearranged
 from tests.helpers.support import prepared
 from tests.targets.hazards import disassemble, overwritten_operands
 from tests.targets.offline_attention import attention_cases
+from tests.targets.offline_tiles import table_cases
 from tests.targets.operands import SIDE, empty
+from tests.targets.resources import spilled_registers
 
 INSTRUCTIONS = re.compile(
     r"\b(?:wgmma\.mma_async|mma\.sync|tcgen05\.mma|v_mfma|v_wmma|cvt\.rn\.satfinite)[\w.:]*"
@@ -118,7 +122,7 @@ def fused_cases(target):
     )
 
 
-def main(arch):
+def main(arch, *patterns):
     report, kernels = {}, []
 
     def compile_only(kernel, grid):
@@ -128,8 +132,10 @@ def main(arch):
     with lowprec.testing.pretend(arch) as target:
         triton.runtime.driver.set_active(Driver(target))
         for name, plan, arguments in itertools.chain(
-            cases(target), fused_cases(target), attention_cases(target)
+            cases(target), table_cases(target), fused_cases(target), attention_cases(target)
         ):
+            if not any(fnmatchcase(name, pattern) for pattern in patterns or "*"):
+                continue
             plan(*arguments)
             code = "\n".join(kernel.asm["ptx" if target.sm else "amdgcn"] for kernel in kernels)
             shared = max(kernel.metadata.shared for kernel in kernels)
@@ -148,6 +154,7 @@ def main(arch):
             hazards = [each for assembly in assemblies for each in overwritten_operands(assembly)]
             report[name] = {
                 "shared": shared,
+                "spills": max(map(spilled_registers, kernels)),
                 "hazards": hazards,
                 "instructions": sorted(set(INSTRUCTIONS.findall(code))),
             }
@@ -156,4 +163,4 @@ def main(arch):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(*sys.argv[1:])

@@ -57,8 +57,19 @@ def _matrix_limits(problem: MMProblem) -> list[str]:
     return unmet(
         (not a.group_size and not problem.w.group_size, "its group scales are 1x128 by 128x128"),
         (n % 16 == 0 and k % 16 == 0, "N and K are not multiples of 16"),
-        # The kernel takes K for the row stride, so it would misread a padded weight.
-        (not problem.weight_is_padded, "the weight's rows are padded; prepare it again"),
+        (
+            problem.w.layout != AITER_TILES or problem.target.arch in aiter.MFMA_CHIPS,
+            f"its GEMM for a shuffled weight is not used on {problem.target.arch}",
+        ),
+    )
+
+
+def _padding_limits(problem: MMProblem) -> list[str]:
+    """Asked last, because `prepare` pads a weight only where AITER could not run for another reason."""
+    # This kernel takes K for the row stride, so it would misread a padded weight.
+    needs_dense = not problem.batched and problem.format is not Format.FP8_BLOCK
+    return (
+        ["the weight's rows are padded; prepare it again"] if needs_dense and problem.weight_is_padded else []
     )
 
 
@@ -125,7 +136,8 @@ class AiterMM(VendorKernel, ScaledMM):
     def why_not(self, problem: MMProblem, settings: Settings) -> list[str]:
         target = problem.target
         flag = aiter.FP8BMM if problem.batched else aiter.LINEAR
-        if reasons := aiter.wrong_chip(target) + aiter.switched_off(settings, flag):
+        reasons = aiter.wrong_chip(target, aiter.CHIPS) + aiter.switched_off(settings, flag)
+        if reasons := reasons or aiter.not_installed():
             return reasons
         if "mx" in (problem.a.family, problem.w.family):
             return mxfp4.limits(problem)
@@ -136,7 +148,12 @@ class AiterMM(VendorKernel, ScaledMM):
             ),
             (problem.out_dtype.itemsize == 2, "its GEMMs have 16-bit output only"),
         )
-        return reasons or _tuning_limits(problem, settings) or aiter.unavailable(*_entry_point(problem))
+        return (
+            reasons
+            or _tuning_limits(problem, settings)
+            or aiter.unavailable(*_entry_point(problem))
+            or _padding_limits(problem)
+        )
 
     def fuses_quantize(self, problem: MMProblem) -> bool:
         """The batched GEMM takes floats, and quantizes them by groups."""

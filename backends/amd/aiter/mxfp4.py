@@ -18,9 +18,12 @@ _MOST_BYTES = 2**31 - 1
 
 
 def limits(problem: MMProblem) -> list[str]:
+    target = problem.target
+    if not target.chip.block_scales:
+        return [f"{target.arch} has no FP4 matrix cores"]
     return unmet(
+        (target.arch == "gfx950", f"its MX GEMM is not used on {target.arch}"),
         (problem.a.format is problem.w.format is Format.MXFP4, "its MX GEMM takes mxfp4 on both sides"),
-        (problem.target.arch == "gfx950", f"{problem.target.arch} has no FP4 matrix cores"),
         (not problem.batched, "its MX GEMM is not used for batches"),
         (problem.out_dtype.itemsize == 2, "its GEMMs have 16-bit output only"),
         (problem.n * problem.k // 2 <= _MOST_BYTES, "the weight is too large for its 32-bit offsets"),

@@ -1,8 +1,11 @@
 """Finding AITER. Importing it runs rocminfo and may start a build, so that comes last."""
 
+import ctypes
 import importlib
 import importlib.util
+import os
 import re
+import sys
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -15,7 +18,9 @@ from lowprec.platform import Target
 
 NAME = "aiter"
 LINEAR, FP8BMM, MHA = (f"vllm_rocm_use_aiter_{part}" for part in ("linear", "fp8bmm", "mha"))
-_CHIPS = ("gfx942", "gfx950")
+# Its CK and assembly kernels are for these, and its quantizers and Triton kernels for one more.
+MFMA_CHIPS = ("gfx942", "gfx950")
+CHIPS = (*MFMA_CHIPS, "gfx1250")
 _OLDEST = (0, 1, 7)
 # It had the second name until 0.1.8.
 _DISTRIBUTIONS = ("amd-aiter", "aiter")
@@ -28,10 +33,9 @@ def switched_off(settings: Settings, flag: str | None = None) -> list[str]:
     return [f"{name.upper()} is off" for name in flags if not getattr(settings, name)]
 
 
-def wrong_chip(target: Target) -> list[str]:
-    return unmet(
-        (target.arch in _CHIPS, f"AITER's kernels are for {' and '.join(_CHIPS)}, not {target.arch}")
-    )
+def wrong_chip(target: Target, chips: tuple[str, ...] = MFMA_CHIPS) -> list[str]:
+    names = f"{', '.join(chips[:-1])} and {chips[-1]}"
+    return unmet((target.arch in chips, f"AITER's kernels are for {names}, not {target.arch}"))
 
 
 def _version() -> tuple[int, ...] | None:
@@ -43,6 +47,8 @@ def _version() -> tuple[int, ...] | None:
 
 def not_installed() -> list[str]:
     """From its files alone."""
+    if state.is_assumed(NAME):
+        return []
     try:
         spec = importlib.util.find_spec(NAME)
     except ValueError:
@@ -56,6 +62,13 @@ def not_installed() -> list[str]:
     if version is not None and version < _OLDEST:
         return ["AITER {}.{}.{} is too old; install {}.{}.{} or later".format(*version, *_OLDEST)]
     return []
+
+
+def _share_hip_runtime() -> None:
+    """torch loads HIP for itself alone, and some of AITER's extensions need its symbols to be global."""
+    mapped = Path("/proc/self/maps").read_bytes()
+    for path in set(re.findall(rb" (/.*/libamdhip64\.so[.\d]*)$", mapped, re.M)):
+        ctypes.CDLL(os.fsdecode(path), mode=os.RTLD_GLOBAL | os.RTLD_NOLOAD)
 
 
 def function(name: str, module: str = NAME) -> Any:
@@ -74,11 +87,13 @@ def function(name: str, module: str = NAME) -> Any:
 def unavailable(name: str, module: str = NAME) -> list[str]:
     """Why `function` would fail. A failed import is remembered: a second try would fail for another cause."""
     broken = state.current().findings.broken_packages
-    if reasons := not_installed():
+    if (reasons := not_installed()) or state.is_assumed(NAME):
         return reasons
     if NAME in broken:
         return [broken[NAME]]
     try:
+        if NAME not in sys.modules:
+            _share_hip_runtime()
         importlib.import_module(NAME)
     except (Exception, SystemExit) as error:
         broken[NAME] = f"the installed AITER is broken ({type(error).__name__}: {error})"

@@ -65,7 +65,8 @@ class AiterQuantizer(VendorKernel, Quantizer):
         target = problem.target
         format = problem.format
         group = problem.result.group_size
-        if reasons := aiter.wrong_chip(target) + aiter.switched_off(settings):
+        reasons = aiter.wrong_chip(target, aiter.CHIPS) + aiter.switched_off(settings)
+        if reasons := reasons or aiter.not_installed():
             return reasons
         if format not in _FUNCTIONS:
             return [f"AITER does not quantize to {format}"]

@@ -5,24 +5,29 @@ Its other modules import Triton and CUDA's bindings, so they are imported when a
 
 import importlib
 
-from lowprec.backends.nvidia.hopper.tiles import Source
+from lowprec.backends.nvidia.hopper.tiles import Source, Tile, candidates
 from lowprec.backends.torch_mm import TorchMM
 from lowprec.backends.triton.support import cannot_launch, dequantizes_weight
+from lowprec.envconfig import state
 from lowprec.envconfig.settings import Settings
 from lowprec.formats import FN, FP8_BLOCK, Format, family
 from lowprec.formats.layouts import LINEAR, PREPARED
 from lowprec.interfaces import FusedPlan, MMPlan, MMProblem, ScaledMM, unmet
+from lowprec.interfaces.tuning import Tunable
 
 _LARGE_WEIGHT = 2**26
 _MOST_W8A16_ROWS = 2048
 _LONG_K = 8192
 _TALLEST_TILE = 256
+_LIKELY_TILES = 6
 _TORCH_TILE = 128 * 128
 _FEW_ROWS = "triton is faster at so few rows"
 _OUTER_SCALED = (Format.FP8_TENSOR, Format.FP8_TOKEN)
 
 
 def _cannot_compile() -> list[str]:
+    if state.is_assumed("cuda-bindings"):
+        return []
     try:
         importlib.import_module("cuda.bindings.nvrtc").nvrtcVersion()
     except Exception as error:
@@ -65,7 +70,7 @@ def _against_torch(problem: MMProblem, settings: Settings) -> list[str]:
     )
 
 
-class HopperMM(ScaledMM):
+class HopperMM(Tunable, ScaledMM):
     """FP8 by FP8, and 16-bit values by an FP8 or a prepared NVFP4 weight."""
 
     formats = family("nvfp4", "fp8")
@@ -127,3 +132,16 @@ class HopperMM(ScaledMM):
         from lowprec.backends.nvidia.hopper import gemm
 
         return gemm.plan(problem)
+
+    def tiles(self, problem: MMProblem) -> list[Tile]:
+        return list(candidates(Source.of(problem), problem.row_bucket))
+
+    def likely_tiles(self, problem: MMProblem) -> list[Tile]:
+        from lowprec.backends.nvidia.hopper import gemm
+
+        return gemm.tiles_by_model(problem)[:_LIKELY_TILES]
+
+    def plan_with(self, problem: MMProblem, tile: Tile) -> MMPlan | FusedPlan:
+        from lowprec.backends.nvidia.hopper import gemm
+
+        return gemm.plan(problem, tile)

@@ -10,7 +10,14 @@ from lowprec.backends.common.contiguity import aligned_rows, dense
 from lowprec.backends.common.operands import Activations, GemmKernel, Multiply, row_stride
 from lowprec.backends.nvidia.hopper.launch import Kernel, Launch, Matrix, Tensor
 from lowprec.backends.nvidia.hopper.nvrtc import machine_code
-from lowprec.backends.nvidia.hopper.tiles import BLOCK_K, LARGEST_CLUSTER, Source, Tile, choose_tile
+from lowprec.backends.nvidia.hopper.tiles import (
+    BLOCK_K,
+    LARGEST_CLUSTER,
+    Source,
+    Tile,
+    choose_tile,
+    ranked_tiles,
+)
 from lowprec.backends.triton.gemm.planning import plan_around
 from lowprec.formats import Format
 from lowprec.formats.layouts import FRAGMENT_ROWS
@@ -72,10 +79,10 @@ def _rows(values: torch.Tensor, box_rows: int) -> Matrix:
 
 
 class HopperKernel(GemmKernel):
-    def __init__(self, problem: MMProblem) -> None:
+    def __init__(self, problem: MMProblem, tile: Tile | None = None) -> None:
         resident = _resident_ctas(problem)
         rows, n, k = problem.tiled_like or (problem.row_bucket, problem.n, problem.k)
-        tile = choose_tile(problem._replace(row_bucket=rows, n=n, k=k), resident)
+        tile = tile or choose_tile(problem._replace(row_bucket=rows, n=n, k=k), resident)
         name, macros = specialized(problem, tile)
         threads = _WARPGROUP * (tile.warpgroups_m * tile.warpgroups_n * tile.warpgroups_k + 1)
         self._problem = problem
@@ -131,5 +138,9 @@ class HopperKernel(GemmKernel):
         )
 
 
-def plan(problem: MMProblem) -> MMPlan | FusedPlan:
-    return plan_around(HopperKernel(problem), problem)
+def tiles_by_model(problem: MMProblem) -> list[Tile]:
+    return ranked_tiles(problem, _resident_ctas(problem))
+
+
+def plan(problem: MMProblem, tile: Tile | None = None) -> MMPlan | FusedPlan:
+    return plan_around(HopperKernel(problem, tile), problem)

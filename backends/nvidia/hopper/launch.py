@@ -81,7 +81,7 @@ class Kernel:
 
     @contextmanager
     def _in_context(self) -> Iterator[None]:
-        """A thread may have another device's context, or none yet."""
+        """The GPU's primary context. A thread may have another GPU's, or none yet."""
         checked(driver.cuCtxPushCurrent(self.context))
         try:
             yield
@@ -165,8 +165,10 @@ class Launch:
 
     def __call__(self, *tensors: torch.Tensor | None) -> None:
         addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
-        # As `_in_context` does, less a generator's microseconds.
-        checked(driver.cuCtxPushCurrent(self._kernel.context))
+        # A context of this GPU stays current. It may be a green one, with its own SMs and default stream.
+        failed, gpu = driver.cuCtxGetDevice()
+        if pushes := bool(failed) or int(gpu) != self._kernel.gpu:
+            checked(driver.cuCtxPushCurrent(self._kernel.context))
         try:
             arguments, configuration = getattr(self._own, "state", None) or self._prepared(addresses)
             for tensor, tensor_map in arguments.maps:
@@ -175,4 +177,5 @@ class Launch:
             configuration.hStream = self._stream()
             checked(driver.cuLaunchKernelEx(configuration, self._kernel.function, arguments.list, 0))
         finally:
-            driver.cuCtxPopCurrent()
+            if pushes:
+                driver.cuCtxPopCurrent()

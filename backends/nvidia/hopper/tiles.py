@@ -165,10 +165,14 @@ def _microseconds(problem: MMProblem, tile: Tile, resident_ctas: int) -> float:
     return starts + waves * (ceil_div(problem.k, BLOCK_K * tile.split_k) * step + epilogue)
 
 
-def choose_tile(problem: MMProblem, resident_ctas: Mapping[int, int]) -> Tile:
-    """`resident_ctas` has the count that the device runs side by side, for each size of cluster."""
+def ranked_tiles(problem: MMProblem, resident_ctas: Mapping[int, int]) -> list[Tile]:
+    """Fastest first. `resident_ctas` has the count that run side by side, for each size of cluster."""
     tiles = candidates(Source.of(problem), problem.row_bucket)
-    return min(
+    return sorted(
         (tile for tile in tiles if resident_ctas[tile.cluster]),
         key=lambda tile: _microseconds(problem, tile, resident_ctas[tile.cluster]),
     )
+
+
+def choose_tile(problem: MMProblem, resident_ctas: Mapping[int, int]) -> Tile:
+    return ranked_tiles(problem, resident_ctas)[0]

@@ -10,7 +10,7 @@ from lowprec.backends.common.operands import dense_parts, row_stride
 from lowprec.backends.triton.codecs.fp4_decode import load_block_scales
 from lowprec.backends.triton.gemm import mainloop
 from lowprec.backends.triton.gemm.split_k import bind_tiles
-from lowprec.backends.triton.gemm.tiles import block_scaled_tile
+from lowprec.backends.triton.gemm.tiles import Tile
 from lowprec.backends.triton.launch import wait_for_previous_kernel
 from lowprec.binding import BindableGemm, BoundGemm, GemmOperands, meta
 from lowprec.formats.layouts import LINEAR, SWIZZLED
@@ -107,9 +107,9 @@ def _readable(q: QuantizedTensor) -> QuantizedTensor:
 
 
 class BlockScaledGemm(BindableGemm):
-    def __init__(self, problem: MMProblem) -> None:
+    def __init__(self, problem: MMProblem, tile: Tile) -> None:
         self._problem = problem
-        self._tile = block_scaled_tile(problem)
+        self._tile = tile
 
     def readable(self, operands: GemmOperands) -> GemmOperands:
         a, w, bias, *_ = operands

@@ -13,7 +13,7 @@ from lowprec.backends.triton.gemm.block_decoded import BlockDecodedKernel
 from lowprec.backends.triton.gemm.block_scaled import BlockScaledGemm
 from lowprec.backends.triton.gemm.feeds import Feed, bind_feed, fed_operand, feed_for
 from lowprec.backends.triton.gemm.fp8 import Fp8Kernel
-from lowprec.backends.triton.gemm.tiles import choose_tile
+from lowprec.backends.triton.gemm.tiles import Tile, block_scaled_tile, choose_tile
 from lowprec.backends.triton.quantize.dequantize_blocks import unpack
 from lowprec.backends.triton.quantize.dequantize_fp8 import widen_codes
 from lowprec.backends.triton.support import dequantizes_weight, uses_block_scaled_mma
@@ -96,10 +96,15 @@ def _on_dequantized_weight(a: Any, w: QuantizedTensor, bias: Part, target: Targe
     return torch.mm(a, weights.t(), out=out) if bias is None else torch.addmm(bias, a, weights.t(), out=out)
 
 
+def plan_with(problem: MMProblem, tile: Tile) -> MMPlan | FusedPlan:
+    if uses_block_scaled_mma(problem):
+        return BlockScaledGemm(problem, tile)
+    return plan_around(_KERNELS[str(problem.w.family)](problem, tile), problem)
+
+
 def plan(problem: MMProblem) -> MMPlan | FusedPlan:
     if uses_block_scaled_mma(problem):
-        return BlockScaledGemm(problem)
+        return plan_with(problem, block_scaled_tile(problem))
     if dequantizes_weight(problem):
         return partial(_on_dequantized_weight, target=problem.target)
-    tile = choose_tile(problem._replace(a=fed_operand(problem)))
-    return plan_around(_KERNELS[str(problem.w.family)](problem, tile), problem)
+    return plan_with(problem, choose_tile(problem._replace(a=fed_operand(problem))))

@@ -11,6 +11,7 @@ from lowprec.backends.common.operands import Activations, batch_stride
 from lowprec.backends.triton.codecs.numerics import narrow, widen
 from lowprec.backends.triton.gemm.tiles import Tile
 from lowprec.backends.triton.launch import Launch, wait_for_previous_kernel
+from lowprec.backends.triton.support import mma_options
 from lowprec.binding import meta
 from lowprec.formats import ceil_div
 from lowprec.interfaces import MMProblem
@@ -91,6 +92,7 @@ def bind_tiles(
         SLICES=tile.slices,
         num_warps=tile.warps,
         num_stages=tile.stages,
+        **mma_options(problem.target),
         **arguments,
     )
     if tile.split_k == 1:

@@ -1,6 +1,7 @@
 """How a GEMM is cut into programs. Chosen by rule from the problem, never by timing.
 
-The rules were fitted on an H100. Other chips get the same ones, within their shared memory.
+The rules here were fitted on an H100. Ampere and Ada get them too, within their shared memory, and so do
+Blackwell's GEMMs of a few rows. The other tiles are in chip_tiles.py.
 """
 
 import math
@@ -8,13 +9,19 @@ from typing import NamedTuple
 
 import torch
 
+from lowprec.backends.triton.gemm.chip_tiles import ChipTiles, Kind, tiles_of
 from lowprec.formats import Format, ceil_div
 from lowprec.formats.layouts import PREPARED
 from lowprec.interfaces import MMProblem, in_last_bucket
+from lowprec.platform import Target
 
 SMALLEST_BLOCK_K = 32
 _BLOCK_K = 128
 BLOCK_KS = (SMALLEST_BLOCK_K, 64, _BLOCK_K)
+_DEEPEST_STEP = 512
+_FEWEST_ROWS = 16
+# The share of the SMs that a large tile must keep busy.
+_FULL_ENOUGH = 0.8
 _SLICES = 4
 _MOST_SPLITS = 8
 _FEWEST_STEPS = 4
@@ -59,11 +66,29 @@ def _split(problem: MMProblem, tile: Tile, resident: int) -> Tile:
     return tile._replace(split_k=1 << (limit.bit_length() - 1))
 
 
+def _from_table(problem: MMProblem, table: ChipTiles, kind: Kind, least_rows: int = _FEWEST_ROWS) -> Tile:
+    *large, last = table.shapes[kind]
+    rows = max(problem.row_bucket, least_rows)
+    fills = (
+        shape
+        for shape in large
+        if shape.block_m <= rows and _count(problem, *shape[:2]) >= _FULL_ENOUGH * problem.target.num_sms
+    )
+    tokens, channels, depth, warps, stages = shape = next(fills, last)
+    depth = min(depth, deepest_step(problem))
+    tile = Tile(min(tokens, rows), channels, depth, 1, 1, warps, stages, kind in (Kind.FP8, Kind.FP8_GROUPS))
+    return _split(problem, tile, table.resident) if shape is last else tile
+
+
+def fewest_block_scaled_rows(target: Target) -> int:
+    """On either side of a tile."""
+    return 32 if target.vendor == "amd" else 128
+
+
 def block_scaled_tile(problem: MMProblem) -> Tile:
-    """With fewer than 128 rows on either side, Triton may fail to compile or emulate in 16 bits."""
-    warps = 4 if problem.target.sm < 120 else 8
-    stages = 2 if problem.target.vendor == "amd" else 3
-    return _split(problem, Tile(128, 128, _BLOCK_K, 1, 1, warps, stages), resident=1)
+    table = tiles_of(problem.target)
+    assert table is not None
+    return _from_table(problem, table, Kind.BLOCK_SCALED, fewest_block_scaled_rows(problem.target))
 
 
 def _for_fp8_mma(problem: MMProblem, depth: int) -> Tile:
@@ -103,6 +128,10 @@ def _quantizing(problem: MMProblem, depth: int, fp8_mma: bool) -> Tile:
         if size[0] <= max(rows, 16) and _count(problem, *size[:2]) >= 0.9 * problem.target.num_sms
     )
     tokens, channels, warps = next(fits, (16, 32, 2) if one_step else (16, 64, 4))
+    if problem.target.vendor == "amd":
+        # Its compiler pipelines through registers, and a CDNA wave is two warps wide.
+        stages = 2
+        warps = 4 if problem.target.warp_size == 64 else 8
     return Tile(tokens, channels, depth, 1, 1, warps, stages, fp8_mma)
 
 
@@ -134,27 +163,46 @@ def _fitted(problem: MMProblem, tile: Tile, least_depth: int) -> Tile:
     return tile
 
 
+def deepest_step(problem: MMProblem) -> int:
+    """A step must not cross from one scale group into the next."""
+    if not _scales_each_step(problem):
+        return _DEEPEST_STEP
+    return math.gcd(_BLOCK_K, problem.a.group_size or 0, problem.w.group_size or 0)
+
+
+def uses_fp8_mma(problem: MMProblem) -> bool:
+    precise_enough = problem.out_dtype.itemsize == 2 or not problem.target.fp8_sums_are_coarse
+    return problem.a.dtype == problem.w.dtype == problem.target.fp8_mma_dtype and precise_enough
+
+
+def _kind(problem: MMProblem) -> Kind:
+    if uses_fp8_mma(problem):
+        return Kind.FP8_GROUPS if _scales_each_step(problem) else Kind.FP8
+    in_parts = _scales_each_step(problem) or problem.a.dtype.itemsize != 2
+    return Kind.DECODED_IN_PARTS if in_parts else Kind.DECODED
+
+
 def choose_tile(problem: MMProblem) -> Tile:
+    return tile_by_rules(problem, tiles_of(problem.target))
+
+
+def tile_by_rules(problem: MMProblem, table: ChipTiles | None) -> Tile:
+    """From a chip's table or, with none, by Hopper's rules."""
     target = problem.target
     if problem.w.family == "mx" and problem.a.dtype == torch.float16:
         # Beside bfloat16 weights it is cut into parts, as float32 is.
         problem = problem._replace(a=problem.a._replace(dtype=torch.float32))
-    # A step must not cross from one scale group into the next.
-    groups = (problem.a.group_size or 0, problem.w.group_size or 0) if _scales_each_step(problem) else ()
-    depth = math.gcd(_BLOCK_K, *groups)
-    precise_enough = problem.out_dtype.itemsize == 2 or not target.fp8_sums_are_coarse
-    fp8_mma = problem.a.dtype == problem.w.dtype == target.fp8_mma_dtype and precise_enough
-    quantizes = problem.quantize is not None and problem.a.format is Format.FP8_GROUP
-    if quantizes:
-        tile = _quantizing(problem, depth, fp8_mma)
-    elif target.vendor != "amd" and problem.row_bucket <= _MOST_ROWS_SLICED[str(problem.w.family)]:
+    depth = min(deepest_step(problem), _BLOCK_K)
+    fp8_mma = uses_fp8_mma(problem)
+    if problem.quantize is not None and problem.a.format is Format.FP8_GROUP:
+        # A step that quantizes must stay one whole group deep.
+        return _fitted(problem, _quantizing(problem, depth, fp8_mma), least_depth=depth)
+    if target.vendor != "amd" and problem.row_bucket <= _MOST_ROWS_SLICED[str(problem.w.family)]:
         tile = _sliced(problem, depth)
+    elif table is not None:
+        return _from_table(problem, table, _kind(problem))
     elif fp8_mma:
         tile = _for_fp8_mma(problem, depth)
     else:
         tile = _for_16_bit_mma(problem, depth)
-    if target.vendor == "amd":
-        # Its compiler pipelines through registers, and a CDNA wave is two warps wide.
-        tile = tile._replace(stages=2, warps=max(tile.warps * 32 // target.warp_size, 4))
-    # A step that quantizes must stay one whole group deep.
-    return _fitted(problem, tile, least_depth=depth if quantizes else 64)
+    return _fitted(problem, tile, least_depth=64)
