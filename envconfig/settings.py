@@ -3,6 +3,7 @@
 import os
 import re
 import warnings
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, ValidationError, model_validator
@@ -16,9 +17,13 @@ _OFF = ("0", "false", "no", "off")
 BACKEND_NAME = re.compile(r"[a-z][a-z0-9_-]*")
 
 
+def _stripped(text: str) -> str:
+    """The text less the whitespace and quotes that shells and .env files leave."""
+    return re.sub(r"""^[\s"']+|[\s"']+$""", "", text)
+
+
 def _bare(text: str) -> str:
-    """The text in lower case, less the whitespace and quotes that shells and .env files leave."""
-    return re.sub(r"""^[\s"']+|[\s"']+$""", "", text).lower()
+    return _stripped(text).lower()
 
 
 def _boolean(value: object) -> bool:
@@ -65,6 +70,13 @@ def _backend_flag(value: object) -> str:
     return ",".join(f"{scope}={name}" if scope else name for scope, name in pairs) or AUTO
 
 
+def _switch_or_path(value: object) -> str:
+    text = str(value) if isinstance(value, bool | int | os.PathLike) else value
+    if not isinstance(text, str) or not text.isprintable():
+        raise ValueError("use auto, off, or the path of a folder or a .json file")
+    return _stripped(text) or AUTO
+
+
 Switch = Annotated[bool, BeforeValidator(_boolean)]
 
 
@@ -76,6 +88,7 @@ class Settings(BaseSettings):
     lowprec_backend: Annotated[str, BeforeValidator(_backend_flag)] = AUTO
     lowprec_disabled_backends: Annotated[tuple[str, ...], NoDecode, BeforeValidator(_backend_names)] = ()
     lowprec_spark_fence: Annotated[Literal["auto", "on", "off"], BeforeValidator(_auto_or_boolean)] = "auto"
+    lowprec_tuning: Annotated[str, BeforeValidator(_switch_or_path)] = AUTO
     vllm_rocm_use_aiter: Switch = False
     vllm_rocm_use_aiter_linear: Switch = True
     vllm_rocm_use_aiter_mha: Switch = True
@@ -86,7 +99,7 @@ class Settings(BaseSettings):
     @model_validator(mode="before")
     @classmethod
     def _empty_means_default(cls, values: dict[str, Any]) -> dict[str, Any]:
-        bare = {name: _bare(value) if isinstance(value, str) else value for name, value in values.items()}
+        bare = {name: _stripped(value) if isinstance(value, str) else value for name, value in values.items()}
         return {name: value for name, value in bare.items() if value is not None and value != ""}
 
 
@@ -100,6 +113,15 @@ def forced_backend(settings: Settings, operation: str, format: object) -> str | 
     forced = forced_backends(settings)
     name = forced.get(operation) or forced.get(str(format)) or forced.get("", AUTO)
     return None if name == AUTO else name
+
+
+def tuning_path(settings: Settings) -> Path | None:
+    """The folder or the file that LOWPREC_TUNING means. None if it is off."""
+    word = settings.lowprec_tuning.lower()
+    if word in _OFF:
+        return None
+    usual = os.path.join(os.environ.get("XDG_DATA_HOME") or "~/.local/share", "lowprec")
+    return Path(os.path.expanduser(usual if word in (AUTO, *_ON) else settings.lowprec_tuning))
 
 
 def _validated(values: dict[str, Any]) -> Settings:

@@ -4,14 +4,16 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
-from lowprec.backends import BACKENDS, REFERENCE, Backend, known_answers
+from lowprec.backends import BACKENDS, REFERENCE, Backend, known_answers, questions, tuned
 from lowprec.binding import TwoSteps
 from lowprec.envconfig import state
 from lowprec.envconfig.settings import AUTO, BACKEND_NAME, Settings, forced_backend, forced_backends
 from lowprec.errors import ArgumentError, FlagError, UnsupportedError, suggest, warn_once
-from lowprec.formats import Format, parse_format
+from lowprec.formats import Format
 from lowprec.interfaces import OPERATIONS, Dequantizer, Implementation, MMProblem, Problem, ScaledMM
+from lowprec.interfaces.tuning import AnyTile, Tunable
 from lowprec.platform import is_capturing
+from lowprec.printing import printable
 
 _UNCHECKED = (
     "its known-answer check waits for the GPU, which a capture cannot; make the call once before you "
@@ -26,10 +28,12 @@ class Explanation:
 
     backend: str | None
     rejected: dict[str, list[str]]
+    tuning: str | None = None  # the tuning file that chose the backend or its tile
 
     def __str__(self) -> str:
         losers = (f"  {name}: {'; '.join(reasons)}" for name, reasons in self.rejected.items())
-        return "\n".join([self.backend or "no backend", *losers])
+        source = f", as tuned in {self.tuning}" if self.tuning else ""
+        return "\n".join([f"{self.backend or 'no backend'}{source}", *losers])
 
 
 def backend_names() -> list[str]:
@@ -59,18 +63,7 @@ def register_backend(name: str, *implementations: Implementation[Any, Any]) -> C
         raise ArgumentError(f"{name!r} cannot name a backend: use lower-case letters, digits, - and _.")
     if name in _table:
         raise ArgumentError(f"There is already a backend named {name!r}; choose another name.")
-    operations = {item.operation for item in implementations if isinstance(item, Implementation)}
-    if not implementations or len(operations) != len(implementations):
-        raise ArgumentError(
-            f"Backend {name!r} needs one Quantizer, ScaledMM or PagedAttention, or one of each, not "
-            f"{implementations!r}."
-        )
-    for implementation in implementations:
-        if isinstance(implementation.formats, str):
-            raise ArgumentError(f"Backend {name!r} must give its formats as a tuple, not as one string.")
-        for format in implementation.formats:
-            parse_format(format)
-    _set_table({name: Backend(implementations)} | _table)
+    _set_table({name: questions.checked_backend(name, implementations)} | _table)
     return lambda: _set_table({other: backend for other, backend in _table.items() if other != name})
 
 
@@ -126,32 +119,10 @@ def _as_asked(backend: Backend, problem: Problem, snapshot: state.Snapshot) -> P
     return problem if fuses else problem.unfused
 
 
-def _known_answer(implementation: Implementation[Any, Any], problem: Problem) -> Problem:
-    return implementation.with_same_kernel(known_answers.small(problem), problem)
-
-
-def _as_list(name: str, method: str, reasons: Collection[str] | None) -> list[str]:
-    if isinstance(reasons, str):
-        raise ArgumentError(
-            f"Backend {name!r} returned the string {reasons!r} from {method}, which must return a list of "
-            "reasons: [] if it has none."
-        )
-    return list(reasons or ())
-
-
-def _objections(
-    name: str, implementation: Implementation[Any, Any], problem: Problem, snapshot: state.Snapshot
-) -> list[str]:
-    if undeclared := implementation.undeclared(problem):
-        return undeclared
-    if reasons := _as_list(name, "why_not", implementation.why_not(problem, snapshot.settings)):
-        return reasons
-    failure = snapshot.findings.known_answers.get((name, _known_answer(implementation, problem)))
-    return [failure] if failure else []
-
-
-def choose(problem: Problem, snapshot: state.Snapshot, unchecked: Collection[str] = ()) -> Explanation:
-    """`unchecked` names backends whose known-answer check is due, and cannot run now."""
+def _ranked(
+    problem: Problem, snapshot: state.Snapshot, unchecked: Collection[str]
+) -> tuple[Explanation, dict[str, list[str]]]:
+    """The choice by rule, and the drawbacks of each backend that can run the problem."""
     table = _table
     settings = snapshot.settings
     forced = _forced(problem, settings)
@@ -169,17 +140,53 @@ def choose(problem: Problem, snapshot: state.Snapshot, unchecked: Collection[str
             rejected[name] = [_UNCHECKED]
         else:
             asked = _as_asked(backend, problem, snapshot)
-            if reasons := _objections(name, implementation, asked, snapshot):
+            if reasons := questions.objections(name, implementation, asked, snapshot):
                 rejected[name] = reasons
             else:
-                drawbacks[name] = _as_list(name, "drawbacks", implementation.drawbacks(asked, settings))
+                drawbacks[name] = questions.drawbacks(name, implementation, asked, snapshot)
     # A drawback ranks a backend below those that have none. On a GPU, reference stays last even so.
     on_gpu = problem.target.vendor is not None
     winner = min(
         drawbacks, key=lambda name: (on_gpu and name == REFERENCE, bool(drawbacks[name])), default=None
     )
     rejected |= {name: reasons or [f"it ranks below {winner}"] for name, reasons in drawbacks.items()}
-    return Explanation(winner, {name: rejected[name] for name in table if name != winner})
+    return Explanation(winner, {name: rejected[name] for name in table if name != winner}), drawbacks
+
+
+def choose(problem: Problem, snapshot: state.Snapshot, unchecked: Collection[str] = ()) -> Explanation:
+    """By rule alone. `unchecked` names backends whose known-answer check is due, and cannot run now."""
+    return _ranked(problem, snapshot, unchecked)[0]
+
+
+def rivals(problem: Problem, snapshot: state.Snapshot, unchecked: Collection[str] = ()) -> list[str]:
+    """The backends that speed may choose among. A quantizer has none, since another's bytes may differ."""
+    if hasattr(problem, "result"):
+        return []
+    found = implementations_of(problem.operation)
+    return [
+        name
+        for name, drawbacks in _ranked(problem, snapshot, unchecked)[1].items()
+        if name != REFERENCE and (not drawbacks or getattr(found[name], "drawbacks_are_about_speed", True))
+    ]
+
+
+def _tuned(
+    problem: Problem, snapshot: state.Snapshot, unchecked: Collection[str] = ()
+) -> tuple[Explanation, AnyTile]:
+    """The tuning file's choice and tile, if it beat the backend that the rules choose now. Else theirs."""
+    usual = choose(problem, snapshot, unchecked)
+    tuning = tuned.tuning_for(problem, snapshot)
+    choice = tuning.choices and tuning.choices.get((tuned.key_of(problem), str(usual.backend)))
+    if not choice or choice.backend not in rivals(problem, snapshot, unchecked):
+        return usual, None
+    implementation = implementations_of(problem.operation)[choice.backend]
+    tile = None if choice.tile is None else tuned.allowed_tile(implementation, problem, choice.tile)
+    if tile is None and choice.tile is not None:
+        warn_once(printable(f"{tuning.path} names a tile that {choice.backend} lacks, for {choice.problem}."))
+        return usual, None
+    losers = usual.rejected | {choice.instead_of: [f"lowprec tune found {choice.backend} faster"]}
+    rejected = {name: losers[name] for name in _table if name != choice.backend}
+    return Explanation(choice.backend, rejected, tuning.path), tile
 
 
 def is_fused(problem: MMProblem, name: str | None, snapshot: state.Snapshot) -> bool:
@@ -189,7 +196,7 @@ def is_fused(problem: MMProblem, name: str | None, snapshot: state.Snapshot) -> 
 def explain_problem(problem: Problem) -> Explanation:
     """For a GEMM that quantizes its input first, the GEMM's choice, unless the quantize cannot run."""
     snapshot = state.current()
-    choice = choose(problem, snapshot)
+    choice, _ = _tuned(problem, snapshot)
     if (
         isinstance(problem, MMProblem)
         and problem.quantize
@@ -204,9 +211,9 @@ def _described(problem: Problem) -> str:
     return problem.operation if problem.format is None else f"{problem.operation} in {problem.format}"
 
 
-def _winner(problem: Problem, snapshot: state.Snapshot, unchecked: Collection[str]) -> str:
+def _winner(problem: Problem, snapshot: state.Snapshot, unchecked: Collection[str]) -> tuple[str, AnyTile]:
     forced = _forced(problem, snapshot.settings)
-    choice = choose(problem, snapshot, unchecked)
+    choice, tile = _tuned(problem, snapshot, unchecked)
     call = f"{_described(problem)} on {problem.target.arch}"
     losers = "; ".join(f"{name}: {', '.join(reasons)}" for name, reasons in choice.rejected.items())
     if choice.backend is None and forced:
@@ -219,11 +226,11 @@ def _winner(problem: Problem, snapshot: state.Snapshot, unchecked: Collection[st
         raise UnsupportedError(f"No backend can run {call} ({losers}).")
     if choice.backend == REFERENCE and not forced and problem.device.type != "cpu":
         warn_once(f"{call} runs on the slow reference backend ({losers}).")
-    return choice.backend
+    return choice.backend, tile
 
 
 def _make_plan(problem: Problem, snapshot: state.Snapshot, unchecked: tuple[str, ...] = ()) -> Any:
-    name = _winner(problem, snapshot, unchecked)
+    name, tile = _winner(problem, snapshot, unchecked)
     backend = _table[name]
     if (
         isinstance(problem, MMProblem)
@@ -233,7 +240,7 @@ def _make_plan(problem: Problem, snapshot: state.Snapshot, unchecked: tuple[str,
         return TwoSteps(plan_for(problem.quantize), plan_for(problem.unfused))
     implementation = backend.find(problem.operation)
     assert implementation is not None
-    small = _known_answer(implementation, problem)
+    small = questions.known_answer(implementation, problem)
     is_due = (
         implementation.needs_known_answer(problem) and (name, small) not in snapshot.findings.known_answers
     )
@@ -246,6 +253,8 @@ def _make_plan(problem: Problem, snapshot: state.Snapshot, unchecked: tuple[str,
         if failure and not _forced(problem, snapshot.settings):
             warn_once(f"{name} is not used for {_described(problem)}: {failure}.")
         return _make_plan(problem, snapshot)
+    if tile is not None and isinstance(implementation, Tunable):
+        return implementation.plan_with(problem, tile)
     return implementation.plan(problem)
 
 

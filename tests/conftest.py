@@ -8,6 +8,8 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 for name in [name for name in os.environ if name.upper().startswith(("LOWPREC_", "VLLM_ROCM_"))]:
     del os.environ[name]
+# The developer's own tuning file must change no test.
+os.environ["XDG_DATA_HOME"] = os.devnull
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 pytest.register_assert_rewrite("tests.helpers.support", "tests.helpers.paged", "tests.helpers.commands")

@@ -8,11 +8,20 @@ import torch
 import typer
 
 import lowprec
-from lowprec.cli import bench, check, compare, info, inspect, output, quantize
+from lowprec.cli import bench, check, compare, info, inspect, output, quantize, report, tune
 from lowprec.errors import LowprecError
 
 app = typer.Typer(help="NVFP4 and FP8 for PyTorch.", add_completion=False, pretty_exceptions_enable=False)
-for command in (info.info, check.check, quantize.quantize, inspect.inspect, compare.compare, bench.bench):
+for command in (
+    info.info,
+    check.check,
+    tune.tune,
+    report.report,
+    quantize.quantize,
+    inspect.inspect,
+    compare.compare,
+    bench.bench,
+):
     app.command()(command)
 
 

@@ -21,7 +21,7 @@ from lowprec.ops import OPERATIONS
 _SECTIONS = ("quantize", "products", "batched", "attention", "operations", "host", "model")
 
 
-def _parse_shape(text: str) -> tuple[int, int]:
+def parse_shape(text: str) -> tuple[int, int]:
     match = re.fullmatch(r"\s*([1-9]\d*)\s*[xX,]\s*([1-9]\d*)\s*", text)
     if match is None or int(match[2]) % NVFP4_BLOCK:
         raise ArgumentError(
@@ -49,7 +49,7 @@ def bench(
     recipes = list(dict.fromkeys(recipe or RECIPES))
     for name in recipes:
         parse_recipe(name)
-    shapes = [_parse_shape(text) for text in shape] if shape else gemm.SHAPES
+    shapes = [parse_shape(text) for text in shape] if shape else gemm.SHAPES
     # An option that chooses among the GEMMs leaves out what it cannot narrow.
     sections = only or _SECTIONS[: 2 if recipe or shape or rows else None]
     if unknown := [name for name in sections if name not in _SECTIONS]:

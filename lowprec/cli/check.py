@@ -5,6 +5,7 @@ import os
 import time
 from typing import Annotated, Any
 
+import torch
 import typer
 from rich import box
 from rich.table import Table
@@ -13,10 +14,11 @@ import lowprec
 from lowprec.cli import output
 from lowprec.platform import real_target
 from lowprec.selfcheck import pool, report, selection, worker
+from lowprec.testing.cases.base import Case
 from lowprec.testing.trial import Outcome, Trial
 
 # Each worker holds a context on the GPU, and a copy of torch in memory.
-_MOST_JOBS = 4
+JOBS = min(os.cpu_count() or 1, 4)
 _DISABLED = Outcome("skipped", ("LOWPREC_DISABLED_BACKENDS names it",))
 
 
@@ -60,6 +62,23 @@ def _print(found: dict[str, Any]) -> None:
     console.print(f"{found['summary']} ({found['seconds']:.0f} s)", soft_wrap=True)
 
 
+def findings(
+    device: torch.device, cases: list[Case], named: list[str], modules: list[str], jobs: int, timeout: int
+) -> dict[str, Any]:
+    """Of the backends `named`, or of all."""
+    start = time.monotonic()
+    trials = [Trial(name, each) for name in selection.chosen_backends(named) for each in cases]
+    disabled = set(lowprec.settings().lowprec_disabled_backends) - set(named)
+    outcomes = dict.fromkeys(trials, _DISABLED)
+    enabled = [trial for trial in trials if trial.backend not in disabled]
+    with output.progress() as progress:
+        finished = pool.run(enabled, device, modules, jobs, timeout)
+        outcomes.update(progress.track(finished, len(enabled), description="check"))
+    options = ["--device", str(device), *(word for name in modules for word in ("--import", name))]
+    found = report.machine(device, output.versions()) | report.findings(outcomes, device, named, options)
+    return found | {"seconds": round(time.monotonic() - start, 1)}
+
+
 def check(
     device: Annotated[
         str | None, typer.Option(help="Such as cuda:1. Default: the first GPU, or cpu.")
@@ -73,32 +92,20 @@ def check(
         list[str] | None,
         typer.Option("--import", help="A module or .py file that registers a backend; repeatable."),
     ] = None,
-    jobs: Annotated[int, typer.Option(min=1, help="Worker processes.")] = min(
-        os.cpu_count() or 1, _MOST_JOBS
-    ),
+    jobs: Annotated[int, typer.Option(min=1, help="Worker processes.")] = JOBS,
     timeout: Annotated[int, typer.Option(min=1, help="Seconds after which a case counts as hung.")] = 120,
     list_cases: Annotated[bool, typer.Option("--list", help="Print the cases' names, and run none.")] = False,
     json: Annotated[bool, typer.Option("--json", help="Print JSON, for a bug report.")] = False,
 ) -> int:
     """Run every backend that this device has against the reference. Exits with 1 if any case fails."""
-    start = time.monotonic()
     modules = modules or []
-    named = backend or []
     worker.import_modules(modules)
     place = selection.chosen_device(device)
     cases = selection.chosen_cases(real_target(place), operation or [], case or [])
-    trials = [Trial(name, each) for name in selection.chosen_backends(named) for each in cases]
+    selection.chosen_backends(backend or [])
     if list_cases:
         print(*(each.name for each in cases), sep="\n")
         return 0
-    disabled = set(lowprec.settings().lowprec_disabled_backends) - set(named)
-    outcomes = dict.fromkeys(trials, _DISABLED)
-    enabled = [trial for trial in trials if trial.backend not in disabled]
-    with output.progress() as progress:
-        finished = pool.run(enabled, place, modules, jobs, timeout)
-        outcomes.update(progress.track(finished, len(enabled), description="check"))
-    options = ["--device", str(place), *(word for name in modules for word in ("--import", name))]
-    found = report.machine(place, output.versions()) | report.findings(outcomes, place, named, options)
-    found["seconds"] = round(time.monotonic() - start, 1)
+    found = findings(place, cases, backend or [], modules, jobs, timeout)
     (output.print_json if json else _print)(found)
     return 0 if found["ok"] else 1

@@ -1,8 +1,7 @@
 """`lowprec info`."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
-from dataclasses import asdict
+from collections.abc import Iterator, Sequence
 from typing import Annotated, Any
 
 import torch
@@ -11,9 +10,15 @@ from rich import box
 from rich.table import Table
 
 import lowprec
+from lowprec.backends import tuned
+from lowprec.backends.amd.aiter import package as aiter
 from lowprec.cli import output
+from lowprec.envconfig import state
 from lowprec.ops import OPERATIONS
 from lowprec.platform import Target, parse_target, real_target
+from lowprec.testing import pretending
+
+_USUAL_PACKAGES = {"nvidia": ("triton", "cuda-bindings", "flashinfer"), "amd": ("triton", "aiter"), None: ()}
 
 
 def _choices() -> Iterator[dict[str, Any]]:
@@ -21,29 +26,79 @@ def _choices() -> Iterator[dict[str, Any]]:
     for operation in OPERATIONS:
         for label, args, kwargs in operation.examples("meta"):
             choice = lowprec.explain(operation.function, *args, **kwargs)
-            yield {"operation": operation.interface.operation, "case": label} | asdict(choice)
+            yield {"operation": operation.interface.operation, "case": label} | {
+                "backend": choice.backend,
+                "rejected": choice.rejected,
+            }
 
 
-def _describe(device: str, name: str, target: Target) -> dict[str, Any]:
-    with lowprec.testing.pretend(target.arch):
+def _describe(device: str, name: str, target: Target, assumed: Sequence[str] = ()) -> dict[str, Any]:
+    with pretending(target):
+        # The end of the pretence forgets them.
+        state.current().findings.assumed_packages.update(assumed)
         operations = list(_choices())
-    fp8 = str(target.fp8_dtype).removeprefix("torch.")
-    return {"device": device, "name": name, "target": target.arch, "fp8_dtype": fp8, "operations": operations}
+    return {
+        "device": device,
+        "name": name,
+        "target": target.arch,
+        "fp8_dtype": str(target.fp8_dtype).removeprefix("torch."),
+        "tensor_cores": _tensor_cores(target),
+        "assumed_packages": list(assumed),
+        "operations": operations,
+    }
+
+
+def _tensor_cores(target: Target) -> list[str]:
+    if target.vendor is None:
+        return []
+    return ["16-bit", *["fp8"] * bool(target.fp8_mma_dtype), *target.chip.block_scales]
+
+
+def _tuning(device: torch.device) -> dict[str, Any] | None:
+    path, choices, obstacle = tuned.load(lowprec.settings(), device)
+    return {"file": path, "choices": len(choices), "not_used": obstacle} if path else None
 
 
 def _devices() -> list[dict[str, Any]]:
     gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
-    described = [_describe(str(gpu), torch.cuda.get_device_name(gpu), real_target(gpu)) for gpu in gpus]
-    return described or [_describe("cpu", "CPU", parse_target("cpu"))]
+    names = {gpu: torch.cuda.get_device_name(gpu) for gpu in gpus} or {torch.device("cpu"): "CPU"}
+    return [
+        _describe(str(device), name, real_target(device)) | {"tuning": _tuning(device)}
+        for device, name in names.items()
+    ]
+
+
+def findings(name: str | None = None, installed: bool = False) -> dict[str, Any]:
+    """For this machine's devices, or for the chip `name`."""
+    if name is None:
+        devices = _devices()
+    else:
+        target = parse_target(name)
+        assumed = () if installed else _USUAL_PACKAGES[target.vendor]
+        devices = [_describe("pretended", name, target, assumed)]
+    flags = {flag.upper(): value for flag, value in lowprec.settings()}
+    return {"versions": output.versions(), "flags": flags, "devices": devices}
+
+
+def _shortest(cases: dict[str, str], backend: str) -> str:
+    """The backend's cases. Those that begin alike, as a recipe's do, are named once if it has them all."""
+    if set(cases.values()) == {backend}:
+        return "all"
+    shared = {case.partition(",")[0] for case, winner in cases.items() if winner != backend}
+    own = (case for case, winner in cases.items() if winner == backend)
+    return "; ".join(
+        dict.fromkeys(case if (start := case.partition(",")[0]) in shared else start for case in own)
+    )
 
 
 def _winners(rows: list[dict[str, Any]]) -> Table:
-    cases = defaultdict(list)
+    winners: dict[str, dict[str, str]] = defaultdict(dict)
     for row in rows:
-        cases[row["operation"], row["backend"] or "none"].append(row["case"])
+        winners[row["operation"]][row["case"]] = row["backend"] or "none"
     table = Table("operation", "backend", "cases", box=box.SIMPLE_HEAD)
-    for choice, names in cases.items():
-        table.add_row(*choice, "; ".join(names))
+    for operation, cases in winners.items():
+        for backend in dict.fromkeys(cases.values()):
+            table.add_row(operation, backend, _shortest(cases, backend))
     return table
 
 
@@ -71,24 +126,51 @@ def _losers(rows: list[dict[str, Any]]) -> Table:
     return table
 
 
-def info(
-    target: Annotated[
-        str | None, typer.Option(help="Answer for this chip, such as gfx942 or sm_121.")
-    ] = None,
-    json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
-) -> None:
-    """Show the devices, the flags, and the backend that each operation would run on."""
-    flags = {name.upper(): value for name, value in lowprec.settings()}
-    devices = _devices() if target is None else [_describe("pretended", target, parse_target(target))]
-    if json:
-        output.print_json({"versions": output.versions(), "flags": flags, "devices": devices})
-        return
-    console = output.console()
-    console.print(", ".join(f"{name} {version}" for name, version in output.versions().items()))
+def _flags(flags: dict[str, Any]) -> Table:
     table = Table("flag", "value", box=box.SIMPLE_HEAD)
     for name, value in flags.items():
         table.add_row(name, ",".join(value) or "none" if isinstance(value, tuple) else str(value))
-    console.print(table)
-    for device in devices:
+    return table
+
+
+def _notes(device: dict[str, Any]) -> Iterator[str]:
+    if cores := device["tensor_cores"]:
+        yield f"Its tensor cores multiply {', '.join(cores)}. Other formats are decoded exactly."
+    if assumed := device["assumed_packages"]:
+        yield f"This assumes current versions of {', '.join(assumed)}; --installed takes this machine's."
+    if (tuning := device.get("tuning")) and tuning["not_used"]:
+        yield "The tuning file {file} is not used: {not_used}.".format(**tuning)
+    elif tuning:
+        yield "The table is untuned. {file} changes the choice for {choices} problems.".format(**tuning)
+    if device["target"] in aiter.CHIPS and aiter.switched_off(lowprec.settings()):
+        yield "AITER runs only with VLLM_ROCM_USE_AITER=1."
+
+
+def info(
+    target: Annotated[
+        str | None, typer.Option(help="Answer for this chip, such as gfx942, sm_121, MI300X or 'DGX Spark'.")
+    ] = None,
+    json: Annotated[bool, typer.Option("--json", help="Print JSON, with the reasons.")] = False,
+    why: Annotated[bool, typer.Option("--why", help="Also show why each other backend loses.")] = False,
+    installed: Annotated[
+        bool, typer.Option("--installed", help="With --target: the packages here, not the chip's usual ones.")
+    ] = False,
+) -> None:
+    """Show the devices, the flags, and the backend that each operation would run on."""
+    found = findings(target, installed)
+    if json:
+        output.print_json(found)
+        return
+    console = output.console()
+    console.print(", ".join(f"{name} {version}" for name, version in found["versions"].items()))
+    if target is None or why:
+        console.print(_flags(found["flags"]))
+    for device in found["devices"]:
         console.print("{device}: {name}, target {target}, default FP8 type {fp8_dtype}".format(**device))
-        console.print(_winners(device["operations"]), _losers(device["operations"]))
+        for note in _notes(device):
+            console.print(note)
+        console.print(_winners(device["operations"]))
+        if why:
+            console.print(_losers(device["operations"]))
+    if not why:
+        console.print("--why gives the reasons against the other backends.")

@@ -9,21 +9,12 @@ from typing import Any
 from rich.console import Console
 from rich.progress import Progress
 
-import lowprec
+from lowprec.backends import tuning_file
 from lowprec.printing import MIB as MIB
 from lowprec.printing import TextConsole, printable
 
 _PIPE_WIDTH = 160
-_PACKAGES = (
-    "torch",
-    "triton",
-    "triton-rocm",
-    "pytorch-triton-rocm",
-    "cuda-bindings",
-    "humming-kernels",
-    "flashinfer-python",
-    "amd-aiter",
-)
+_PEER = "humming-kernels"
 
 
 def print_line(*words: object, stderr: bool = False) -> None:
@@ -48,8 +39,7 @@ def print_json(value: Any) -> None:
 
 
 def versions() -> dict[str, str]:
-    found = {"lowprec": lowprec.__version__}
-    for package in _PACKAGES:
-        with suppress(metadata.PackageNotFoundError):
-            found[package] = metadata.version(package)
+    found = tuning_file.versions()
+    with suppress(metadata.PackageNotFoundError):
+        found[_PEER] = metadata.version(_PEER)
     return found

@@ -1,15 +1,18 @@
-"""Keeping the user's name and home folder out of a report, which is meant for a public bug tracker."""
+"""Keeping the user's name, home folder and machine out of a report, which is for a public bug tracker."""
 
 import getpass
 import os
 import re
+import socket
 import sys
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import lowprec
 
 _USER = "<user>"
+_GPU_ID = re.compile(r"\b(GPU|MIG)-[0-9a-f]{8}[0-9a-f-]*")
 _PATH_START = r"(?<![\w./~-])"
 _ABSOLUTE_PATH = re.compile(rf"{_PATH_START}~?/[^\s\"']+")
 
@@ -45,3 +48,16 @@ def restored(path: str) -> str:
 def scrubbed(text: str) -> str:
     """`anonymous`, and each module's path starts at its package."""
     return anonymous(_replaced(text, {*sys.path, str(Path(lowprec.__file__).parents[1])}, "/", ""))
+
+
+def public(value: Any) -> Any:
+    """JSON data with every string `scrubbed`, and with no host's name and no GPU's serial number."""
+    if isinstance(value, dict):
+        return {key: public(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [public(item) for item in value]
+    if not isinstance(value, str):
+        return value
+    text = _GPU_ID.sub(r"\1-<id>", scrubbed(value))
+    # As NCCL and others write it in their logs. A bare word may be a backend or a GPU that it was named for.
+    return re.sub(rf"(?<![\w.-]){re.escape(socket.gethostname())}(?=:\d)", "<host>", text)

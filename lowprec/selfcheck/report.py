@@ -11,18 +11,26 @@ import torch
 
 from lowprec.backends import REFERENCE
 from lowprec.envconfig import state
-from lowprec.envconfig.settings import Settings
+from lowprec.envconfig.settings import Settings, tuning_path
 from lowprec.platform import real_target
 from lowprec.selfcheck.privacy import anonymous, scrubbed
 from lowprec.testing.trial import ITS_OWN_JUDGE, Outcome, Trial
 
 # Other libraries' variables that change which chip or which code runs.
 _VARIABLES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "HSA_OVERRIDE_GFX_VERSION", "TRITON_INTERPRET")
+_PATH_FLAG = "LOWPREC_TUNING"
 
 
 def _variables() -> dict[str, str]:
     names = (*(name.upper() for name in Settings.model_fields), *_VARIABLES)
-    return {name: os.environ[name] for name in names if name in os.environ}
+    return {name: os.environ[name] for name in names if name in os.environ and name != _PATH_FLAG}
+
+
+def public_flags() -> dict[str, Any]:
+    """A path may name a project or a model."""
+    flags = {name.upper(): value for name, value in state.settings()}
+    is_a_path = tuning_path(state.settings()) not in (None, tuning_path(Settings.model_construct()))
+    return flags | {_PATH_FLAG: "<path>"} if is_a_path else flags
 
 
 def machine(device: torch.device, packages: dict[str, str]) -> dict[str, Any]:
@@ -39,7 +47,7 @@ def machine(device: torch.device, packages: dict[str, str]) -> dict[str, Any]:
             "processors": target.num_sms,
             "fp8_dtype": str(target.fp8_dtype).removeprefix("torch."),
         },
-        "flags": {name.upper(): value for name, value in state.settings()},
+        "flags": public_flags(),
         "environment": _variables(),
     }
 

@@ -1,19 +1,22 @@
-"""The process that runs the kernels, so that the check outlives them. It is started by pool.py."""
+"""The process that runs the kernels, so that the command outlives them. It is started by pool.py."""
 
 import faulthandler
 import importlib
 import sys
-from collections.abc import Iterable
+import traceback
+from collections.abc import Callable, Iterable
 from contextlib import redirect_stdout, suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import Any
 
 import torch
 
+from lowprec.accuracy.comparisons import Mismatch
 from lowprec.errors import ArgumentError
 from lowprec.platform import made_current
 from lowprec.selfcheck import privacy
-from lowprec.testing import trial
+from lowprec.testing.trial import Outcome
 
 
 def import_modules(names: Iterable[str]) -> None:
@@ -39,22 +42,33 @@ def _still_works(device: torch.device) -> bool:
         return False
 
 
+def _result(function: Callable[..., Any], *arguments: Any) -> Any:
+    try:
+        return function(*arguments)
+    except Mismatch as mismatch:
+        return Outcome("wrong", (str(mismatch),))
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0]
+        return Outcome("raised", (f"{type(error).__name__}: {cause}",), traceback.format_exc())
+
+
 def serve(connection: Connection) -> None:
-    """Say when ready, then answer each trial with its outcome and whether this process can go on."""
+    """Say when ready, then answer each job with its result and whether this process can go on."""
     faulthandler.enable()
     torch.set_num_threads(1)
     device, modules = connection.recv()
     import_modules(modules)
-    with made_current(device), trial.fresh_memory_poisoned(), suppress(EOFError):
+    with made_current(device), suppress(EOFError):
         # A device that cannot start must not be blamed on the first case.
         torch.ones(1, device=device).item()
         connection.send(None)
         while True:
-            task, seconds = connection.recv()
+            function, arguments, seconds = connection.recv()
             # This says where it hung, and ends it even if the command has been killed.
             faulthandler.dump_traceback_later(seconds, exit=True)
-            outcome = trial.run(task, device)
-            connection.send((outcome, not outcome.failed or _still_works(device)))
+            result = _result(function, *arguments, device)
+            failed = isinstance(result, Outcome) and result.failed
+            connection.send((result, not failed or _still_works(device)))
             faulthandler.cancel_dump_traceback_later()
 
 

@@ -2,6 +2,7 @@ import json
 import math
 import re
 import shutil
+import sys
 
 import pytest
 import torch
@@ -29,12 +30,25 @@ def test_info_answers_for_a_chip_that_is_not_here(run):
     )
 
 
+@pytest.mark.amd
+def test_info_plans_for_a_product_with_its_usual_packages_on_a_machine_with_none(run, monkeypatch):
+    for package in ("triton", "aiter"):
+        monkeypatch.setitem(sys.modules, package, None)
+    with lowprec.override(vllm_rocm_use_aiter=True):
+        lines = [" ".join(line.split()) for line in run("info", "--target", "MI300X").splitlines()]
+        (here,) = json.loads(run("info", "--target", "MI300X", "--installed", "--json"))["devices"]
+    assert "paged_attention aiter all" in lines and "write_kv triton all" in lines and len(lines) < 30
+    fp8 = next(row for row in here["operations"] if row["case"] == "fp8_w8a8, M=1")
+    assert "AITER is not installed" in fp8["rejected"]["aiter"][0]
+    assert "Triton cannot be imported" in fp8["rejected"]["triton"][0]
+
+
 def test_the_version_is_the_packages(run):
     assert run("--version") == f"lowprec {lowprec.__version__}\n"
 
 
 def test_info_shows_flags_and_reasons(run):
-    printed = run("info")
+    printed = run("info", "--why")
     assert all(
         word in printed for word in ("LOWPREC_BACKEND", "nvfp4_w4a16", "does not implement quantize", DEVICE)
     )
@@ -42,16 +56,11 @@ def test_info_shows_flags_and_reasons(run):
 
 def test_info_gives_a_reason_once_with_all_that_it_holds_for(run, register):
     register("sevens", Sevens())
-    lines = [" ".join(line.split()) for line in run("info", "--target", "cpu").splitlines()]
-    assert [line for line in lines if "is off" in line and "quantize" in line] == [
-        "aiter VLLM_ROCM_USE_AITER is off quantize (nvfp4; fp8_tensor; fp8_token; fp8_group; fp8_block), "
-        "scaled_mm"
-    ]
+    lines = [" ".join(line.split()) for line in run("info", "--target", "cpu", "--why").splitlines()]
+    (off,) = (line for line in lines if "AITER is off" in line)
+    assert "quantize (nvfp4; fp8_tensor; fp8_token; fp8_group; fp8_block), scaled_mm" in off
     assert "aiter it does not implement silu_mul_quantize silu_mul_quantize" in lines
-    assert (
-        "scaled_mm sevens nvfp4_w4a16, M=1; nvfp4_w4a16, M=4096; nvfp4_w4a4, M=1; nvfp4_w4a4, M=4096; "
-        "nvfp4_w4a4, quantized input" in lines
-    )
+    assert "scaled_mm sevens nvfp4_w4a16; nvfp4_w4a4" in lines
     assert any(line.startswith("sevens only nvfp4 scaled_mm (fp8_w8a16, M=1;") for line in lines)
 
 

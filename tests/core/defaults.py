@@ -4,6 +4,7 @@ DEFAULTS = {
     "lowprec_backend": "auto",
     "lowprec_disabled_backends": (),
     "lowprec_spark_fence": "auto",
+    "lowprec_tuning": "auto",
     "vllm_rocm_use_aiter": False,
     "vllm_rocm_use_aiter_linear": True,
     "vllm_rocm_use_aiter_mha": True,

@@ -43,6 +43,7 @@ def test_every_spelling_of_a_switch(environment, field):
         ("LOWPREC_DISABLED_BACKENDS", "torch, 'Triton'", ("torch", "triton")),
         ("LOWPREC_DISABLED_BACKENDS", "", ()),
         ("LOWPREC_SPARK_FENCE", "1", "on"),
+        ("LOWPREC_TUNING", ' "/Data/My Tuning.json"\r', "/Data/My Tuning.json"),
         ("LOWPREC_SPARK_FENCE", "OFF", "off"),
     ],
 )

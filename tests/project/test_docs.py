@@ -82,7 +82,9 @@ def readers_folder(folder, tmp_path, monkeypatch):
 
 def is_long(command):
     """`check` is short only on a backend that the section has written."""
-    return command[0] == "bench" or (command[0] == "check" and not any(Path().glob("*.py")))
+    return command[0] in ("bench", "tune", "report") or (
+        command[0] == "check" and not any(Path().glob("*.py"))
+    )
 
 
 def follow(steps, names, run):
