@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from lowprec.checkpoints import experts_packing, other_readers, packing, renaming
+from lowprec.checkpoints import experts_packing, other_readers, packing, renaming, tables
 from lowprec.checkpoints.dialects import mxfp4
 from lowprec.checkpoints.dialects.base import Scheme
 from lowprec.checkpoints.dialects.compressed_tensors import OURS_ALONE
@@ -15,6 +15,7 @@ from lowprec.checkpoints.files import require
 from lowprec.checkpoints.skeleton import architecture_of, skeleton
 from lowprec.errors import ArgumentError
 from lowprec.log import log
+from lowprec.nn.embedding import Embedding
 from lowprec.nn.experts import Experts
 from lowprec.nn.linear import Linear
 from lowprec.nn.parallel import ParallelLinear
@@ -25,17 +26,19 @@ from lowprec.nn.selection import conv1d_class
 State = dict[str, torch.Tensor]
 
 
-def quantized_layers(model: Any) -> dict[str, Linear]:
+def quantized_layers(model: Any) -> dict[str, Linear | Embedding]:
     modules = dict(model.named_modules(remove_duplicate=False))
     if any(isinstance(module, ParallelLinear | ParallelExperts) for module in modules.values()):
         raise ArgumentError("model is one rank's shard; save the whole model, and load that in shards.")
-    layers = {name: module for name, module in modules.items() if isinstance(module, Linear)}
+    layers = {name: module for name, module in modules.items() if isinstance(module, Linear | Embedding)}
     if not (layers or experts_packing.quantized_experts(model)):
         raise ArgumentError("model has no quantized layer; call lowprec.quantize_model first.")
     return layers
 
 
 def _is_tied(model: Any, head: Any) -> bool:
+    if isinstance(head, Linear):
+        return any(isinstance(each, Embedding) and each.qweight is head.qweight for each in model.modules())
     holders = (module for module in model.modules() if module is not head)
     return any(each is head.weight for module in holders for each in module.parameters(recurse=False))
 
@@ -63,7 +66,7 @@ def _check_experts(built: Any, name: str, experts: Experts) -> None:
 
 
 def check_against_config(
-    model: Any, layers: dict[str, Linear], plain: State, config: dict[str, Any]
+    model: Any, layers: dict[str, Linear | Embedding], plain: State, config: dict[str, Any]
 ) -> list[str]:
     """Every reader builds the model from its config, so the tensors must be the ones that this asks for.
 
@@ -89,6 +92,14 @@ def check_against_config(
                 f"{expected.get(name, 'absent')} by its config. Make the config describe the model, and "
                 f"merge or unload any adapter. {other_readers.STATE_DICT}"
             )
+    sharers = tables.sharers(model)
+    tied = tables.tied_by_config(built, sharers.values())
+    for name, table in sharers.items():
+        if name not in tied.get(table, ()):
+            raise ArgumentError(
+                f"Cannot save {name}: it shares the table {table}, but the config does not tie them. "
+                f"{other_readers.STATE_DICT}"
+            )
     return conv1d
 
 
@@ -107,7 +118,7 @@ def state_of(model: Any, plain: State) -> tuple[State, dict[str, Scheme]]:
     return state | apart, schemes
 
 
-def takes_published_names(model: Any, layers: dict[str, Linear], state: State) -> bool:
+def takes_published_names(model: Any, layers: dict[str, Linear | Embedding], state: State) -> bool:
     """Not if quantized layers would have to be joined or permuted. Then the model's own are stored."""
     if not renaming.rearranged_on_save(model, (f"{name}.weight" for name in layers)):
         return True
@@ -133,7 +144,7 @@ def description(
     if experts_packing.fits_mxfp4_method(model):
         return mxfp4.describe()
     section = other_readers.quantization_config(model, schemes, stored, carried)
-    if cause := misread or other_readers.biased_experts(model):
+    if cause := misread or other_readers.biased_experts(model) or tables.unreadable_by_others(model):
         log.warning("Only lowprec will read this checkpoint, because of %s", cause)
         for group in section["config_groups"].values():
             group["weights"]["type"] = OURS_ALONE

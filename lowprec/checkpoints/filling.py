@@ -14,6 +14,7 @@ from lowprec.checkpoints.loading import usable_device
 from lowprec.checkpoints.stored_layers import Entries, LayerBuilder, take_experts, take_layers
 from lowprec.errors import ArgumentError, UnsupportedError
 from lowprec.nn import other_tools
+from lowprec.nn.embedding import Embedding, is_plain_table
 from lowprec.nn.experts import Experts
 from lowprec.nn.experts_form import DOWN, Origin
 from lowprec.nn.kv_scales import KVScales
@@ -79,7 +80,7 @@ class _Filling:
     def check_layers(self) -> None:
         for name in self.stored_layers:
             old = self.modules.get(name)
-            if old is None or not is_linear(old):
+            if old is None or not (is_linear(old) or is_plain_table(old)):
                 raise ArgumentError(
                     f"{name} is stored as a quantized layer, but is no linear layer of the model."
                 )
@@ -90,7 +91,7 @@ class _Filling:
                     f"{name} has hooks, which a new layer would lose; add them after loading."
                 )
         for name, layer in self.modules.items():
-            if isinstance(layer, Linear | Experts) and name not in stored:
+            if isinstance(layer, Linear | Embedding | Experts) and name not in stored:
                 raise ArgumentError(f"{name} is quantized, but is not stored so; pass an unquantized model.")
 
     def check_plain(self) -> None:
@@ -135,17 +136,20 @@ class _Filling:
                 found[name] = (tensor, stored[name])
         return found
 
-    def new_layers(self, builder: LayerBuilder) -> dict[str, Linear]:
+    def new_layers(self, builder: LayerBuilder) -> dict[str, Linear | Embedding]:
         """Layers that share a weight in the model still do, if it is stored alike for both."""
-        layers: dict[str, Linear] = {}
+        layers: dict[str, Linear | Embedding] = {}
         first_names: dict[int, str] = {}
-        for name, entries in self.stored_layers.items():
-            old = self.modules[name]
+        # Tables first, since a head can multiply by a table's layout, and a table cannot read a head's.
+        for name in sorted(self.stored_layers, key=lambda name: is_linear(self.modules[name])):
+            old, entries = self.modules[name], self.stored_layers[name]
             try:
                 layer = builder.build(name, old, entries, self._place(old.weight, entries["qweight.data"]))
             except ArgumentError as error:
                 raise ArgumentError(f"Cannot load {name}: {error}") from None
-            first = first_names.setdefault(id(old.qweight if isinstance(old, Linear) else old.weight), name)
+            first = first_names.setdefault(
+                id(old.qweight if isinstance(old, Linear | Embedding) else old.weight), name
+            )
             if first != name and _have_one_weight(entries, self.stored_layers[first]):
                 layer.qweight = layers[first].qweight
                 layer = layers[first] if old is self.modules[first] else layer
@@ -179,7 +183,7 @@ class _Filling:
     def fill(
         self,
         empty: dict[str, tuple[torch.Tensor, torch.Tensor]],
-        layers: dict[str, Linear],
+        layers: dict[str, Linear | Embedding],
         experts: dict[str, Experts],
     ) -> None:
         filled: dict[int, torch.Tensor] = {}
@@ -191,7 +195,7 @@ class _Filling:
             owner, _, own = name.rpartition(".")
             setattr(self.modules[owner], own, filled[id(old)])
         for name, layer in layers.items():
-            layer.bias = self.modules[name].bias
+            layer.bias = getattr(self.modules[name], "bias", None)
         swap_layers(self.module, layers)
         for module in self.modules.values():
             if isinstance(getattr(module, "kv_scales", None), KVScales):

@@ -24,7 +24,6 @@ from lowprec.formats import Format
 from lowprec.nn.joined import joined_groups
 from lowprec.nn.kv_scales import attention_layers
 from lowprec.nn.layer import QuantizedLayer
-from lowprec.nn.linear import Linear
 from lowprec.nn.recognition import holds_experts
 
 STATE_DICT = "For lowprec alone, store model.state_dict(), and read it with load_into."
@@ -63,7 +62,7 @@ def _differ(scales: Iterable[torch.Tensor | None]) -> bool:
     return len({float(scale) for scale in scales if scale is not None}) > 1
 
 
-def _check_joined(model: Any, layers: Mapping[str, Linear], schemes: Mapping[str, Scheme]) -> None:
+def _check_joined(model: Any, layers: Mapping[str, QuantizedLayer], schemes: Mapping[str, Scheme]) -> None:
     for group in joined_groups(layers):
         has_one_input = model.can_generate() and not _CROSS_ATTENTION.search(group[0])
         # vLLM takes the first layer's scheme, and notices only if the others' tensors have other names.
@@ -92,7 +91,7 @@ def _check_none_is_swapped(model: Any) -> None:
             )
 
 
-def check_layers(model: Any, layers: Mapping[str, Linear], schemes: Mapping[str, Scheme]) -> None:
+def check_layers(model: Any, layers: Mapping[str, QuantizedLayer], schemes: Mapping[str, Scheme]) -> None:
     unscaled = [
         name
         for name, scheme in schemes.items()

@@ -4,12 +4,14 @@ from typing import Any
 
 import torch
 
+from lowprec.checkpoints import tables
 from lowprec.checkpoints.dialects.base import Scheme, stored_scale_dtype
 from lowprec.checkpoints.dialects.compressed_tensors import CompressedTensors
 from lowprec.checkpoints.layers import stored_tensors
 from lowprec.errors import ArgumentError
 from lowprec.formats import FN, FP8_BLOCK, Format, rescaled
 from lowprec.formats.layouts import LINEAR
+from lowprec.nn.embedding import Embedding
 from lowprec.nn.experts import Experts
 from lowprec.nn.kv_scales import KVScales
 from lowprec.nn.layer import QuantizedLayer
@@ -30,7 +32,7 @@ def scheme_for(name: str, weight: QuantizedTensor, activations: Format | None, s
     return Scheme(weight.format, activations, static, blocks.get(weight.format))
 
 
-def scheme_of(name: str, layer: Linear) -> Scheme:
+def scheme_of(name: str, layer: QuantizedLayer) -> Scheme:
     static = layer.input_scale is not None or layer.input_global_scale is not None
     return scheme_for(name, layer.weight, layer.activations, static)
 
@@ -46,7 +48,7 @@ def stored_input_scale(layer: QuantizedLayer) -> torch.Tensor | None:
     return rescaled(layer.input_scale, layer.input_fp8_dtype(), FN)
 
 
-def layer_tensors(layer: Linear, scheme: Scheme) -> dict[str, torch.Tensor]:
+def layer_tensors(layer: QuantizedLayer, scheme: Scheme) -> dict[str, torch.Tensor]:
     return matrix_tensors(on_cpu(layer.weight), stored_input_scale(layer), scheme)
 
 
@@ -70,8 +72,9 @@ def matrix_tensors(
 def quantized_tensors(model: Any) -> dict[str, torch.Tensor]:
     """What the quantized layers and the KV scales are stored as, biases aside."""
     state: dict[str, torch.Tensor] = {}
+    sharers = tables.sharers(model)
     for name, module in model.named_modules(remove_duplicate=False):
-        if isinstance(module, Linear):
+        if isinstance(module, Linear | Embedding) and name not in sharers:
             parts = layer_tensors(module, scheme_of(name, module))
             state |= {f"{name}.{own}": part for own, part in parts.items()}
         elif isinstance(module, KVScales):
@@ -87,7 +90,7 @@ def plain_tensors(model: Any) -> dict[str, torch.Tensor]:
     state: dict[str, torch.Tensor] = {}
     inside_ours: set[torch.nn.Module] = set()
     for name, module in model.named_modules(remove_duplicate=False):
-        if isinstance(module, Linear | Experts | KVScales):
+        if isinstance(module, Linear | Embedding | Experts | KVScales):
             inside_ours.update(module.modules())
         if isinstance(module, Linear) and module.bias is not None:
             state[f"{name}.bias"] = module.bias.detach()

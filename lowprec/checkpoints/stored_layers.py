@@ -10,6 +10,7 @@ from lowprec import validation
 from lowprec.errors import ArgumentError, LowprecWarning
 from lowprec.formats import FN, FNUZ, Format, rescaled
 from lowprec.formats.recipes import RECIPES, Recipe
+from lowprec.nn.embedding import Embedding, is_plain_table
 from lowprec.nn.experts import PROJECTIONS, Experts, experts_for
 from lowprec.nn.experts_form import ExpertsForm
 from lowprec.nn.layer import SCALE_IS_FNUZ, STATIC_SCALES
@@ -141,13 +142,18 @@ class LayerBuilder:
             scales["input_scale"] = rescaled(scales["input_scale"], *change)
         return weight, scales
 
-    def build(self, name: str, old: Any, entries: Entries, device: torch.device) -> Linear:
+    def build(self, name: str, old: Any, entries: Entries, device: torch.device) -> Linear | Embedding:
         """The layer to put in the place of `old`, without its bias."""
         _check_entries(entries)
-        record = self._record(name, old, entries)
+        is_table = is_plain_table(old)
+        record = Record.read(RECORD, entries.get(RECORD)) if is_table else self._record(name, old, entries)
         dtype = record.dtype if old.weight.is_meta else old.weight.dtype
         weight, scales = self._parts(entries, record, matrix(old).shape, dtype, device)
-        return Linear(weight, None, record.activations, **scales)
+        return (
+            Embedding(weight, old.padding_idx)
+            if is_table
+            else Linear(weight, None, record.activations, **scales)
+        )
 
     def build_experts(
         self, name: str, form: ExpertsForm, like: Any, stored: list[Entries], device: torch.device

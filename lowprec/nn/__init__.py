@@ -1,5 +1,6 @@
 """Quantized layers."""
 
+from lowprec.nn.embedding import Embedding
 from lowprec.nn.experts import Experts
 from lowprec.nn.linear import Linear
 from lowprec.nn.parallel import ColumnParallelLinear, RowParallelLinear
@@ -9,6 +10,7 @@ from lowprec.nn.qat_conversion import prepare_qat
 
 __all__ = [
     "ColumnParallelLinear",
+    "Embedding",
     "Experts",
     "Linear",
     "ParallelExperts",

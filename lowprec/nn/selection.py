@@ -16,6 +16,7 @@ from lowprec.formats import FLOAT_DTYPES, Format
 from lowprec.formats.recipes import Recipe, parse_recipe
 from lowprec.log import log
 from lowprec.nn import other_tools
+from lowprec.nn.embedding import Embedding
 from lowprec.nn.experts import Experts
 from lowprec.nn.experts_selection import SelectedExperts, experts_form, routers
 from lowprec.nn.linear import Linear
@@ -47,19 +48,19 @@ def matrix(layer: Any) -> torch.Tensor:
     return layer.weight.t() if conv1d_class(layer) else layer.weight
 
 
-def _memory(parameter: torch.nn.Parameter) -> object:
+def memory_of(parameter: torch.nn.Parameter) -> object:
     """What tied parameters have in common, also when they are two objects."""
     if type(parameter) is not torch.nn.Parameter or parameter.is_meta or parameter.numel() == 0:
         return id(parameter)
     return parameter.device, parameter.data_ptr()
 
 
-def _obstacle(layer: Any, parent: torch.nn.Module, format: Format) -> str | None:
+def obstacle(layer: Any, parent: torch.nn.Module, format: Format) -> str | None:
     if isinstance(parent, torch.nn.MultiheadAttention):
         return "MultiheadAttention reads its weight directly"
     if adapter := other_tools.adapter_that_reads_weight(parent):
         return f"its {adapter} adapter reads its weight directly"
-    known = ((conv1d_class(layer) or torch.nn.Linear).forward, QATLinear.forward)
+    known = ((conv1d_class(layer) or torch.nn.Linear).forward, QATLinear.forward, torch.nn.Embedding.forward)
     if other_tools.has_own_forward(layer) or type(layer).forward not in known:
         return "it has a forward of its own"
     if other_tools.has_hooks(layer):
@@ -143,7 +144,11 @@ class LayerSelection:
                     if weight.ndim > 1 and weight.is_floating_point():
                         self.skipped[full_name] = "it is not in a linear layer"
         # A pattern may also name what is never quantized, such as a norm.
-        targets = [name for name, module in modules.items() if is_linear(module) or not module._modules]
+        targets = [
+            name
+            for name, module in modules.items()
+            if is_linear(module) or isinstance(module, Embedding) or not module._modules
+        ]
         targets += [*experts, *self.skipped]
         weights = [
             full_name for name, each in experts.items() for full_name, _ in each.named_parameters(name)
@@ -157,6 +162,10 @@ class LayerSelection:
         else:
             self.skipped |= dict.fromkeys(experts, "it is not a linear layer")
 
+    def is_in_own_skip(self, name: str) -> bool:
+        """Whether a pattern of `skip` fits it, other than the default."""
+        return any(pattern not in DEFAULT_SKIP for pattern in self._skip.matching(name))
+
     def _recipe_of(self, name: str) -> Recipe | None:
         return next((self._by_pattern[pattern] for pattern in self._patterns.matching(name)), None)
 
@@ -166,7 +175,7 @@ class LayerSelection:
         owners = defaultdict(set)
         for module in model.modules():
             for parameter in module.parameters(recurse=False):
-                owners[_memory(parameter)].add(module)
+                owners[memory_of(parameter)].add(module)
         by_module: dict[torch.nn.Module, set[Recipe | None]] = defaultdict(set)
         for name, module in experts.items():
             weights = dict(module.named_parameters(name))
@@ -178,7 +187,7 @@ class LayerSelection:
                 self.skipped[name] = "the model keeps it in float32"
             elif (recipe := self._recipe_of(name)) is None:
                 self.skipped[name] = "no recipe's pattern matches it"
-            elif any(len(owners[_memory(weight)]) > 1 for weight in weights.values()):
+            elif any(len(owners[memory_of(weight)]) > 1 for weight in weights.values()):
                 self.skipped[name] = "its weights are tied, and quantizing would part them"
             else:
                 try:
@@ -207,7 +216,7 @@ class LayerSelection:
                 self.skipped[name] = "the model keeps it in float32"
             elif recipe is None:
                 self.skipped[name] = "no recipe's pattern matches it"
-            elif reason := _obstacle(layer, model.get_submodule(name.rpartition(".")[0]), recipe.weights):
+            elif reason := obstacle(layer, model.get_submodule(name.rpartition(".")[0]), recipe.weights):
                 self.skipped[name] = reason
             else:
                 self.recipes[name] = recipe
@@ -217,9 +226,9 @@ class LayerSelection:
         holders = defaultdict(list)
         groups = defaultdict(list)
         for name, parameter in model.named_parameters(remove_duplicate=False):
-            holders[_memory(parameter)].append(name.removesuffix(".weight"))
+            holders[memory_of(parameter)].append(name.removesuffix(".weight"))
         for name, layer in layers.items():
-            memory = _memory(layer.weight)
+            memory = memory_of(layer.weight)
             readings = {other: matrix(layers[other]) for other in holders[memory] if other in layers}
             alike = {
                 other for other, read in readings.items() if read.is_meta or read.is_set_to(matrix(layer))

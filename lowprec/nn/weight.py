@@ -70,7 +70,8 @@ class QuantizedWeight(torch.nn.Module):
     def hold(self, weight: QuantizedTensor, copy: bool = False) -> None:
         """A copy belongs to this module alone, and a state dict can be loaded into it in any mode."""
         # Contiguous first, so that the only gaps are those that `prepare` makes.
-        weight = prepare(pytree.tree_map(lambda part: (part.clone() if copy else part).contiguous(), weight))
+        weight = pytree.tree_map(lambda part: (part.clone() if copy else part).contiguous(), weight)
+        weight = self._arranged(weight)
         parts = _stored_parts(weight)
         for name in PARTS:
             self._set(name, parts.get(name))
@@ -79,6 +80,9 @@ class QuantizedWeight(torch.nn.Module):
         self._linear = Packing(weight.format, LINEAR, weight.group_size)
         if weight.layout != LINEAR:
             self._prepared = Packing(weight.format, weight.layout, weight.group_size, tuple(weight.shape))
+
+    def _arranged(self, weight: QuantizedTensor) -> QuantizedTensor:
+        return prepare(weight)
 
     def _set(self, name: str, part: torch.Tensor | None) -> None:
         """A parameter stays the same object where it can, since offloading hooks keep lists of them."""

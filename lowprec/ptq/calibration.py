@@ -37,26 +37,28 @@ def _batch(given: Any, parameters: Iterable[str]) -> Batch:
         return Batch((), dict(given), given.get("attention_mask"))
     if not isinstance(given, torch.Tensor | tuple | list):
         raise ArgumentError(
-            f"A calibration batch must be a tensor, tuple or dict to call the model with, not {given!r:.60}."
+            f"A batch must be a tensor, tuple or dict to call the model with, not {given!r:.60}."
         )
     args = (given,) if isinstance(given, torch.Tensor) else tuple(given)
     return Batch(args, {}, dict(zip(parameters, args, strict=False)).get("attention_mask"))
 
 
-def batches_of(calibration: Iterable[Any], model: torch.nn.Module) -> list[Batch]:
+def batches_of(
+    calibration: Iterable[Any], model: torch.nn.Module, argument: str = "calibration"
+) -> list[Batch]:
     if isinstance(calibration, torch.Tensor | Mapping | str) or not isinstance(calibration, Iterable):
         raise ArgumentError(
-            f"calibration must be an iterable of batches, not a {type(calibration).__name__}; put it in a "
+            f"{argument} must be an iterable of batches, not a {type(calibration).__name__}; put it in a "
             "list."
         )
-    device = next(model.parameters()).device
+    device = next((each.device for each in model.parameters()), None)
     parameters = inspect.signature(model.forward).parameters
     batches = [
         pytree.tree_map_only(torch.Tensor, lambda part: part.to(device), _batch(given, parameters))
         for given in calibration
     ]
     if not batches:
-        raise ArgumentError("calibration holds no batch; give it a few thousand tokens.")
+        raise ArgumentError(f"{argument} holds no batch; give it a few thousand tokens.")
     return batches
 
 

@@ -8,6 +8,7 @@ import torch
 
 from lowprec.errors import ArgumentError, UnsupportedError
 from lowprec.nn import other_tools
+from lowprec.nn.embedding import Embedding
 from lowprec.nn.experts import Experts
 from lowprec.nn.experts_form import BIAS_SUFFIX, with_parameters
 from lowprec.nn.kv_scales import KVScales
@@ -34,7 +35,7 @@ def _weights(model: torch.nn.Module) -> list[list[str]]:
     for name, module in model.named_modules(remove_duplicate=False):
         if isinstance(module, ParallelLinear | ParallelExperts):
             raise UnsupportedError("model is one rank's shard; dequantize the whole model.")
-        if not isinstance(module, Linear | Experts):
+        if not isinstance(module, Linear | Experts | Embedding):
             continue
         if isinstance(module, Experts) and module.origin is None:
             raise UnsupportedError(
@@ -79,11 +80,16 @@ def _replace(model: Any, names: list[str], is_trainable: bool) -> None:
     new = {}
     for layer in old.values():
         with torch.device("meta"):
-            plain = (
-                conv1d(out_features, in_features) if conv1d else torch.nn.Linear(in_features, out_features)
-            )
+            if isinstance(layer, Embedding):
+                plain: Any = torch.nn.Embedding(out_features, in_features, layer.padding_idx)
+            else:
+                plain = (
+                    conv1d(out_features, in_features)
+                    if conv1d
+                    else torch.nn.Linear(in_features, out_features)
+                )
+                plain.bias = layer.bias
         plain.weight = parameter
-        plain.bias = layer.bias
         new[layer] = plain
     swap_layers(model, {name: new[layer] for name, layer in old.items()})
 

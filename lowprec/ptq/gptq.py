@@ -25,15 +25,20 @@ _MAX_RELATIVE_NORM = 8
 _MAX_NORM = 1e14
 
 
+def row_factors(rows: torch.Tensor, typical_norm: float) -> torch.Tensor:
+    """What scales the huge rows down."""
+    limit = min(_MAX_RELATIVE_NORM * typical_norm, _MAX_NORM)
+    return (limit / row_norms(rows)).clamp(max=1).float()
+
+
 def hessian_of(rows: torch.Tensor, typical_norm: float) -> torch.Tensor:
     """rows.T @ rows, with the huge rows scaled down."""
-    limit = min(_MAX_RELATIVE_NORM * typical_norm, _MAX_NORM)
-    rows = rows.float() * (limit / row_norms(rows)).clamp(max=1).float()[:, None]
+    rows = rows.float() * row_factors(rows, typical_norm)[:, None]
     with torch.autocast(rows.device.type, enabled=False):
         return rows.t() @ rows
 
 
-def _column_order(hessian: torch.Tensor, block: int) -> torch.Tensor:
+def column_order(hessian: torch.Tensor, block: int) -> torch.Tensor:
     """The largest inputs first, while the most columns are left to make up for them. Blocks stay whole."""
     power = hessian.diagonal()
     if len(power) % block:
@@ -43,11 +48,17 @@ def _column_order(hessian: torch.Tensor, block: int) -> torch.Tensor:
     return (blocks[:, None] * block + power[blocks].argsort(dim=1, descending=True, stable=True)).flatten()
 
 
-def _feedback(hessian: torch.Tensor) -> torch.Tensor:
-    """The upper U with U.T @ U the inverse Hessian. An error e in column i costs (e / U[i, i])^2."""
-    hessian = (hessian / hessian.diagonal().mean()).flip(0, 1)
+def damped(hessian: torch.Tensor) -> torch.Tensor:
+    """A copy, in units of the mean of its diagonal."""
+    hessian = hessian / hessian.diagonal().mean()
     power = hessian.diagonal()
     power += _OWN_DAMPING * power + _COMMON_DAMPING * power.median() + _LEAST_DAMPING
+    return hessian
+
+
+def _feedback(hessian: torch.Tensor) -> torch.Tensor:
+    """The upper U with U.T @ U the inverse Hessian. An error e in column i costs (e / U[i, i])^2."""
+    hessian = damped(hessian).flip(0, 1)
     # Factoring the reversed matrix gives U's inverse, with no second factorization.
     inverse = torch.linalg.cholesky(hessian).flip(0, 1)
     identity = torch.eye(len(inverse), dtype=inverse.dtype, device=inverse.device)
@@ -170,10 +181,14 @@ _ROUNDING_BY_FAMILY: dict[str, type[_Fp8Rounding | _Nvfp4Rounding | _MxRounding]
 }
 
 
+def rounding_for(start: QuantizedTensor) -> _Fp8Rounding | _Nvfp4Rounding | _MxRounding:
+    return _ROUNDING_BY_FAMILY[start.format.spec.family](start)
+
+
 def refine(weight: torch.Tensor, start: QuantizedTensor, hessian: torch.Tensor) -> QuantizedTensor:
     """`weight` in the format of `start`, which is its nearest rounding. `hessian` is from `hessian_of`."""
-    rounding = _ROUNDING_BY_FAMILY[start.format.spec.family](start)
-    order = _column_order(hessian, rounding.block)
+    rounding = rounding_for(start)
+    order = column_order(hessian, rounding.block)
     feedback = _feedback(hessian[order[:, None], order])
     columns = weight.detach().t()[order].float()
     for first in range(0, len(columns), _PANEL):

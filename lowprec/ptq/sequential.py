@@ -4,6 +4,7 @@ The model's own forward makes each block's arguments. The blocks before it answe
 ends once it has run. Where that would change what the block gets, they run again.
 """
 
+import copy
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
@@ -18,11 +19,11 @@ from lowprec.ptq import gptq
 from lowprec.ptq.calibration import Batch, InputStatistics, Watcher, watching
 
 
-class _EndOfPass(BaseException):
-    """Not an Exception, so that no model catches it."""
+class EndOfPass(BaseException):
+    """A hook raises it when it has seen enough. Not an Exception, so that no model catches it."""
 
 
-def _tensors(value: Any) -> list[torch.Tensor]:
+def tensors_in(value: Any) -> list[torch.Tensor]:
     return [leaf for leaf in pytree.tree_leaves(value) if isinstance(leaf, torch.Tensor)]
 
 
@@ -85,8 +86,8 @@ class SequentialRunner:
         last: list[torch.Tensor] = []
 
         def note(name: str, module: Any, args: Any, kwargs: Any, output: Any) -> None:
-            taken = _tensors((args, kwargs))[:1]
-            given = _tensors(output)[:1]
+            taken = tensors_in((args, kwargs))[:1]
+            given = tensors_in(output)[:1]
             is_link = (
                 bool(last and taken and given) and taken[0] is last[0] and given[0].shape == last[0].shape
             )
@@ -124,8 +125,8 @@ class SequentialRunner:
         found = set()
         for block in reversed(outputs):
             with suppress(Exception):
-                ours = _tensors(self._pass(block, 0, answers_before[block]))
-                pairs = zip(ours, _tensors(outputs[block]), strict=True)
+                ours = tensors_in(self._pass(block, 0, answers_before[block]))
+                pairs = zip(ours, tensors_in(outputs[block]), strict=True)
                 if ours and all(one.equal(other) for one, other in pairs):
                     found.add(block)
         return found
@@ -141,10 +142,10 @@ class SequentialRunner:
         def end(module: Any, args: Any, output: Any) -> None:
             outputs.append(_copied(output))
             if block in self._runs_once:
-                raise _EndOfPass
+                raise EndOfPass
 
         hook = self.model.get_submodule(block).register_forward_hook(end)
-        with hook, suppress(_EndOfPass), _answering(self.model, answers):
+        with hook, suppress(EndOfPass), _answering(self.model, answers):
             self._run(index)
         return outputs
 
@@ -152,6 +153,16 @@ class SequentialRunner:
         if block not in self._runs_from_memory:
             return {}
         return {name: known[index][0] for name, known in self._outputs.items() if known[index]}
+
+    def run(self, block: str, index: int) -> list[Any]:
+        """The block's outputs for this batch."""
+        return self._pass(block, index, self._answers(block, index))
+
+    def fork(self) -> "SequentialRunner":
+        """A runner with a memory of its own."""
+        twin = copy.copy(self)
+        twin._outputs = dict(self._outputs)
+        return twin
 
     def hessians(
         self,
@@ -170,12 +181,19 @@ class SequentialRunner:
         with watching(layers, add):
             for index, batch in enumerate(self.batches):
                 with watcher(batch):
-                    self._pass(block, index, self._answers(block, index))
+                    self.run(block, index)
         return dict(sums)
 
-    def advance(self, block: str) -> None:
-        """Remember what the block gives now, in place of what led up to it."""
+    def _is_worth_remembering(self, block: str) -> bool:
         later = self.order[self.order.index(block) + 1 :]
-        if block in self._runs_once and self._runs_from_memory.intersection(later):
-            outputs = [self._pass(block, at, self._answers(block, at)) for at in range(len(self.batches))]
+        return block in self._runs_once and not self._runs_from_memory.isdisjoint(later)
+
+    def remember(self, block: str, outputs: list[list[Any]]) -> None:
+        """Keep the block's outputs for each batch, in place of what led up to them."""
+        if self._is_worth_remembering(block):
             self._outputs |= dict.fromkeys(self._chain_to(block), outputs)
+
+    def advance(self, block: str) -> None:
+        """Remember what the block gives now."""
+        if self._is_worth_remembering(block):
+            self.remember(block, [self.run(block, index) for index in range(len(self.batches))])

@@ -4,12 +4,14 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 from io import StringIO
 from itertools import chain
+from typing import Any
 
 import torch
 from rich import box
 from rich.table import Table
 
 from lowprec.errors import ArgumentError
+from lowprec.nn.embedding import is_plain_table
 from lowprec.nn.layer import QuantizedLayer
 from lowprec.nn.recognition import holds_experts
 from lowprec.nn.record import RECORD
@@ -22,10 +24,14 @@ _WIDTH = 110
 
 @dataclass(frozen=True, repr=False)
 class Summary:
-    """`formats` has the bytes in each format or dtype, and `unquantized` the reason for each layer."""
+    """`formats` has the bytes in each format or dtype, and `unquantized` the reason for each layer.
+
+    `largest_table` names an embedding that is larger than every other tensor that is not quantized.
+    """
 
     formats: dict[str, int]
     unquantized: dict[str, str]
+    largest_table: str | None = None
 
     @property
     def nbytes(self) -> int:
@@ -46,6 +52,9 @@ class Summary:
         text = StringIO()
         console = TextConsole(file=text, width=_WIDTH, color_system=None, force_jupyter=False)
         console.print(*(table for table in (sizes, reasons) if table.rows))
+        if self.largest_table is not None:
+            console.print(f"The largest thing left is the embedding {self.largest_table}.")
+            console.print('quantize_model(..., embeddings="fp8_token") quantizes it too.')
         return text.getvalue()
 
 
@@ -53,9 +62,15 @@ def _reasons(name: str, module: torch.nn.Module) -> dict[str, str]:
     if is_linear(module) or holds_experts(module):
         return {name: getattr(module, SKIP_REASON, "it was given no recipe")}
     if isinstance(module, torch.nn.Embedding):
-        return {name: "it is an embedding"}
+        return {name: getattr(module, SKIP_REASON, "it is an embedding")}
     weights = module.named_parameters(name, recurse=False)
     return {full_name: "it is not in a linear layer" for full_name, weight in weights if weight.ndim > 1}
+
+
+def _table_bytes(module: Any) -> int | None:
+    """Of an embedding that could be quantized."""
+    is_done = isinstance(module, QuantizedLayer) or hasattr(module, SKIP_REASON)
+    return module.weight.nbytes if is_plain_table(module) and not is_done else None
 
 
 def summary(model: torch.nn.Module) -> Summary:
@@ -76,4 +91,6 @@ def summary(model: torch.nn.Module) -> Summary:
     records = {layer.get_buffer(RECORD) for layer in layers}
     for tensor in tensors - records:
         formats[str(tensor.dtype).removeprefix("torch.")] += tensor.nbytes
-    return Summary(dict(formats.most_common()), unquantized)
+    largest = max((tensor.nbytes for tensor in tensors), default=0)
+    tables = (name for name, module in model.named_modules() if _table_bytes(module) == largest)
+    return Summary(dict(formats.most_common()), unquantized, next(tables, None))

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from lowprec.checkpoints import attention_scales, layers
+from lowprec.checkpoints import attention_scales, layers, tables
 from lowprec.checkpoints.dialects.base import Dialect, Layer, Scheme
 from lowprec.checkpoints.files import Tensors
 from lowprec.checkpoints.pretrained.config import LowprecConfig
@@ -15,13 +15,14 @@ from lowprec.checkpoints.tensor_parallel import Plan
 from lowprec.errors import ArgumentError, LowprecWarning
 from lowprec.formats import Format
 from lowprec.log import log
+from lowprec.nn.embedding import Embedding, is_plain_table
 from lowprec.nn.kv_scales import KVScales, attention_layers
 from lowprec.nn.linear import Linear
 from lowprec.nn.selection import LayerSelection, conv1d_class, is_linear, matrix
 from lowprec.ptq.weights import quantize_group, weight_groups
 
 # The names of the layers that share a weight, and the first of those layers.
-NewLayers = Iterator[tuple[list[str], Linear]]
+NewLayers = Iterator[tuple[list[str], Linear | Embedding]]
 
 
 class StoredLayers:
@@ -36,10 +37,30 @@ class StoredLayers:
         self.stored = stored
         self.weight_only = weight_only
         self.without_scale: list[str] = []
-        modules = model.named_modules(remove_duplicate=False)
-        found = {name: self._scheme(name, module) for name, module in modules if is_linear(module)}
+        modules = dict(model.named_modules(remove_duplicate=False))
+        stored_tables = [
+            name
+            for name, module in modules.items()
+            if is_plain_table(module) and dialect.is_stored_quantized(tensors, stored(name))
+        ]
+        # Those that are tied to a quantized table, and have no tensor of their own.
+        self._sharers = {
+            table: [name for name in names if not self._is_stored(name)]
+            for table, names in (tables.tied_by_config(model, stored_tables) if stored_tables else {}).items()
+        }
+        found = {
+            name: self._scheme(name, module)
+            for name, module in modules.items()
+            if is_linear(module) or name in stored_tables
+        }
         self.schemes = {name: scheme for name, scheme in found.items() if scheme}
         self.formats: dict[str, Format] = {name: scheme.weights for name, scheme in self.schemes.items()}
+        for table in self._sharers.keys() & self.formats:
+            self.formats |= dict.fromkeys(self._sharers[table], self.formats[table])
+
+    def _is_stored(self, name: str) -> bool:
+        prefix = self.stored(name)
+        return f"{prefix}.weight" in self.tensors or self.dialect.is_stored_quantized(self.tensors, prefix)
 
     def _scheme(self, name: str, module: torch.nn.Module) -> Scheme | None:
         prefix = self.stored(name)
@@ -62,7 +83,12 @@ class StoredLayers:
             if scheme.static and stored.input_scale is None:
                 self.without_scale.append(self.stored(name))
             stored = stored._replace(weight=plan.weight_shard(name, stored.weight))
-            yield [name], layers.build_layer(stored, weights[name].dtype, placement.of(f"{name}.weight"))
+            layer = layers.build_layer(stored, weights[name].dtype, placement.of(f"{name}.weight"))
+            old = self.model.get_submodule(name)
+            yield (
+                [name, *self._sharers.get(name, ())],
+                layer if is_linear(old) else tables.counterpart(old, layer),
+            )
 
     def read_kv_scales(self, plan: Plan, placement: Placement) -> dict[str, KVScales]:
         config = self.model.config.get_text_config()

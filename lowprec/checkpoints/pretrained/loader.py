@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from lowprec.checkpoints import renaming
+from lowprec.checkpoints import renaming, tables
 from lowprec.checkpoints.carry_over import READ_FROM
 from lowprec.checkpoints.dialects.base import Dialect, Unquantized
 from lowprec.checkpoints.files import Tensors
@@ -23,6 +23,7 @@ from lowprec.checkpoints.pretrained.placement import CPU, PACKED, Placement, hid
 from lowprec.checkpoints.skeleton import architecture_of
 from lowprec.checkpoints.tensor_parallel import Plan
 from lowprec.errors import ArgumentError
+from lowprec.nn.embedding import Embedding
 from lowprec.nn.kv_scales import KVScales
 from lowprec.nn.linear import Linear
 from lowprec.nn.selection import kept_in_float32, swap_layers
@@ -68,7 +69,7 @@ class Loader:
         self.expected = model.state_dict(keep_vars=True)
         if tensors:
             checks.check_stored(model, tensors, self.expected, self._names)
-        self._new: dict[str, Linear] = {}
+        self._new: dict[str, Linear | Embedding] = {}
         self._kv_scales: dict[str, KVScales] = {}
         self._placed: set[str] = set()
         self._has_begun = False
@@ -119,9 +120,9 @@ class Loader:
         """Yields the tensors of the layers that go to the disk, for transformers to write."""
         for names, first in layers:
             for name in names:
-                layer = first if name == names[0] else Linear(first.weight, None, first.activations)
-                self._new[name] = layer
-                hide(self.model.get_submodule(name), "weight")
+                old = self.model.get_submodule(name)
+                self._new[name] = first if name == names[0] else tables.counterpart(old, first)
+                hide(old, "weight")
             for name in names:
                 layer = self._new[name]
                 if self.placement.is_on_disk(f"{name}.weight"):
@@ -220,7 +221,7 @@ class Loader:
         if self.request.device is not None:
             self.model.to(self.request.device)  # the buffers that transformers has computed
         for name, layer in self._new.items():
-            layer.bias = self.model.get_submodule(name).bias
+            layer.bias = getattr(self.model.get_submodule(name), "bias", None)
         swap_layers(self.model, self._new)
         swap_layers(self.model, self.experts.new)
         for name, scales in self._kv_scales.items():

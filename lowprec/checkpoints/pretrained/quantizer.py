@@ -17,6 +17,7 @@ from lowprec.checkpoints.files import Tensors
 from lowprec.checkpoints.pretrained.config import METHOD, LowprecConfig, StoredConfig
 from lowprec.checkpoints.pretrained.loader import Loader, NamedTensors, Request
 from lowprec.errors import ArgumentError, UnsupportedError
+from lowprec.nn.embedding import Embedding
 from lowprec.nn.layer import QuantizedLayer
 from lowprec.nn.linear import Linear
 from lowprec.ptq.dequantize import dequantize_model
@@ -161,19 +162,29 @@ def _forget_quantization(model: Any) -> None:
 def _resize_no_head(model: Any, *arguments: Any, **options: Any) -> Any:
     if any(arguments[:2]) or options.get("new_num_tokens") or options.get("pad_to_multiple_of"):
         raise UnsupportedError(
-            "A quantized output head cannot be resized. Resize it before you quantize, or name it in skip."
+            "A quantized output head or embedding cannot be resized. Resize it before you quantize, or "
+            "name it in skip."
         )
     return model.get_input_embeddings()
+
+
+def _keep_ties(*unused: Any, **also_unused: Any) -> None:
+    """Layers that share a quantized table stay tied by themselves, and have no parameter `weight` to tie."""
 
 
 def update_quantizer(model: Any) -> None:
     """A transformers model has our quantizer, which saves it, just as long as it has quantized layers."""
     vars(model).pop("resize_token_embeddings", None)
+    if vars(model).get("tie_weights") is _keep_ties:
+        del model.tie_weights
     if any(isinstance(module, QuantizedLayer) for module in model.modules()):
         if getattr(model, "hf_quantizer", None) is None:
             model.hf_quantizer = LowprecQuantizer(StoredConfig({}))
-        if isinstance(model.get_output_embeddings(), Linear):
+        has_table = any(isinstance(module, Embedding) for module in model.modules())
+        if has_table or isinstance(model.get_output_embeddings(), Linear):
             model.resize_token_embeddings = partial(_resize_no_head, model)
+        if has_table:
+            model.tie_weights = _keep_ties
     elif isinstance(getattr(model, "hf_quantizer", None), LowprecQuantizer):
         del model.hf_quantizer
         _forget_quantization(model)
