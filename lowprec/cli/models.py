@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 
-import lowprec
 from lowprec.checkpoints import file_roles
 from lowprec.checkpoints.dialects import declares_quantization
 from lowprec.checkpoints.files import (
@@ -21,6 +20,8 @@ from lowprec.checkpoints.files import (
 from lowprec.checkpoints.hub import local_folder
 from lowprec.checkpoints.skeleton import skeleton
 from lowprec.errors import ArgumentError, LowprecError
+from lowprec.evaluation import inputs
+from lowprec.nn.layer import QuantizedLayer
 
 
 def default_device() -> torch.device:
@@ -65,7 +66,7 @@ def is_quantized(name: str) -> bool:
     return declares_quantization(folder, read_config(folder))
 
 
-def _config(name: str) -> Any:
+def config_of(name: str) -> Any:
     read_config(_config_folder(name))  # its limits come before transformers' loops
     return _load("AutoConfig", name)
 
@@ -79,7 +80,7 @@ def _own_class(config: Any) -> Any:
 
 def original(name: str, device: torch.device, to_save: bool = False) -> Any:
     """The whole model, in its own architecture."""
-    kind = _own_class(_config(name))
+    kind = _own_class(config_of(name))
     if kind and (folder := local_folder(name)) and weight_files(folder):
         # Its limits come first, since transformers allocates whatever the config describes.
         skeleton(folder, read_config(folder), None, len(Tensors(folder).entries))
@@ -99,13 +100,18 @@ def original(name: str, device: torch.device, to_save: bool = False) -> Any:
     return model.to(device).eval()
 
 
-def config_of(name: str) -> Any:
-    """The config of a causal language model, which a text alone can run."""
-    config = _config(name)
+def input_kind(name: str) -> str | None:
+    """What the model reads, or None for a causal language model, which reads one long text."""
+    config = config_of(name)
     kind = _own_class(config)
-    if kind and (config.is_encoder_decoder or not kind.can_generate()):
-        raise ArgumentError(f"{name} is a {kind.__name__}, and a causal language model is needed.")
-    return config
+    if not kind or (kind.can_generate() and not config.is_encoder_decoder):
+        return None
+    if kind.main_input_name not in inputs.KINDS:
+        raise ArgumentError(
+            f"{name} takes {kind.main_input_name}, which the commands cannot read from files; call "
+            "lowprec.compare or lowprec.quantize_model with your own batches."
+        )
+    return inputs.KINDS[kind.main_input_name]
 
 
 def other_towers(model: Any) -> list[str]:
@@ -130,6 +136,12 @@ def tokenizer_of(name: str) -> Any:
     return _load("AutoTokenizer", name)
 
 
+def processor_of(name: str, kind: str) -> Any:
+    if kind == inputs.TEXT:
+        return tokenizer_of(name)
+    return _load("AutoImageProcessor" if kind == inputs.IMAGE else "AutoFeatureExtractor", name)
+
+
 def check_quantized(model: torch.nn.Module, name: str, recipe: str) -> None:
-    if not any(isinstance(module, lowprec.nn.Linear) for module in model.modules()):
+    if not any(isinstance(module, QuantizedLayer) for module in model.modules()):
         raise ArgumentError(f"{name} has no layer that {recipe} can quantize.")

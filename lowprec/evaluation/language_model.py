@@ -12,12 +12,14 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-import lowprec
+from lowprec import ops
 from lowprec.errors import ArgumentError, UnsupportedError
+from lowprec.kv_cache.generation import fp8_cache
+from lowprec.nn import Linear
 
 PROMPT_TOKENS = 12
 SAMPLE_TOKENS = 16
-_WINDOW = 512
+WINDOW = 512
 _LARGEST_LOSS = math.log(sys.float_info.max)
 
 
@@ -39,10 +41,10 @@ class Result:
 
 
 def context_length(config: Any) -> int:
-    return min(_WINDOW, getattr(config, "max_position_embeddings", None) or _WINDOW)
+    return min(WINDOW, getattr(config, "max_position_embeddings", None) or WINDOW)
 
 
-def _weight_bytes(model: torch.nn.Module) -> int:
+def weight_bytes(model: torch.nn.Module) -> int:
     return sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
 
 
@@ -59,15 +61,13 @@ def _watching_backends(model: torch.nn.Module) -> Iterator[dict[str, set[str]]]:
 
     def note(layer: Any, inputs: tuple[torch.Tensor, ...]) -> None:
         x = inputs[0]
-        choices = {
-            "scaled_mm": lowprec.explain(lowprec.linear, x, layer.weight, layer.bias, layer.activations)
-        }
+        choices = {"scaled_mm": ops.explain(ops.linear, x, layer.weight, layer.bias, layer.activations)}
         if layer.activations is not None:
-            choices["quantize"] = lowprec.explain(lowprec.quantize, x, layer.activations)
+            choices["quantize"] = ops.explain(ops.quantize, x, layer.activations)
         for operation, choice in choices.items():
             seen.setdefault(operation, set()).add(str(choice.backend))
 
-    hooks = [m.register_forward_pre_hook(note) for m in model.modules() if isinstance(m, lowprec.nn.Linear)]
+    hooks = [m.register_forward_pre_hook(note) for m in model.modules() if isinstance(m, Linear)]
     try:
         yield seen
     finally:
@@ -78,7 +78,7 @@ def _watching_backends(model: torch.nn.Module) -> Iterator[dict[str, set[str]]]:
 def _cache_options(model: Any, kv: str | None) -> dict[str, Any]:
     """transformers renames the argument, and lets an unknown one pass."""
     name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
-    return {name: lowprec.fp8_cache(model), "use_cache": True} if kv else {}
+    return {name: fp8_cache(model), "use_cache": True} if kv else {}
 
 
 def _logits(model: Any, window: torch.Tensor, kv: str | None = None) -> torch.Tensor:
@@ -136,7 +136,7 @@ def measure(
     return Result(
         recipe=name,
         kv=kv,
-        weight_bytes=_weight_bytes(model),
+        weight_bytes=weight_bytes(model),
         perplexity=math.exp(totals["loss"] / predicted),
         kl=totals["kl"] / predicted,
         prefill_tokens_per_second=len(windows[0]) / (middle - start),

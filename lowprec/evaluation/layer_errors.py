@@ -1,73 +1,124 @@
 """Each quantized layer's own error: its output for the original's input, against the original's output."""
 
-import re
-from collections import defaultdict
-from contextlib import ExitStack
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from lowprec.errors import ArgumentError
-from lowprec.nn import Linear
-from lowprec.nn.selection import is_linear
-from lowprec.printing import printable
+from lowprec.nn import Embedding, Experts, Linear
+from lowprec.nn.embedding import is_plain_table
+from lowprec.nn.recognition import holds_experts
+from lowprec.nn.selection import is_linear, matrix
+from lowprec.ptq.calibration import Batch, row_norms
 
-_TOKENS = 64
-_LITERAL: dict[str, Any] = {"parse_math": False, "usetex": False}
-Recording = dict[str, tuple[torch.Tensor, torch.Tensor]]
+_QUANTIZED = (Linear, Embedding, Experts)
+_RECORDED_TOKENS = 64
 
 
-def record(model: Any, window: torch.Tensor) -> Recording:
-    seen: Recording = {}
+class Call(NamedTuple):
+    """Of a layer of the original."""
 
-    def note(name: str, layer: Any, inputs: tuple[torch.Tensor, ...], out: torch.Tensor) -> None:
-        seen[name] = inputs[0].to("cpu", copy=True), out.to("cpu", copy=True)
+    inputs: tuple[Any, ...]
+    output: torch.Tensor
+    shape: tuple[int, ...] | None  # of its weight
+
+
+def _shape(layer: Any) -> tuple[int, ...] | None:
+    return tuple(matrix(layer).shape) if is_linear(layer) or is_plain_table(layer) else None
+
+
+def _can_be_quantized(layer: torch.nn.Module) -> bool:
+    return _shape(layer) is not None or holds_experts(layer) or isinstance(layer, Experts)
+
+
+@contextmanager
+def _watching(layers: dict[str, torch.nn.Module], see: Callable[[str, Call], None]) -> Iterator[None]:
+    def hook(name: str, layer: Any, args: Any, kwargs: Any, output: torch.Tensor) -> None:
+        if output.numel():
+            see(name, Call((*args, *kwargs.values()), output, _shape(layer)))
 
     with ExitStack() as hooks:
-        for name, layer in model.named_modules():
-            if is_linear(layer):
-                hooks.enter_context(layer.register_forward_hook(partial(note, name)))
-        model(window[None, :_TOKENS], use_cache=False)
+        for name, layer in layers.items():
+            hooks.enter_context(layer.register_forward_hook(partial(hook, name), with_kwargs=True))
+        yield
+
+
+def _row_errors(layer: Any, call: Call, batch: Batch) -> torch.Tensor:
+    """The relative error of each token. One whose output is zero has none."""
+    weight = (layer.gate_up if isinstance(layer, Experts) else layer).qweight
+    x, *rest = (each.to(weight.device) if isinstance(each, torch.Tensor) else each for each in call.inputs)
+    ours = batch.real_rows(layer(x.to(weight.dtype) if x.is_floating_point() else x, *rest)).float()
+    theirs = batch.real_rows(call.output).to(ours.device)
+    norms = row_norms(theirs)
+    return (row_norms(ours - theirs) / norms)[norms > 0]
+
+
+def _largest_first(errors: dict[str, float]) -> dict[str, float]:
+    return dict(sorted(errors.items(), key=lambda item: -item[1]))
+
+
+class LayerErrors:
+    """For each quantized layer that has a counterpart in the original, of the same name and shape."""
+
+    def __init__(self, original: torch.nn.Module, quantized: torch.nn.Module) -> None:
+        theirs = {name: each for name, each in original.named_modules() if _can_be_quantized(each)}
+        ours = {name: each for name, each in quantized.named_modules() if isinstance(each, _QUANTIZED)}
+        self.shared = [name for name, layer in ours.items() if theirs.get(name) is layer]
+        self._ours = ours
+        self._theirs = {
+            name: layer
+            for name, layer in theirs.items()
+            if name in ours and layer is not ours[name] and _shape(layer) == _shape(ours[name])
+        }
+        self._sums: Counter[str] = Counter()
+        self._counts: Counter[str] = Counter()
+
+    def _add(self, batch: Batch, name: str, call: Call) -> None:
+        errors = _row_errors(self._ours[name], call, batch)
+        self._sums[name] += float(errors.sum())  # type: ignore[assignment]
+        self._counts[name] += len(errors)
+
+    def watching(self, batch: Batch) -> Any:
+        """While the original runs this batch."""
+        return _watching(self._theirs, partial(self._add, batch))
+
+    def means(self) -> dict[str, float]:
+        return _largest_first(
+            {name: self._sums[name] / count for name, count in self._counts.items() if count}
+        )
+
+
+def record(model: Any, window: torch.Tensor) -> dict[str, Call]:
+    """A language model's calls on a few tokens, for `errors` to use once the model is gone."""
+    seen: dict[str, Call] = {}
+
+    def keep(name: str, call: Call) -> None:
+        inputs = (
+            each.to("cpu", copy=True) if isinstance(each, torch.Tensor) else each for each in call.inputs
+        )
+        seen[name] = Call(tuple(inputs), call.output.to("cpu", copy=True), call.shape)
+
+    with _watching({name: each for name, each in model.named_modules() if _can_be_quantized(each)}, keep):
+        model(window[None, :_RECORDED_TOKENS], use_cache=False)
     return seen
 
 
-def errors(model: torch.nn.Module, recording: Recording) -> dict[str, float]:
-    """The mean over the tokens of the relative error."""
+def errors(model: torch.nn.Module, recording: dict[str, Call], for_plot: bool) -> dict[str, float]:
+    """A table leaves out the layers of another shape. A plot would hide that it does."""
     found = {}
     for name, layer in model.named_modules():
-        if isinstance(layer, Linear) and name in recording and recording[name][0].numel():
-            x, expected = (part.to(layer.weight.device) for part in recording[name])
-            if (shape := (expected.shape[-1], x.shape[-1])) != layer.weight.shape:
-                raise ArgumentError(
-                    f"{name} has shape {tuple(layer.weight.shape)}, and the original's {shape}; --plot needs "
-                    "checkpoints of one model."
-                )
-            distance = (layer(x.to(layer.weight.dtype)).float() - expected).norm(dim=-1)
-            found[name] = (distance / expected.float().norm(dim=-1).clamp(min=1e-30)).mean().item()
-    return found
-
-
-def plot(by_recipe: dict[str, dict[str, float]], title: str, path: Path) -> None:
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(9, 2.8 * len(by_recipe) + 0.4), layout="constrained")
-    figure.suptitle(printable(title), **_LITERAL)
-    for axes, (recipe, layers) in zip(
-        figure.subplots(len(by_recipe), squeeze=False)[:, 0], by_recipe.items(), strict=True
-    ):
-        kinds = defaultdict(list)
-        for name, error in layers.items():
-            block = re.search(r"\.(\d+)\.(.+)", name)
-            kinds[block[2] if block else name].append((int(block[1]) if block else 0, error))
-        for points in kinds.values():
-            axes.plot(*zip(*points, strict=True), marker=".")
-        axes.set_title(printable(recipe), **_LITERAL)
-        axes.set(xlabel="block", ylabel="relative error of the output", ylim=(0, None))
-        legend = axes.legend(
-            list(map(printable, kinds)), fontsize="small", loc="center left", bbox_to_anchor=(1, 0.5)
-        )
-        for label in legend.get_texts():
-            label.set(**_LITERAL)
-    figure.savefig(path, dpi=100)
+        if not (isinstance(layer, _QUANTIZED) and (call := recording.get(name))):
+            continue
+        if _shape(layer) == call.shape:
+            if len(tokens := _row_errors(layer, call, Batch((), {}, None))):
+                found[name] = float(tokens.mean())
+        elif for_plot:
+            raise ArgumentError(
+                f"{name} has shape {_shape(layer)}, and the original's {call.shape}; --plot needs "
+                "checkpoints of one model."
+            )
+    return _largest_first(found)

@@ -1,4 +1,4 @@
-"""A text file, as windows of tokens. Reading and tokenizing it cost what `max_tokens` needs."""
+"""A text file or folder, as windows of tokens. Reading and tokenizing it cost what `max_tokens` needs."""
 
 import sys
 from functools import partial
@@ -12,6 +12,7 @@ import torch
 from lowprec.errors import ArgumentError
 from lowprec.evaluation import language_model
 
+SUFFIXES = (".txt", ".md", ".rst")
 _CHUNK = 2**16
 # Prose has about 4 characters a token.
 _MAX_CHARACTERS_PER_TOKEN = 64
@@ -19,8 +20,40 @@ _MAX_CHARACTERS_PER_TOKEN = 64
 _SPARE_TOKENS = 64
 
 
+def check_exists(path: Path | None, option: str) -> None:
+    if path is not None and not path.exists():
+        raise ArgumentError(f"Cannot read {option} {path}: there is no such file or folder.")
+
+
+def files_in(folder: Path, suffixes: tuple[str, ...], option: str) -> list[Path]:
+    """At any depth, in order. Hidden files, such as those that macOS adds, are left out."""
+    files = sorted(
+        file
+        for file in folder.rglob("*")
+        if file.suffix.lower() in suffixes
+        and not any(part.startswith(".") for part in file.relative_to(folder).parts)
+        and file.is_file()
+    )
+    if not files:
+        raise ArgumentError(f"{option} {folder} has no file that ends in {', '.join(suffixes)}.")
+    return files
+
+
+def _read_folder(folder: Path, max_tokens: int, option: str) -> str:
+    parts = []
+    left = (max_tokens + _SPARE_TOKENS) * _MAX_CHARACTERS_PER_TOKEN
+    for file in files_in(folder, SUFFIXES, option):
+        parts.append(read_text(file, max_tokens, option))
+        left -= len(parts[-1])
+        if left <= 0:
+            break
+    return "\n\n".join(parts)
+
+
 def read_text(path: Path | None, max_tokens: int, option: str = "--text") -> str:
     """The start of a UTF-8 text, the same with a byte-order mark, CRLF, or blank lines around it."""
+    if path is not None and path.is_dir():
+        return _read_folder(path, max_tokens, option)
     chunks = max_tokens * _MAX_CHARACTERS_PER_TOKEN // _CHUNK + 2
     try:
         with (path or resources.files(__package__) / "sample.txt").open(encoding="utf-8-sig") as file:
