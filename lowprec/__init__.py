@@ -6,6 +6,7 @@ from lowprec.checkpoints import load, load_into, save
 from lowprec.dispatch import register_backend
 from lowprec.envconfig.state import override, reload, settings
 from lowprec.errors import LowprecError, LowprecWarning
+from lowprec.evaluation.comparison import compare
 from lowprec.formats import Format
 from lowprec.integrations import peft as _peft  # noqa: F401
 from lowprec.interfaces import GroupedMM, MoE, PagedAttention, Quantizer, ScaledMM, unmet
@@ -24,6 +25,7 @@ from lowprec.ops import (
     silu_mul_quantize,
     write_kv,
 )
+from lowprec.ptq.budget import choose_recipes
 from lowprec.ptq.convert import quantize_model
 from lowprec.ptq.dequantize import dequantize_model
 from lowprec.ptq.summary import summary
@@ -42,6 +44,8 @@ __all__ = [
     "Quantizer",
     "ScaledMM",
     "SwiGLU",
+    "choose_recipes",
+    "compare",
     "compat",
     "concat",
     "dequantize_model",

@@ -21,12 +21,16 @@ from lowprec.platform import Target
 # The records that users are handed, and the fields that the docs promise. They have others, which are ours.
 RECORDS = {
     lowprec.QuantizedTensor: "data scale global_scale format layout group_size shape dtype device nbytes",
-    Explanation: "backend rejected",
+    Explanation: "backend rejected tuning",
     interfaces.QuantizeProblem: "device target format dtype result k static",
     interfaces.MMProblem: "device target format a w n k bias_dtype out_dtype batched per_row_global_scale",
     interfaces.AttentionProblem: (
         "device target format dtype cache_dtype heads kv_heads head_size page_size causal window is_decode"
     ),
+    interfaces.GroupedProblem: "device target format a w experts n k bias_dtype out_dtype",
+    interfaces.MoEProblem: "device target format dtype gate_up down top_k activation weights_on_input",
+    interfaces.Routing: "ids weights",
+    interfaces.Projection: "w bias input_scale",
     interfaces.Operand: "format dtype layout group_size",
     interfaces.Cache: "keys values k_scale v_scale",
     interfaces.Sequences: "block_tables kv_lens cu_query_lens",
@@ -43,6 +47,9 @@ METHODS = {
     "Linear": "__init__ forward from_linear",
     "ColumnParallelLinear": "__init__ forward from_layer",
     "RowParallelLinear": "__init__ forward from_layer",
+    "Experts": "__init__ forward",
+    "ParallelExperts": "__init__ forward",
+    "Embedding": "__init__ forward from_embedding",
     "QATLinear": "__init__ forward",
 }
 

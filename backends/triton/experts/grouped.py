@@ -16,6 +16,7 @@ from lowprec.backends.triton.experts.mainloops import Strides
 from lowprec.backends.triton.experts.tiles import Tiling, as_batched, choose_tiling
 from lowprec.backends.triton.gemm.feeds import bind_feed, fed_operand
 from lowprec.backends.triton.launch import Launch
+from lowprec.backends.triton.support import mma_options
 from lowprec.binding import Part, meta, parts_of
 from lowprec.formats import FNUZ, FP8_DTYPES, ceil_div
 from lowprec.formats.layouts import LINEAR, PREPARED
@@ -137,6 +138,7 @@ def bind_grouped(
         A_ELEMENT=problem.a.spec.element.name if tiling.is_block_scaled else None,
         num_warps=tile.warps,
         num_stages=tile.stages,
+        **mma_options(problem.target),
         **_weight_arguments(w),
     )
 
@@ -169,6 +171,7 @@ def _gradient(
         BLOCK_K=tile.block_k,
         num_warps=tile.warps,
         num_stages=tile.stages,
+        **mma_options(problem.target),
         **_weight_arguments(w),
     )(a, *parts_of(w), lines, out)
     return out

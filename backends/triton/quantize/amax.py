@@ -21,6 +21,7 @@ from lowprec.interfaces import QuantizeProblem, in_last_bucket, row_bucket
 from lowprec.torch_shims import allocator
 
 _TILE = 4096
+_THREADS = 256
 # As many as run at once, so that they sweep the tensor together.
 _PROGRAMS_PER_SM = 6
 # Up to here, one program takes less time than a second launch.
@@ -100,7 +101,7 @@ def bind_tensor_scale(
         FLOOR=NVFP4_AMAX_FLOOR if is_divisor else FP8_AMAX_FLOOR,
         LIMIT=NVFP4_MAX if is_divisor else FP8_MAX[problem.result.dtype],
         INVERT=is_divisor,
-        num_warps=8,
+        num_warps=_THREADS // problem.target.warp_size,
     )
     finish = None if final else bind_tensor_scale(like, problem._replace(k=programs, gated=False), shape)
 

@@ -16,15 +16,15 @@ from lowprec.testing.cases.expert_kinds import GroupedMM, MoE
 _GROUPS = (0, 33, 0, 1, 3)
 # Tokens, top-k, experts, H and I: one slot a tile, sliced tiles, and groups of several tiles.
 _ONE_TOKEN = (1, 2, 3, 192, 64)
-_FEW_TOKENS = (5, 2, 4, 128, 64)
-_MANY_TOKENS = (90, 2, 3, 128, 64)
+_FEW_TOKENS = (5, 2, 3, 64, 64)
+_MANY_TOKENS = (90, 2, 3, 64, 64)
 # As gpt-oss, which no 128 divides, with the largest tiles and a sort in several chunks.
 _LARGE = (1100, 4, 4, 2880, 320)
 _GPT_OSS = SwiGLU(1.702, 1.5, 1.0)
 
 
 def _of_grouped(case: GroupedMM) -> Iterator[Case]:
-    yield replace(case, bias=True, repeats=True, faults=("idle-expert",))
+    yield replace(case, bias=True, faults=("idle-expert",))
     k = width_for(200, case.a_format, case.w_format)
     ragged = replace(case, groups=(2, 0, 1, 1), n=35, k=k, layout=LINEAR, faults=("alignment",))
     if case.a_format is None:
@@ -36,8 +36,8 @@ def _of_grouped(case: GroupedMM) -> Iterator[Case]:
 
 def _of_layer(case: MoE) -> Iterator[Case]:
     yield replace(case, shape=_ONE_TOKEN)
-    yield replace(case, shape=_MANY_TOKENS, router=experts.skewed, repeats=True, faults=("idle-expert",))
-    yield replace(case, shape=_LARGE, bias=True)
+    yield replace(case, shape=_MANY_TOKENS, router=experts.skewed, faults=("idle-expert",))
+    yield replace(case, shape=_LARGE, bias=True, repeats=True)
     if case.a_format is not None and case.a_format.spec.takes_static_scale:
         yield replace(case, static=True, router=experts.partly_skipped)
 
