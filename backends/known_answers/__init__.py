@@ -10,7 +10,7 @@ import torch
 
 from lowprec.accuracy import values as v
 from lowprec.accuracy.comparisons import Mismatch
-from lowprec.backends.known_answers import attention, experts, gemm, quantize
+from lowprec.backends.known_answers import attention, experts, gemm, quantize, write_kv
 from lowprec.interfaces import (
     AttentionProblem,
     GroupedProblem,
@@ -19,6 +19,7 @@ from lowprec.interfaces import (
     MoEProblem,
     Problem,
     QuantizeProblem,
+    WriteKVProblem,
 )
 
 # Each has `small(problem)`, and `check(plan, problem)`, which raises Mismatch.
@@ -28,6 +29,7 @@ _MODULES = {
     MoEProblem: experts,
     QuantizeProblem: quantize,
     AttentionProblem: attention,
+    WriteKVProblem: write_kv,
 }
 
 

@@ -1,6 +1,7 @@
 """AITER's flash_attn_varlen_func, on the paged attention kernels."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -71,10 +72,11 @@ def flash_attn_varlen_func(
     cu_seqlens_q_padded: torch.Tensor | None = None,
     cu_seqlens_k_padded: torch.Tensor | None = None,
     sink_ptr: torch.Tensor | None = None,
-) -> torch.Tensor:
+) -> Any:
     """Attention over packed sequences, or over pages with `block_table`. It is always deterministic.
 
-    The three `seqlen` bounds are hints, and are not used.
+    The three `seqlen` bounds are hints, and are not used. `return_lse` gives `(out, lse)`, with `lse` as
+    [heads, tokens].
     """
     if isinstance(min_seqlen_q, torch.Tensor) or (isinstance(min_seqlen_q, float) and min_seqlen_q):
         raise ArgumentError(
@@ -83,15 +85,12 @@ def flash_attn_varlen_func(
         )
     _refuse_unless_neutral(
         dropout_p=(dropout_p, 0.0),
-        logits_soft_cap=(logits_soft_cap or 0.0, 0.0),
         bias=(bias, None),
         alibi_slopes=(alibi_slopes, None),
-        return_lse=(return_lse, False),
         return_attn_probs=(return_attn_probs, False),
         how_v3_bf16_cvt=(how_v3_bf16_cvt, 1),
         cu_seqlens_q_padded=(cu_seqlens_q_padded, None),
         cu_seqlens_k_padded=(cu_seqlens_k_padded, None),
-        sink_ptr=(sink_ptr, None),
     )
     validation.check_rank("q", q, "tokens, heads, head size")
     validation.check_float_tensor("q", q)
@@ -100,11 +99,11 @@ def flash_attn_varlen_func(
             name, x, "tokens, KV heads, head size" if block_table is None else attention_problems.CACHE_AXES
         )
         validation.check_device(name, x.device, "q", q.device)
-        if (x.shape, x.dtype) != (k.shape, q.dtype):
+        if (x.shape[:-1], x.dtype) != (k.shape[:-1], q.dtype):
             advice = " For an FP8 cache, call lowprec.paged_attention." * (x.itemsize == 1)
             raise ArgumentError(
                 f"{name} is {x.dtype} of shape {tuple(x.shape)}, and must be {q.dtype} of "
-                f"{tuple(k.shape)}.{advice}"
+                f"{(*k.shape[:-1], x.shape[-1])}.{advice}"
             )
     for name, starts in (("cu_seqlens_q", cu_seqlens_q), ("cu_seqlens_k", cu_seqlens_k)):
         validation.check_indices(name, starts, "sequences + 1", "q", q.device)
@@ -121,5 +120,14 @@ def flash_attn_varlen_func(
     attention_problems.check_caches(k, v, "q", q.device)
     sequences = attention_problems.checked_sequences(q, k, Sequences(block_table, lengths, cu_seqlens_q))
     one = q.new_ones(k.shape[2], dtype=torch.float32)
-    options = attention_problems.checked_options(q, softmax_scale, *_mask(causal, window_size))
-    return delivered("out", out, attention.attend(q, Cache(k, v, one, one), sequences, options))
+    if sink_ptr is not None:
+        attention_problems.check_sinks("sink_ptr", sink_ptr, q)
+    has_cap = isinstance(logits_soft_cap, torch.Tensor) or logits_soft_cap not in (None, 0)
+    softcap = attention_problems.checked_number("logits_soft_cap", logits_soft_cap) if has_cap else None
+    options = attention_problems.checked_options(
+        q, softmax_scale, *_mask(causal, window_size), sink_ptr, softcap, return_lse
+    )
+    result = attention.attend(q, Cache(k, v, one, one), sequences, options)
+    if options.return_lse:
+        return delivered("out", out, result[0]), result[1].T.contiguous()
+    return delivered("out", out, result)

@@ -121,7 +121,7 @@ def _unshuffled(
             f"{x}; this one has shape {tuple(keys.shape)} and strides {keys.stride()}."
         )
     keys = keys.view(pages, heads, -1, page_size, x)
-    values = values.view(pages, heads, -1, head_size, x)
+    values = values.view(pages, heads, -1, values.shape[3], x)
     return keys[at.page, :, :, at.slot].flatten(2), values[at.page, :, at.slot // x, :, at.slot % x]
 
 
@@ -181,8 +181,8 @@ def cp_mha_gather_cache(
         raise ArgumentError(
             f"total_tokens is {total_tokens}, but token_to_batch has {len(token_to_batch)} entries."
         )
-    for name, out in (("key", key), ("value", value)):
-        _check_output(name, out, key_cache, total_tokens, dequant)
+    for name, out, cache in (("key", key, key_cache), ("value", value, value_cache)):
+        _check_output(name, out, cache, total_tokens, dequant)
     scales = [
         validation.as_scale(name, scale, key_cache.shape[2:3], key.device) if dequant else None
         for name, scale in (("k_scales", k_scales), ("v_scales", v_scales))

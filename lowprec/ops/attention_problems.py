@@ -2,7 +2,7 @@
 
 import math
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -11,10 +11,22 @@ from lowprec.envconfig import state
 from lowprec.errors import ArgumentError
 from lowprec.formats import FP8_DTYPES
 from lowprec.interfaces import AttentionProblem, Cache, Sequences, WriteKVProblem
+from lowprec.interfaces.attention import LARGEST_COPY
 from lowprec.ops import limits
 from lowprec.platform import Target, target_of
 
 CACHE_AXES = "pages, page size, KV heads, head size"
+
+
+class Options(NamedTuple):
+    """The checked options of paged attention, in the order of its operators' last arguments."""
+
+    softmax_scale: float
+    causal: bool
+    window: int | None
+    sinks: torch.Tensor | None = None
+    softcap: float | None = None
+    return_lse: bool = False
 
 
 def check_caches(key_cache: torch.Tensor, value_cache: torch.Tensor, name: str, device: torch.device) -> None:
@@ -22,14 +34,14 @@ def check_caches(key_cache: torch.Tensor, value_cache: torch.Tensor, name: str, 
     for cache_name, cache in (("key_cache", key_cache), ("value_cache", value_cache)):
         validation.check_rank(cache_name, cache, CACHE_AXES)
         validation.check_device(cache_name, cache.device, name, device)
-    if (key_cache.shape, key_cache.dtype) != (value_cache.shape, value_cache.dtype):
+        if 0 in cache.shape:
+            raise ArgumentError(
+                f"{cache_name} has the empty shape {tuple(cache.shape)}; allocate a page at least."
+            )
+    if (key_cache.shape[:3], key_cache.dtype) != (value_cache.shape[:3], value_cache.dtype):
         raise ArgumentError(
             f"key_cache is {key_cache.dtype} of shape {tuple(key_cache.shape)}, but value_cache is "
-            f"{value_cache.dtype} of {tuple(value_cache.shape)}; they must match."
-        )
-    if 0 in key_cache.shape:
-        raise ArgumentError(
-            f"key_cache has the empty shape {tuple(key_cache.shape)}; allocate a page at least."
+            f"{value_cache.dtype} of {tuple(value_cache.shape)}; they must match in all but the head size."
         )
 
 
@@ -61,8 +73,8 @@ def check_new_tokens(
     slots: torch.Tensor,
 ) -> None:
     validation.check_indices("slots", slots, "tokens", "key", key.device)
-    expected = (slots.shape[0], *key_cache.shape[2:])
-    for name, x in (("key", key), ("value", value)):
+    for name, x, cache in (("key", key, key_cache), ("value", value, value_cache)):
+        expected = (slots.shape[0], *cache.shape[2:])
         validation.check_float_tensor(name, x)
         validation.check_device(name, x.device, "key_cache", key_cache.device)
         if x.shape != expected:
@@ -103,41 +115,85 @@ def checked_sequences(query: torch.Tensor, key_cache: torch.Tensor, sequences: S
     return sequences
 
 
+def checked_number(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, int | float | Real):
+        raise ArgumentError(f"{name} must be a number, not {value!r}.")
+    validation.check_scale_number(name, value)
+    return float(value)
+
+
+def check_sinks(name: str, sinks: torch.Tensor, query: torch.Tensor) -> None:
+    validation.check_float_tensor(name, sinks)
+    validation.check_device(name, sinks.device, "the query", query.device)
+    if sinks.shape != query.shape[1:2]:
+        raise ArgumentError(
+            f"{name} has shape {tuple(sinks.shape)}, and needs one logit for each of the query's "
+            f"{query.shape[1]} heads."
+        )
+
+
 def checked_options(
-    query: torch.Tensor, softmax_scale: float | None, causal: bool, window: int | None
-) -> tuple[float, bool, int | None]:
+    query: torch.Tensor,
+    softmax_scale: float | None,
+    causal: bool,
+    window: int | None,
+    sinks: torch.Tensor | None = None,
+    softcap: float | None = None,
+    return_lse: bool = False,
+) -> Options:
     if softmax_scale is None:
         softmax_scale = 1 / math.sqrt(query.shape[2])
-    elif isinstance(softmax_scale, bool) or not isinstance(softmax_scale, int | float | Real):
-        raise ArgumentError(f"softmax_scale must be a number, not {softmax_scale!r}.")
     else:
-        validation.check_scale_number("softmax_scale", softmax_scale)
-    if not isinstance(causal, int):
-        raise ArgumentError(f"causal must be True or False, not {causal!r}.")
+        softmax_scale = checked_number("softmax_scale", softmax_scale)
+    for name, flag in (("causal", causal), ("return_lse", return_lse)):
+        if not isinstance(flag, int):
+            raise ArgumentError(f"{name} must be True or False, not {flag!r}.")
+    if sinks is not None:
+        check_sinks("sinks", sinks, query)
     if window is not None and (
         isinstance(window, bool) or not isinstance(window, int | Integral) or window < 1
     ):
         raise ArgumentError(f"window counts keys, so it must be None or a positive integer, not {window!r}.")
-    return (
-        float(softmax_scale),
+    return Options(
+        softmax_scale,
         bool(causal),
         None if window is None or window > limits.LONGEST else int(window),
+        sinks,
+        None if softcap is None else checked_number("softcap", softcap),
+        bool(return_lse),
     )
 
 
-def write_problem(target: Target, cache: Cache) -> WriteKVProblem:
+def _value_head_size(cache: Cache) -> int:
+    size = cache.values.shape[3]
+    limits.check(
+        "value_cache", size, "values in a head", limits.LARGEST_HEAD, "check the order of its dimensions"
+    )
+    return size
+
+
+def write_problem(target: Target, cache: Cache, grows_scales: bool = False) -> WriteKVProblem:
     _, _, kv_heads, head_size = shape = cache.keys.shape
     limits.check_cache(shape)
-    return WriteKVProblem(cache.keys.device, target, cache.keys.dtype, kv_heads, head_size)
+    return WriteKVProblem(
+        cache.keys.device,
+        target,
+        cache.keys.dtype,
+        kv_heads,
+        head_size,
+        _value_head_size(cache),
+        grows_scales,
+    )
 
 
 def attention_problem(
-    target: Target, query: torch.Tensor, cache: Cache, sequences: Sequences, causal: bool, window: int | None
+    target: Target, query: torch.Tensor, cache: Cache, sequences: Sequences, options: Options
 ) -> AttentionProblem:
     _, page_size, kv_heads, head_size = shape = cache.keys.shape
     tokens, heads, _ = query.shape
     count, entries = sequences.block_tables.shape
     limits.check_cache(shape)
+    value_size = _value_head_size(cache)
     if (tokens + count) * heads + entries * page_size > limits.LONGEST:
         limits.check("query", tokens * heads, "heads in all its tokens", limits.LONGEST, "split the batch")
         limits.check(
@@ -155,10 +211,15 @@ def attention_problem(
         kv_heads=kv_heads,
         head_size=head_size,
         page_size=page_size,
-        causal=causal,
-        window=window,
+        causal=options.causal,
+        window=options.window,
         is_decode=sequences.cu_query_lens is None,
         fp8_products=wants_fp8
         and cache.keys.itemsize == 1
         and target_of(query.device).fp8_mma_dtype is not None,
+        other_value_size=None if value_size == head_size else value_size,
+        has_sinks=options.sinks is not None,
+        has_softcap=options.softcap is not None,
+        returns_lse=options.return_lse,
+        is_large=2 * count * entries * page_size * kv_heads * (head_size + value_size) > LARGEST_COPY,
     )

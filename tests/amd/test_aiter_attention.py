@@ -10,7 +10,7 @@ from lowprec.errors import UnsupportedError
 from tests.amd.support import kernels
 from tests.helpers import paged
 from tests.helpers.paged import assert_attention_close, exact_attention, indices, starts_of
-from tests.helpers.support import DEVICE, FN, FNUZ, FP16, FP32, assert_same_values, gaussian
+from tests.helpers.support import DEVICE, FN, FNUZ, FP16, FP32, assert_same_values, gaussian, needs_triton
 
 pytestmark = [pytest.mark.amd, pytest.mark.usefixtures("aiter")]
 PAGED, VARLEN = "paged_attention_v1", "flash_attn_varlen_func"
@@ -178,6 +178,8 @@ def test_under_capture_no_size_depends_on_the_lengths(aiter, monkeypatch, query_
         ({"dtype": FP32}, {}, {}, "16-bit queries"),
         ({"head_size": 20}, {}, {}, "multiples of 8"),
         ({"head_size": 264}, {}, {}, "up to 256"),
+        ({"value_size": 32}, {}, {}, "only as 192 and 128"),
+        ({}, {"softcap": 30.0}, {}, "does not implement softcap"),
         ({}, {"window": 1}, {}, "window of one key"),
         ({}, {}, {"vllm_rocm_fp8_mfma_page_attn": True}, "asks for FP8 GEMMs"),
     ],
@@ -186,6 +188,30 @@ def test_what_aiter_cannot_attend_is_refused_with_the_reason(aiter, shape, optio
     with lowprec.override(**flags), pytest.raises(UnsupportedError, match=reason):
         batch([5], [2], **shape).run(**options)
     assert not aiter.calls
+
+
+@decode_and_prefill
+@pytest.mark.parametrize("shape", [{}, {"head_size": 192, "value_size": 128}], ids=["64", "192 and 128"])
+def test_sinks_and_log_sums_come_from_aiters_own_log_sums(aiter, query_lens, shape):
+    case, sinks = batch([40, 2, 0], query_lens, **shape), torch.tensor([-torch.inf, 1, 4, 40], device=DEVICE)
+    for options in ({"sinks": sinks}, {"return_lse": True}, {"sinks": sinks, "return_lse": True}):
+        case.check(**options)
+    case.block_tables[1, 0] = -1
+    assert case.run(**options)[1].isnan().all(1).cpu().equal(rows_of(1, query_lens))
+    assert kernels(aiter) == {VARLEN}
+
+
+@needs_triton
+def test_a_call_whose_copy_could_pass_a_gibibyte_is_left_to_the_kernel_that_reads_pages():
+    case = batch([5, 9])
+    entries = 2**30 // (2 * 16 * 2 * 128 * 2)
+    with lowprec.override(lowprec_backend="auto"):
+        small, large = (
+            case.explain(block_tables=case.block_tables[:, :1].expand(2, width))
+            for width in (entries, entries + 1)
+        )
+    assert (small.backend, large.backend) == ("aiter", "triton")
+    assert large.rejected["aiter"] == ["its copy of the keys and values could pass 1 GiB"]
 
 
 def test_packed_16_bit_keys_reach_aiter_through_compat(aiter):

@@ -5,6 +5,7 @@ import torch
 
 import lowprec
 from lowprec import compat
+from lowprec.accuracy.paged import log_sums_close
 from tests.helpers.paged import assert_attention_close, batch, exact_attention, indices, starts_of
 from tests.helpers.support import BF16, DEVICE, FN, FNUZ, FP16, FP32, NAN, gaussian, needs_triton, raw
 
@@ -51,8 +52,8 @@ def test_a_cache_type_that_contradicts_its_name_raises(name, dtype, message):
 def shuffled(keys, values):
     (pages, page, heads, size), x = keys.shape, 16 // keys.itemsize
     keys = keys.view(pages, page, heads, size // x, x).permute(0, 2, 3, 1, 4)
-    values = values.view(pages, page // x, x, heads, size).permute(0, 3, 1, 4, 2)
-    return [part.reshape(pages, page, heads, size) for part in (keys, values)]
+    values = values.view(pages, page // x, x, heads, -1).permute(0, 3, 1, 4, 2)
+    return [part.reshape(pages, page, heads, -1) for part in (keys, values)]
 
 
 def gather(paged, layout, dtype=BF16, dequant=True, function=compat.cp_mha_gather_cache):
@@ -142,6 +143,30 @@ def test_varlen_attention_matches_float64_whatever_the_hints(backend, dtype, the
     assert_attention_close(out, exact_varlen(call, **ours))
 
 
+@pytest.mark.parametrize("backend", ["reference", pytest.param("triton", marks=needs_triton)])
+def test_varlen_attention_takes_a_sink_a_cap_and_narrower_values_and_gives_log_sums_by_head(backend):
+    q, k, v, sinks = gaussian(20, 4, 64), gaussian(30, 2, 64), gaussian(30, 2, 40), 3 + gaussian(4)
+    options = {"causal": True, "logits_soft_cap": 1.5, "sink_ptr": sinks, "return_lse": True}
+    with lowprec.override(lowprec_backend=backend):
+        out, lse = compat.flash_attn_varlen_func(q, k, v, starts_of([20]), starts_of([30]), 20, 30, **options)
+    expected, expected_lse = exact_attention(q, k, v, sinks=sinks, softcap=1.5, return_lse=True)
+    assert_attention_close(out, expected)
+    log_sums_close(lse.cpu(), expected_lse.T, 1e-3)
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("auto", BF16), ("fp8", FN)])
+@pytest.mark.parametrize("layout", ["NHD", "SHUFFLE"])
+def test_narrower_values_are_cached_and_gathered_again(name, dtype, layout):
+    new = [gaussian(3, 2, size).to(FN).to(BF16) for size in (48, 32)]
+    caches = [x.new_zeros(2, 16, *x.shape[1:]).to(dtype) for x in new]
+    compat.reshape_and_cache_flash(*new, *caches, indices([16, 17, 18]), name, 1.0, 1.0)
+    out = [torch.empty_like(x) for x in new]
+    places = (starts_of([3]), indices([0] * 3), indices([0]))
+    caches = caches if layout == "NHD" else shuffled(*caches)
+    compat.cp_mha_gather_cache(*caches, *out, indices([[1]]), 1.0, 1.0, *places, True, layout, 3)
+    assert all(map(torch.equal, out, new))
+
+
 def test_varlen_attention_reads_pages_by_block_table():
     paged = batch(KV_LENS, QUERY_LENS, fp8_dtype=BF16)
     paged.query, paged.k_scale, paged.v_scale = paged.query / 32, 1.0, 1.0
@@ -158,18 +183,17 @@ def test_varlen_attention_reads_pages_by_block_table():
     "option",
     [
         {"dropout_p": 0.1},
-        {"logits_soft_cap": 30.0},
+        {"logits_soft_cap": -30.0},
         {"alibi_slopes": torch.ones(4)},
         {"bias": torch.zeros(1)},
-        {"return_lse": True},
-        {"sink_ptr": torch.ones(4)},
+        {"sink_ptr": torch.ones(3, device=DEVICE)},
         {"window_size": (4, 4)},
         {"window_size": (4, 0, 2)},
         {"out": torch.zeros(1, device=DEVICE)},
     ],
     ids=lambda option: next(iter(option)),
 )
-def test_an_option_that_is_not_implemented_raises(option):
+def test_an_option_that_is_wrong_or_not_implemented_raises(option):
     with pytest.raises(ValueError, match=next(iter(option))):
         compat.flash_attn_varlen_func(**varlen(), **option)
 

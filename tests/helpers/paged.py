@@ -8,7 +8,7 @@ import torch
 import lowprec
 from lowprec.accuracy.bounds import ATTENTION_ERROR
 from lowprec.accuracy.comparisons import rows_close
-from lowprec.accuracy.paged import Pages, attend_batch, history, paged_batch
+from lowprec.accuracy.paged import Pages, attend_batch, history, log_sums_close, paged_batch
 from lowprec.accuracy.paged import exact_attention as exact_attention
 from tests.helpers.support import BF16, DEVICE, FN, float64
 
@@ -59,12 +59,28 @@ class Batch:
         return attend_batch(vars(self), **options)
 
     def check(self, bound=ATTENTION_ERROR, **options):
-        out = self.run(**options)
+        out = result = self.run(**options)
+        expected = self.exact(**options)
+        if options.get("return_lse"):
+            log_sums_close(result[1].cpu(), expected[1], bound)
+            out, expected = result[0], expected[0]
         assert (out.dtype, out.device) == (self.query.dtype, self.query.device)
-        assert_attention_close(out, self.exact(**options), bound)
-        return out
+        assert_attention_close(out, expected, bound)
+        return result
 
 
-def batch(kv_lens, query_lens=None, *, heads=4, kv_heads=2, head_size=64, page=16, dtype=BF16, fp8_dtype=FN):
-    parts = paged_batch(Pages(fp8_dtype, page, kv_heads, head_size), kv_lens, query_lens, heads, dtype)
+def batch(
+    kv_lens,
+    query_lens=None,
+    *,
+    heads=4,
+    kv_heads=2,
+    head_size=64,
+    page=16,
+    dtype=BF16,
+    fp8_dtype=FN,
+    value_size=None,
+):
+    pages = Pages(fp8_dtype, page, kv_heads, head_size, other_value_size=value_size)
+    parts = paged_batch(pages, kv_lens, query_lens, heads, dtype)
     return Batch(**{name: None if part is None else part.to(DEVICE) for name, part in parts.items()})

@@ -19,6 +19,8 @@ from tests.helpers.support import DEVICE, FN, FNUZ, NAN, captured, gaussian, raw
         ("query", lambda x: x.to(FN), "query's dtype"),
         ("value_cache", lambda x: x.view(FNUZ), "must match"),
         ("value_cache", lambda x: x[:1], "must match"),
+        ("value_cache", lambda x: x[:, :, :1], "must match in all but the head size"),
+        ("value_cache", lambda x: x[..., :0], "value_cache has the empty shape"),
         ("key_cache", lambda x: x.to("meta"), "key_cache is on device meta"),
         ("block_tables", lambda x: x[:1], "each of the 2 sequences"),
         ("block_tables", lambda x: x[:, :0], "needs a row of pages"),
@@ -32,6 +34,15 @@ from tests.helpers.support import DEVICE, FN, FNUZ, NAN, captured, gaussian, raw
         ("causal", lambda x: "no", "True or False"),
         ("window", lambda x: 0, "positive integer, not 0"),
         ("window", lambda x: (4, 0), "positive integer"),
+        ("sinks", lambda x: gaussian(2), "one logit for each of the query's 4 heads"),
+        ("sinks", lambda x: gaussian(1, 4), r"sinks has shape \(1, 4\)"),
+        ("sinks", lambda x: indices([0] * 4), "sinks's dtype"),
+        ("sinks", lambda x: [0.0] * 4, "sinks must be a torch.Tensor"),
+        ("sinks", lambda x: gaussian(4).to("meta"), "sinks is on device meta"),
+        ("softcap", lambda x: 0.0, "softcap must be positive"),
+        ("softcap", lambda x: float("inf"), "softcap must be positive and finite"),
+        ("softcap", lambda x: torch.tensor(30.0), "softcap must be a number"),
+        ("return_lse", lambda x: "yes", "return_lse must be True or False"),
     ],
 )
 def test_a_bad_argument_is_named(name, change, message):
@@ -60,6 +71,8 @@ def test_a_refused_write_changes_nothing():
         lowprec.write_kv(x, x[:, :1], *caches, indices([0, 1]))
     with pytest.raises(ValueError, match=r"= \(1, 2, 64\)"):
         lowprec.write_kv(x, x, *caches, indices([0]))
+    with pytest.raises(ValueError, match=r"value has shape \(2, 2, 64\).* = \(2, 2, 32\)"):
+        lowprec.write_kv(x, x, caches[0], caches[1][..., :32], indices([0, 1]))
     with pytest.raises(ValueError, match="value_cache is an expanded view"):
         lowprec.write_kv(x, x, caches[0], caches[1][:1].expand_as(caches[0]), indices([0, 1]))
     assert raw(paged.key_cache).equal(before)
@@ -67,8 +80,8 @@ def test_a_refused_write_changes_nothing():
 
 def test_a_head_too_wide_for_the_kernel_is_explained():
     with lowprec.testing.pretend("sm_90"):
-        choice = batch([5], head_size=320).explain()
-    assert choice.backend == "reference" and "the head size is over 256" in choice.rejected["triton"]
+        choice = batch([5], head_size=520).explain()
+    assert choice.backend == "reference" and "the head size is over 512" in choice.rejected["triton"]
 
 
 def test_a_users_attention_is_run(register):
@@ -84,6 +97,55 @@ def test_a_users_attention_is_run(register):
     register("lengths", Lengths())
     assert batch([5, 9]).run()[:, 0, 0].tolist() == [5, 9]
     assert batch([5], [2]).explain().rejected["lengths"] == ["decode only"]
+
+
+@pytest.mark.parametrize("feature", ["sinks", "softcap", "return_lse", "value_head_size"])
+def test_a_users_attention_is_passed_over_for_a_feature_that_it_does_not_declare(register, feature):
+    class Plain(lowprec.PagedAttention):
+        def why_not(self, problem, settings):
+            return []
+
+        def plan(self, problem):
+            return lambda query, cache, sequences, scale: query
+
+    register("plain", Plain())
+    paged = batch([5], value_size=32 if feature == "value_head_size" else None)
+    given = {"sinks": gaussian(4), "softcap": 1.0, "return_lse": True}
+    options = {name: value for name, value in given.items() if name == feature}
+    assert paged.explain(**options).rejected["plain"] == [f"it does not implement {feature}"]
+    paged.check(**options)
+    with (
+        lowprec.override(lowprec_backend="plain"),
+        pytest.raises(lowprec.LowprecError, match=f"does not implement {feature}"),
+    ):
+        paged.run(**options)
+
+
+def test_a_users_attention_gets_the_features_that_it_declares_by_keyword(register):
+    class Capped(lowprec.PagedAttention):
+        features = ("softcap",)
+
+        def why_not(self, problem, settings):
+            return []
+
+        def plan(self, problem):
+            return lambda query, cache, sequences, scale, *, softcap=-1: torch.full_like(query, softcap)
+
+    register("capped", Capped())
+    assert [batch([5]).run(softcap=cap).unique().item() for cap in (None, 30.0)] == [-1, 30]
+
+
+def test_a_gradient_through_the_log_sum_or_to_the_sinks_raises():
+    with pytest.raises(lowprec.LowprecError, match="No gradient passes through paged attention"):
+        batch([5]).run(sinks=gaussian(4).requires_grad_(), return_lse=True)[1].sum().backward()
+
+
+def test_a_compiled_call_with_every_feature_has_eager_bytes():
+    paged, sinks = batch([20, 9], [3, 1], value_size=32), gaussian(4)
+    function = torch.compile(lowprec.paged_attention, backend="aot_eager", fullgraph=True, dynamic=True)
+    for softcap in (2.0, 3.0):
+        options = {"sinks": sinks, "softcap": softcap, "return_lse": True}
+        assert all(map(torch.equal, function(**vars(paged), **options), paged.check(**options)))
 
 
 def test_the_forward_pass_runs_with_gradients_on_and_the_backward_pass_raises():
@@ -144,6 +206,7 @@ def test_a_compiled_write_finds_caches_that_are_parts_of_one_tensor(mode):
 def test_the_operators_pass_opcheck():
     query, key, cache, slots, tables, kv_lens, starts = step_arguments(5)
     parts = (cache[0].clone(), cache[1].clone(), *torch.ones(2, 2, device=DEVICE))
+    every_feature = (0.1, True, None, gaussian(4), 30.0, True)
     # The schema check compares values, which torch cannot do in FP8.
     checks = ("test_autograd_registration", "test_faketensor", "test_aot_dispatch_dynamic")
     results = [
@@ -153,7 +216,12 @@ def test_the_operators_pass_opcheck():
         ),
         torch.library.opcheck(
             torch.ops.lowprec.paged_attention,
-            (query, *parts, tables, kv_lens, starts, 0.1, True, None),
+            (query, *parts, tables, kv_lens, starts, 0.1, True, None, None, None, False),
+            test_utils=checks,
+        ),
+        torch.library.opcheck(
+            torch.ops.lowprec.paged_attention_and_lse,
+            (query, parts[0], parts[1][..., :32], *parts[2:], tables, kv_lens, starts, *every_feature),
             test_utils=checks,
         ),
     ]

@@ -3,6 +3,9 @@
 Its paged kernel could read FP8 pages, but it then takes one scale for all heads, and rounds the queries
 and the probabilities to FP8, where small ones vanish. In any type it multiplies the stale slots of a
 last page by zero, which NaN survives.
+
+`flash_attn_varlen_func` takes a sink and a cap, but picks among kernels of which some drop them without a
+word: the assembly ones the sink, and the Triton one the cap. So a sink is added here, from the log-sum.
 """
 
 from functools import partial
@@ -24,6 +27,7 @@ from lowprec.interfaces import (
     VendorKernel,
     unmet,
 )
+from lowprec.interfaces.attention import LARGEST_COPY
 from lowprec.platform import is_capturing, made_current
 from lowprec.validation import usable_or_nan
 
@@ -32,6 +36,7 @@ _PARTITION = 256
 _PAGED_HEAD_SIZES = (64, 128)
 _PAGED_LARGEST_GROUP = 16
 _LARGEST_HEAD_SIZE = 256
+_UNEQUAL_HEAD_SIZES = (192, 128)
 
 
 class _Copy(NamedTuple):
@@ -84,7 +89,7 @@ def _decode(
     cache: Cache,
     sequences: Sequences,
     softmax_scale: float,
-) -> torch.Tensor:
+) -> tuple[torch.Tensor, None]:
     copy = _copy(problem, cache, sequences, 1, _PAGE)
     out = query.new_empty(query.shape)
     keys, values = (part.unflatten(0, (-1, _PAGE)) for part in (copy.keys, copy.values))
@@ -114,7 +119,11 @@ def _decode(
             v_scale=one,
         )
     out.masked_fill_((copy.lengths == 0)[:, None, None], 0)
-    return out.masked_fill_(copy.is_bad[:, None, None], torch.nan)
+    return out.masked_fill_(copy.is_bad[:, None, None], torch.nan), None
+
+
+def _needs_lse(problem: AttentionProblem) -> bool:
+    return problem.returns_lse or problem.has_sinks
 
 
 def _spoiled(given: torch.Tensor, starts: torch.Tensor, is_bad: torch.Tensor, tokens: int) -> torch.Tensor:
@@ -133,7 +142,8 @@ def _varlen(
     cache: Cache,
     sequences: Sequences,
     softmax_scale: float,
-) -> torch.Tensor:
+    sinks: torch.Tensor | None = None,
+) -> tuple[torch.Tensor, torch.Tensor | None]:
     tokens = len(query)
     given = sequences.cu_query_lens
     given = torch.arange(tokens + 1, device=query.device) if given is None else given.long()
@@ -149,7 +159,7 @@ def _varlen(
     # A lone query's copy holds its window and no more.
     window_left = -1 if problem.window is None or problem.is_decode else problem.window - 1
     with made_current(query.device):
-        out = function(
+        result = function(
             q=query,
             k=copy.keys,
             v=copy.values,
@@ -160,12 +170,21 @@ def _varlen(
             softmax_scale=softmax_scale,
             causal=problem.causal,
             window_size=(window_left, -1, 0),
+            return_lse=_needs_lse(problem),
         )
+    out, lse = result if _needs_lse(problem) else (result, None)
     sequence, index = paged_gather.owners(starts, tokens)
     is_query = (index >= 0) & (index < counts[sequence])
     sees_keys = (counts[sequence] - index if problem.causal else 1) <= copy.lengths[sequence]
-    out.masked_fill_(~(is_query & sees_keys)[:, None, None], 0)
-    return out.masked_fill_(_spoiled(given, starts, copy.is_bad, tokens)[:, None, None], torch.nan)
+    is_blind = ~(is_query & sees_keys)[:, None]
+    is_spoiled = _spoiled(given, starts, copy.is_bad, tokens)[:, None]
+    if lse is not None:
+        lse = lse.T.contiguous().masked_fill_(is_blind, -torch.inf).masked_fill_(is_spoiled, torch.nan)
+        if sinks is not None:
+            sinks = torch.where(is_query[:, None], sinks.float(), -torch.inf)
+            out = out * (lse - sinks).sigmoid()[..., None]
+            lse = lse.logaddexp(sinks)
+    return out.masked_fill_(is_blind[..., None], 0).masked_fill_(is_spoiled[..., None], torch.nan), lse
 
 
 def _with_scales(
@@ -175,27 +194,32 @@ def _with_scales(
     cache: Cache,
     sequences: Sequences,
     softmax_scale: float,
-) -> torch.Tensor:
+    **sinks: torch.Tensor,
+) -> Any:
     """The codes stay exact: the keys' scales go into the queries, and the values' into the result."""
 
     def scaled(x: torch.Tensor, scale: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         by_kv_head = x.unflatten(1, (problem.kv_heads, -1)) * usable_or_nan(scale)[:, None, None]
         return dense(by_kv_head.flatten(1, 2).to(dtype))
 
-    out = run(scaled(query, cache.k_scale, _working_dtype(problem)), cache, sequences, softmax_scale)
-    return scaled(out, cache.v_scale, problem.dtype)
+    query = scaled(query, cache.k_scale, _working_dtype(problem))
+    out, lse = run(query, cache, sequences, softmax_scale, **sinks)
+    out = scaled(out, cache.v_scale, problem.dtype)
+    return (out, lse) if problem.returns_lse else out
 
 
 def _entry_point(problem: AttentionProblem) -> tuple[str, Any]:
     fits = (
         problem.head_size in _PAGED_HEAD_SIZES and problem.heads // problem.kv_heads <= _PAGED_LARGEST_GROUP
     )
-    return (
-        ("paged_attention_v1", _decode) if problem.is_decode and fits else ("flash_attn_varlen_func", _varlen)
-    )
+    if problem.is_decode and fits and not problem.features:
+        return "paged_attention_v1", _decode
+    return "flash_attn_varlen_func", _varlen
 
 
 class AiterAttention(VendorKernel, PagedAttention):
+    features = ("sinks", "return_lse", "value_head_size")
+
     def why_not(self, problem: AttentionProblem, settings: Settings) -> list[str]:
         if reasons := aiter.wrong_chip(problem.target) + aiter.switched_off(settings, aiter.MHA):
             return reasons
@@ -207,7 +231,17 @@ class AiterAttention(VendorKernel, PagedAttention):
                 problem.head_size % 8 == 0 and problem.head_size <= _LARGEST_HEAD_SIZE,
                 f"its head sizes are multiples of 8 up to {_LARGEST_HEAD_SIZE}",
             ),
+            (
+                problem.other_value_size is None
+                or (problem.head_size, problem.value_head_size) == _UNEQUAL_HEAD_SIZES,
+                "its keys and values differ in head size only as {} and {}".format(*_UNEQUAL_HEAD_SIZES),
+            ),
         ) or aiter.unavailable(_entry_point(problem)[0])
+
+    def drawbacks(self, problem: AttentionProblem, settings: Settings) -> list[str]:
+        return unmet(
+            (not problem.is_large, f"its copy of the keys and values could pass {LARGEST_COPY >> 30} GiB")
+        )
 
     def plan(self, problem: AttentionProblem) -> AttentionPlan:
         name, run = _entry_point(problem)

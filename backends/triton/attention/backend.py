@@ -2,13 +2,9 @@
 
 from functools import partial
 
-from lowprec.backends.triton.attention.tiles import LARGEST_HEAD_SIZE
+from lowprec.backends.triton.attention.tiles import LARGEST_HEAD_SIZE, WIDEST_TUNED_HEAD, padded_head_size
 from lowprec.backends.triton.base import TritonKernel
-from lowprec.backends.triton.support import (
-    cannot_launch,
-    gluon_is_proven,
-    prefills_in_gluon,
-)
+from lowprec.backends.triton.support import cannot_launch, gluon_is_proven, prefills_in_gluon
 from lowprec.envconfig.settings import Settings
 from lowprec.interfaces import (
     AttentionPlan,
@@ -19,27 +15,38 @@ from lowprec.interfaces import (
     WriteKVProblem,
     unmet,
 )
+from lowprec.interfaces.attention import FEATURES
 
 
 class TritonKVWriter(TritonKernel, KVWriter):
     def why_not(self, problem: WriteKVProblem, settings: Settings) -> list[str]:
         return cannot_launch(problem.target)
 
+    def needs_known_answer(self, problem: WriteKVProblem) -> bool:
+        """These variants have run on no GPU for us."""
+        is_new = problem.grows_scales or problem.value_head_size != problem.head_size
+        return is_new and problem.target.vendor is not None
+
     def plan(self, problem: WriteKVProblem) -> WriteKVPlan:
+        from lowprec.backends.triton.attention.append_kv import append_kv
         from lowprec.backends.triton.attention.write_kv import write_kv
 
-        return partial(write_kv, problem)
+        return partial(append_kv if problem.grows_scales else write_kv, problem)
 
 
 class TritonAttention(TritonKernel, PagedAttention):
+    features = FEATURES
+
     def why_not(self, problem: AttentionProblem, settings: Settings) -> list[str]:
         return cannot_launch(problem.target) + unmet(
-            (problem.head_size <= LARGEST_HEAD_SIZE, f"the head size is over {LARGEST_HEAD_SIZE}"),
+            (padded_head_size(problem) <= LARGEST_HEAD_SIZE, f"the head size is over {LARGEST_HEAD_SIZE}"),
             (problem.cache_dtype.itemsize <= 2, "the keys and values are float32"),
         )
 
     def needs_known_answer(self, problem: AttentionProblem) -> bool:
-        """Gluon is experimental, and our kernel has run on one version of it."""
+        """The features and the widest heads have run on no GPU for us, and Gluon in one version only."""
+        if problem.features or problem.head_size > WIDEST_TUNED_HEAD:
+            return problem.target.vendor is not None
         return prefills_in_gluon(problem) and not gluon_is_proven()
 
     def plan(self, problem: AttentionProblem) -> AttentionPlan:

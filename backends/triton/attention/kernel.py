@@ -1,12 +1,22 @@
 """Attention over pages of FP8 codes, or of the queries' own 16-bit type."""
 
+import math
+
 import triton
 import triton.language as tl
 
 from lowprec.backends.triton.attention import steps
 from lowprec.backends.triton.attention.pages import Pages, codes_of
 from lowprec.backends.triton.attention.scheduler import Batch, Work, keys_of_chunk, work_of_slot
-from lowprec.backends.triton.attention.softmax import NO_SCORE, needs_wider_range, normalized, softmax_step
+from lowprec.backends.triton.attention.softmax import (
+    LOG2_E,
+    NO_SCORE,
+    capped,
+    log_sum_of,
+    needs_wider_range,
+    normalized,
+    softmax_step,
+)
 from lowprec.backends.triton.attention.steps import Outputs, Query
 from lowprec.backends.triton.codecs.numerics import (
     E4M3_MAX,
@@ -20,6 +30,7 @@ from lowprec.backends.triton.gemm.mainloop import add_dot, add_fp8_dot
 from lowprec.backends.triton.launch import wait_for_previous_kernel
 
 COUNTS = ["table_stride", "sequences", "tokens", "capacity", "splits"]
+_LOG2_E4M3_MAX = tl.constexpr(math.log2(E4M3_MAX.value))
 
 
 @triton.jit
@@ -59,6 +70,7 @@ def _add_values(probs: tl.tensor, v: tl.tensor, acc: tl.tensor, rescale: tl.tens
 def _mainloop(
     q: tl.tensor,
     factor: tl.tensor,
+    softcap: tl.tensor,
     k_cache: Pages,
     v_cache: Pages,
     table: tl.tensor,
@@ -84,11 +96,17 @@ def _mainloop(
     lanes = tl.arange(0, BLOCK_N)
     base = tl.full((BLOCK_M,), NO_SCORE, tl.float32)
     row_sum = tl.zeros((BLOCK_M,), tl.float32)
+    V_ITEMS: tl.constexpr = S.block_v // 2 if PAIRED else S.block_v
     if PAIRED:
         q, q_odd = q.reshape(BLOCK_M, BLOCK_D // 2, 2).split()
-        acc_odd = tl.zeros(q.shape, tl.float32)
-    acc = tl.zeros(q.shape, tl.float32)
-    items = tl.arange(0, q.shape[1])
+        acc_odd = tl.zeros((BLOCK_M, V_ITEMS), tl.float32)
+    acc = tl.zeros((BLOCK_M, V_ITEMS), tl.float32)
+    k_items = tl.arange(0, q.shape[1])
+    v_items = tl.arange(0, V_ITEMS)
+    if softcap is not None:
+        # A capped score has its factor already.
+        factor_before_cap = factor[:, None]
+        factor = tl.full((BLOCK_M,), 1.0, tl.float32)
     # Pipelining the rare second pass would take registers from the first.
     STAGES: tl.constexpr = None if q.dtype == PROBS else 1
 
@@ -96,10 +114,10 @@ def _mainloop(
         keys = tl.multiple_of(first, 16) + lanes
         pages = steps.pages_of_keys(k_cache, table, keys, end, S)
         present = steps.is_present(work, keys, end, S)
-        k_pointers, inside = codes_of(k_cache, pages, keys, kv_head, present, items, S)
-        v_pointers, _ = codes_of(v_cache, pages, keys, kv_head, present, items, S)
-        k = tl.load(k_pointers, mask=inside, other=0.0)
-        v = tl.load(v_pointers, mask=inside, other=0.0)
+        k_pointers, k_inside = codes_of(k_cache, pages, keys, kv_head, present, k_items, S)
+        v_pointers, v_inside = codes_of(v_cache, pages, keys, kv_head, present, v_items, S, OF_VALUES=True)
+        k = tl.load(k_pointers, mask=k_inside, other=0.0)
+        v = tl.load(v_pointers, mask=v_inside, other=0.0)
         if S.fp8_mma:
             scores = add_fp8_dot(q, k.T, tl.zeros((BLOCK_M, BLOCK_N), tl.float32), S.fnuz, S.fnuz, SM)
         elif PAIRED:
@@ -109,6 +127,8 @@ def _mainloop(
             scores = tl.dot(q, decode_e4m3(k, S.fnuz, SM).T)
         else:
             scores = add_dot(q, k.T, tl.zeros((BLOCK_M, BLOCK_N), tl.float32))
+        if softcap is not None:
+            scores = capped(scores * factor_before_cap, softcap * LOG2_E)
         scores = steps.masked(scores, work, rows, first, lanes, end, S)
         if S.fp8_mma:
             base, row_sum, acc = _fp8_step(scores, v, factor, base, row_sum, acc, S.fnuz, SM)
@@ -123,7 +143,10 @@ def _mainloop(
             acc = _add_values(probs, v, acc, rescale)
 
     if PAIRED:
-        acc = tl.join(acc, acc_odd).reshape(BLOCK_M, BLOCK_D)
+        acc = tl.join(acc, acc_odd).reshape(BLOCK_M, S.block_v)
+    if S.fp8_mma:
+        # Its probabilities were stretched to FP8's range.
+        base -= _LOG2_E4M3_MAX - 1 if S.fnuz else _LOG2_E4M3_MAX
     return base, row_sum, acc
 
 
@@ -160,9 +183,8 @@ def attention_kernel(
     start, end = keys_of_chunk(work, chunk, chunks, S)
     table = tables + work.sequence.to(tl.int64) * table_stride
     rows = tl.arange(0, BLOCK_M)
-    columns = tl.arange(0, BLOCK_D)
 
-    q = steps.load_query(query, work, kv_head, rows, columns, S)
+    q = steps.load_query(query, work, kv_head, rows, tl.arange(0, BLOCK_D), S)
     v_scale = steps.result_factor(v_cache, table, work, kv_head, start, end, tl.arange(0, 128), S)
     if S.fp8_mma:
         q, q_scale = quantize_along(q, 1, S.fnuz, SM)
@@ -175,16 +197,36 @@ def attention_kernel(
     factor *= q_scale
 
     base, row_sum, acc = _mainloop(
-        q, factor, k_cache, v_cache, table, work, kv_head, start, end, S, PAIRED, q.dtype, SM
+        q, factor, query.softcap, k_cache, v_cache, table, work, kv_head, start, end, S, PAIRED, q.dtype, SM
     )
     if q.dtype == tl.float16:  # noqa: SIM102, as this one is decided at compile time
         if needs_wider_range(acc, row_sum, work, rows, S):
             base, row_sum, acc = _mainloop(
-                q, factor, k_cache, v_cache, table, work, kv_head, start, end, S, PAIRED, tl.bfloat16, SM
+                q,
+                factor,
+                query.softcap,
+                k_cache,
+                v_cache,
+                table,
+                work,
+                kv_head,
+                start,
+                end,
+                S,
+                PAIRED,
+                tl.bfloat16,
+                SM,
             )
 
     result = normalized(acc, row_sum, v_scale)
+    if outputs.lse is not None:
+        # What spoils a result spoils its log-sum.
+        row_sum = tl.where(v_scale == v_scale, row_sum, float("nan"))
+    columns = tl.arange(0, S.block_v)
     if chunks == 1:
+        if outputs.sinks is not None or outputs.lse is not None:
+            log_sum = log_sum_of(base, row_sum)[:, None]
+            result = steps.finish_softmax(outputs, result, log_sum, work, kv_head, rows, S)
         steps.store_result(outputs, result, work, kv_head, rows, columns, S)
     elif outputs.parts is not None:
         steps.store_part(outputs, result, base, row_sum, work, program, rows, columns, S)

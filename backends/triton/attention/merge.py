@@ -6,7 +6,7 @@ import triton.language as tl
 from lowprec.backends.triton.attention.kernel import COUNTS
 from lowprec.backends.triton.attention.scheduler import Batch, slots_of_tile, work_of_tile
 from lowprec.backends.triton.attention.softmax import NO_SCORE
-from lowprec.backends.triton.attention.steps import Outputs, store_result
+from lowprec.backends.triton.attention.steps import Outputs, finish_softmax, store_result
 from lowprec.backends.triton.launch import wait_for_previous_kernel
 
 
@@ -30,7 +30,7 @@ def merge_kernel(
     Its rows run on from one KV head to the next.
     """
     wait_for_previous_kernel(SM)
-    COLUMN_TILES: tl.constexpr = (S.head_size + BLOCK_D - 1) // BLOCK_D
+    COLUMN_TILES: tl.constexpr = (S.value_size + BLOCK_D - 1) // BLOCK_D
     LINES: tl.constexpr = S.kv_heads * S.valid_rows
     batch = Batch(kv_lens, cu_query_lens, sequences, tokens, capacity, splits)
     tile = tl.program_id(0)
@@ -51,12 +51,16 @@ def merge_kernel(
         places = (first + chunk).to(tl.int64) * LINES + lines[None, :, None]
         written = real & (chunk < chunks)
         log_sums = tl.load(outputs.log_sums + places, mask=written, other=NO_SCORE)
-        parts = outputs.parts + places * S.head_size + columns[None, None, :]
-        values = tl.load(parts, mask=written & (columns < S.head_size)[None, None, :], other=0.0)
+        parts = outputs.parts + places * S.value_size + columns[None, None, :]
+        values = tl.load(parts, mask=written & (columns < S.value_size)[None, None, :], other=0.0)
         new_max = tl.maximum(row_max, tl.max(log_sums, 0))
         weights = tl.exp2(log_sums - new_max[None, :, :])
         rescale = tl.exp2(row_max - new_max)
         row_max = new_max
         row_sum = row_sum * rescale + tl.sum(weights, 0)
         acc = acc * rescale + tl.sum(values * weights, 0)
-    store_result(outputs, acc / row_sum, work, lines // S.valid_rows, rows, columns, S)
+    result = acc / row_sum
+    if outputs.sinks is not None or outputs.lse is not None:
+        log_sum = row_max + tl.log2(row_sum)
+        result = finish_softmax(outputs, result, log_sum, work, lines // S.valid_rows, rows, S)
+    store_result(outputs, result, work, lines // S.valid_rows, rows, columns, S)

@@ -32,8 +32,8 @@ def pages_of(cache: Cache, typed: bool = False) -> tuple[Pages, Pages]:
     if not typed:
         keys, values = as_bits(keys), as_bits(values)
     return (
-        Pages._make((keys, len(keys), *keys.stride(), k_scale, k_scale.stride(0))),
-        Pages._make((values, len(values), *values.stride(), v_scale, v_scale.stride(0))),
+        Pages._make((keys, keys.shape[0], *keys.stride(), k_scale, k_scale.stride(0))),
+        Pages._make((values, values.shape[0], *values.stride(), v_scale, v_scale.stride(0))),
     )
 
 
@@ -57,13 +57,16 @@ def codes_of(
     present: tl.tensor,
     columns: tl.tensor,
     S: tl.constexpr,
+    OF_VALUES: tl.constexpr = False,
 ) -> tuple[tl.tensor, tl.tensor]:
     """A row of pointers for each key, and their mask. Half as many `columns` point to pairs, as uint16."""
-    STEP: tl.constexpr = S.block_d // columns.shape[0]
+    SIZE: tl.constexpr = S.value_size if OF_VALUES else S.head_size
+    PADDED: tl.constexpr = S.block_v if OF_VALUES else S.block_d
+    STEP: tl.constexpr = PADDED // columns.shape[0]
     rows = row_of(cache, pages, keys.to(tl.uint32) % S.page_size, head)[:, None]
     inside = present[:, None]
-    if S.head_size < S.block_d:
-        inside &= (columns < S.head_size // STEP)[None, :]
+    if SIZE < PADDED:
+        inside &= (columns < SIZE // STEP)[None, :]
     if STEP == 2:
         pointers = rows.to(tl.pointer_type(tl.uint16)) + columns[None, :]
     else:

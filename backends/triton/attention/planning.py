@@ -11,10 +11,11 @@ from lowprec.backends.triton.attention.pages import Pages, pages_of
 from lowprec.backends.triton.attention.scheduler import Batch, Shape
 from lowprec.backends.triton.attention.steps import Outputs, Query
 from lowprec.backends.triton.attention.tiles import (
+    WIDEST_TUNED_HEAD,
     Tile,
     decode_tile,
     gluon_tile,
-    padded_head_size,
+    padded,
     prefill_tile,
 )
 from lowprec.backends.triton.launch import launch
@@ -67,12 +68,19 @@ class Attention:
         self.problem = problem
         self.group = problem.heads // problem.kv_heads
         self.decode = Phase(decode_tile(problem), attention_kernel, is_prefill=False)
-        self.has_gluon = prefills_in_gluon(problem)
+        is_plain = not problem.features and problem.head_size <= WIDEST_TUNED_HEAD
+        self.has_gluon = is_plain and prefills_in_gluon(problem)
         self.has_native_fp8 = problem.fp8_products and problem.cache_dtype == problem.target.fp8_mma_dtype
 
     def __call__(
-        self, query: torch.Tensor, cache: Cache, sequences: Sequences, softmax_scale: float
-    ) -> torch.Tensor:
+        self,
+        query: torch.Tensor,
+        cache: Cache,
+        sequences: Sequences,
+        softmax_scale: float,
+        sinks: torch.Tensor | None = None,
+        softcap: float | None = None,
+    ) -> Any:
         query = adjacent(query)
         tables, kv_lens, starts = sequences
         decode_rows = self.decode.tile.block_m
@@ -82,19 +90,30 @@ class Attention:
             starts = torch.arange(len(query) + 1, device=query.device)
         k_cache, v_cache = pages_of(cache, typed=self.has_native_fp8)
         inputs = Inputs(
-            Query._make((query, query.stride(0), query.stride(1), softmax_scale)),
+            Query._make((query, query.stride(0), query.stride(1), softmax_scale, softcap)),
             k_cache,
             v_cache,
             Sequences(adjacent(tables), kv_lens.contiguous(), starts),
         )
-        # Tokens past the last sequence belong to no tile.
-        out = query.new_empty(query.shape) if starts is None else query.new_zeros(query.shape)
-        self._launch(self.decode, len(kv_lens), inputs, out)
+        out, lse = self._results(query, has_one_token_each=starts is None)
+        outputs = Outputs._make((out, None, None, None if sinks is None else sinks.contiguous(), lse))
+        self._launch(self.decode, len(kv_lens), inputs, outputs)
         rows = len(query) * self.group
         if starts is not None and rows > decode_rows:
             prefill = self._prefill(rows, inputs)
-            self._launch(prefill, rows // prefill.tile.block_m + len(kv_lens), inputs, out)
-        return out
+            self._launch(prefill, rows // prefill.tile.block_m + len(kv_lens), inputs, outputs)
+        return out if lse is None else (out, lse)
+
+    def _results(
+        self, query: torch.Tensor, has_one_token_each: bool
+    ) -> tuple[torch.Tensor, torch.Tensor | None]:
+        rows = query.shape[:2]
+        out = query.new_empty(*rows, self.problem.value_head_size)
+        lse = query.new_empty(rows, dtype=torch.float32) if self.problem.returns_lse else None
+        if has_one_token_each:
+            return out, lse
+        # Tokens past the last sequence belong to no tile.
+        return out.zero_(), None if lse is None else lse.fill_(-torch.inf)
 
     def _prefill(self, rows: int, inputs: Inputs) -> Phase:
         if not (self.has_gluon and inputs.is_aligned(16)):
@@ -122,6 +141,7 @@ class Attention:
             kv_heads=problem.kv_heads,
             group=self.group,
             head_size=problem.head_size,
+            value_size=problem.value_head_size,
             page_size=problem.page_size,
             causal=problem.causal and not has_one_token_each,
             window=problem.window,
@@ -129,7 +149,8 @@ class Attention:
             fp8_mma=problem.fp8_products,
             block_m=tile.block_m,
             block_n=tile.block_n,
-            block_d=padded_head_size(problem),
+            block_d=padded(problem.head_size),
+            block_v=padded(problem.value_head_size),
             valid_rows=self.group if has_one_token_each else tile.block_m,
             min_chunk=tile.min_chunk,
             is_prefill=phase.is_prefill,
@@ -137,18 +158,18 @@ class Attention:
             max_balanced_sequences=split.max_balanced_sequences,
         )
 
-    def _launch(self, phase: Phase, tiles: int, inputs: Inputs, out: torch.Tensor) -> None:
+    def _launch(self, phase: Phase, tiles: int, inputs: Inputs, outputs: Outputs) -> None:
         problem = self.problem
         tables, kv_lens, starts = inputs.sequences
         capacity = tables.shape[1] * problem.page_size
         split = self._split(phase, tiles, capacity)
         shape = self._shape(phase, split, has_one_token_each=starts is None)
         needs_merge = split.slots > tiles
-        parts = log_sums = None
+        out = outputs.out
         if needs_merge:
             log_sums = out.new_empty(split.slots * problem.kv_heads * shape.valid_rows, dtype=torch.float32)
-            parts = log_sums.new_empty(len(log_sums), problem.head_size)
-        outputs = Outputs._make((out, parts, log_sums))
+            parts = log_sums.new_empty(len(log_sums), shape.value_size)
+            outputs = outputs._replace(parts=parts, log_sums=log_sums)
         batch = Batch._make((kv_lens, starts, len(kv_lens), len(out), capacity, split.splits))
         launch(
             phase.kernel,
@@ -172,11 +193,11 @@ class Attention:
     def _merge(self, tiles: int, usual_chunks: int, batch: Batch, outputs: Outputs, shape: Shape) -> None:
         rows = shape.kv_heads * shape.valid_rows
         block_chunks = min(max(next_power_of_2(usual_chunks), 4), _MAX_MERGED_CHUNKS)
-        block_d = min(shape.block_d, _MERGED_VALUES // block_chunks)
+        block_d = min(shape.block_v, _MERGED_VALUES // block_chunks)
         block_m = min(_MERGED_VALUES // (block_chunks * block_d), next_power_of_2(rows))
         launch(
             merge_kernel,
-            (tiles, ceil_div(rows, block_m) * ceil_div(shape.head_size, block_d)),
+            (tiles, ceil_div(rows, block_m) * ceil_div(shape.value_size, block_d)),
             self.problem.target,
             **batch._asdict(),
             outputs=outputs,

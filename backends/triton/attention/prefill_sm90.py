@@ -23,6 +23,7 @@ from lowprec.backends.triton.codecs.numerics import decode_e4m3
 from lowprec.backends.triton.launch import wait_for_previous_kernel
 
 _barrier = getattr(gl, "thread_barrier", None) or gl.barrier
+_async_load = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
 
 
 @gluon.jit
@@ -38,7 +39,7 @@ def _fetch(
 ) -> None:
     columns = gl.arange(0, S.block_d, gl.SliceLayout(0, keys.type.layout.parent))
     pointers, inside = codes_of(cache, pages, keys, kv_head, steps.is_present(work, keys, end, S), columns, S)
-    async_copy.async_copy_global_to_shared(codes, pointers, mask=inside)
+    _async_load(codes, pointers, mask=inside)
     async_copy.commit_group()
 
 

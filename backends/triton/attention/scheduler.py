@@ -18,6 +18,7 @@ class Shape:
     kv_heads: int
     group: int  # query heads for each KV head
     head_size: int
+    value_size: int  # the values' head size
     page_size: int
     causal: bool
     window: int | None
@@ -26,6 +27,7 @@ class Shape:
     block_m: int  # the rows of a tile
     block_n: int  # the keys of one step
     block_d: int  # the head size, padded
+    block_v: int  # the value size, padded
     valid_rows: int  # the rows of a tile that can be real
     min_chunk: int
     # A decode launch has one tile for each sequence that fits in one. The prefill launch takes the rest.

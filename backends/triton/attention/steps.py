@@ -7,10 +7,8 @@ import triton.language as tl
 
 from lowprec.backends.triton.attention.pages import Pages, scale_of
 from lowprec.backends.triton.attention.scheduler import Work, token_and_head
-from lowprec.backends.triton.attention.softmax import NO_SCORE
+from lowprec.backends.triton.attention.softmax import LOG2_E, NO_SCORE, log_sum_of, with_sink
 from lowprec.backends.triton.codecs.numerics import finite_magnitude, narrow, widen
-
-_LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 class Query(NamedTuple):
@@ -18,14 +16,17 @@ class Query(NamedTuple):
     token_stride: tl.tensor
     head_stride: tl.tensor
     softmax_scale: tl.tensor
+    softcap: tl.tensor  # or None
 
 
 class Outputs(NamedTuple):
     """A tile with one chunk goes to `out`, and any other to the parts, to be merged."""
 
     out: tl.tensor
-    parts: tl.tensor  # [slots, KV heads, valid rows, head size], or None
+    parts: tl.tensor  # [slots, KV heads, valid rows, value size], or None
     log_sums: tl.tensor  # the same, less the last
+    sinks: tl.tensor  # [heads], or None
+    lse: tl.tensor  # [tokens, heads], or None
 
 
 @triton.jit
@@ -51,7 +52,7 @@ def as_float16(q: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 @triton.jit
 def score_factor(query: Query, k_cache: Pages, kv_head: tl.tensor) -> tl.tensor:
     """What takes a dot product with the codes of a key to an exponent of two."""
-    return scale_of(k_cache, kv_head) * query.softmax_scale * _LOG2_E
+    return scale_of(k_cache, kv_head) * query.softmax_scale * LOG2_E
 
 
 @triton.jit
@@ -122,6 +123,29 @@ def result_factor(
 
 
 @triton.jit
+def finish_softmax(
+    outputs: Outputs,
+    result: tl.tensor,
+    log_sum: tl.tensor,
+    work: Work,
+    kv_head: tl.tensor,
+    rows: tl.tensor,
+    S: tl.constexpr,
+) -> tl.tensor:
+    """The result over all of a row's keys, with its sink. This also stores the log-sum, which is a column."""
+    token, head = token_and_head(work, rows, kv_head, S)
+    real = (work.first_row + rows < work.rows)[:, None]
+    if outputs.sinks is not None:
+        sink = widen(tl.load(outputs.sinks + head[:, None], mask=real, other=0.0))
+        share, log_sum = with_sink(log_sum, sink * LOG2_E)
+        result *= share
+    if outputs.lse is not None:
+        lse = tl.where(log_sum <= NO_SCORE, float("-inf"), log_sum * (1 / LOG2_E))
+        tl.store(outputs.lse + (token * (S.kv_heads * S.group) + head)[:, None], lse, mask=real)
+    return result
+
+
+@triton.jit
 def store_result(
     outputs: Outputs,
     result: tl.tensor,
@@ -132,8 +156,8 @@ def store_result(
     S: tl.constexpr,
 ) -> None:
     token, head = token_and_head(work, rows, kv_head, S)
-    starts = outputs.out + (token * (S.kv_heads * S.group) + head) * S.head_size
-    inside = (work.first_row + rows < work.rows)[:, None] & (columns < S.head_size)[None, :]
+    starts = outputs.out + (token * (S.kv_heads * S.group) + head) * S.value_size
+    inside = (work.first_row + rows < work.rows)[:, None] & (columns < S.value_size)[None, :]
     tl.store(starts[:, None] + columns[None, :], narrow(result, outputs.out.dtype.element_ty), mask=inside)
 
 
@@ -151,6 +175,6 @@ def store_part(
 ) -> None:
     places = program.to(tl.int64) * S.valid_rows + rows
     real = work.first_row + rows < work.rows
-    inside = real[:, None] & (columns < S.head_size)[None, :]
-    tl.store(outputs.parts + places[:, None] * S.head_size + columns[None, :], result, mask=inside)
-    tl.store(outputs.log_sums + places, tl.where(row_sum == 0, NO_SCORE, base + tl.log2(row_sum)), mask=real)
+    inside = real[:, None] & (columns < S.value_size)[None, :]
+    tl.store(outputs.parts + places[:, None] * S.value_size + columns[None, :], result, mask=inside)
+    tl.store(outputs.log_sums + places, log_sum_of(base, row_sum), mask=real)

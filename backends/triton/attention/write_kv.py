@@ -46,6 +46,7 @@ def _write_kv_kernel(
     PAGE_SIZE: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
+    VALUE_SIZE: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
     BLOCK_D: tl.constexpr,
     FNUZ: tl.constexpr,
@@ -56,18 +57,19 @@ def _write_kv_kernel(
     token = tl.program_id(0).to(tl.int64)
     heads = (tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS))[:, None]
     columns = tl.arange(0, BLOCK_D)[None, :]
-    inside = (heads < KV_HEADS) & (columns < HEAD_SIZE)
+    in_key = (heads < KV_HEADS) & (columns < HEAD_SIZE)
+    in_value = (heads < KV_HEADS) & (columns < VALUE_SIZE)
     heads = tl.minimum(heads, KV_HEADS - 1).to(tl.int64)
     place = tl.load(slots + token)
-    k = tl.load(key + token * key_token_stride + heads * key_head_stride + columns, mask=inside, other=0.0)
+    k = tl.load(key + token * key_token_stride + heads * key_head_stride + columns, mask=in_key, other=0.0)
     v = tl.load(
-        value + token * value_token_stride + heads * value_head_stride + columns, mask=inside, other=0.0
+        value + token * value_token_stride + heads * value_head_stride + columns, mask=in_value, other=0.0
     )
     page = place // PAGE_SIZE
     slot = place % PAGE_SIZE
-    inside &= (place >= 0) & (page < k_cache.page_count)
-    _store(k, k_cache, page, slot, heads, columns, inside, FNUZ, SM)
-    _store(v, v_cache, page, slot, heads, columns, inside, FNUZ, SM)
+    is_kept = (place >= 0) & (page < k_cache.page_count)
+    _store(k, k_cache, page, slot, heads, columns, in_key & is_kept, FNUZ, SM)
+    _store(v, v_cache, page, slot, heads, columns, in_value & is_kept, FNUZ, SM)
 
 
 def write_kv(
@@ -76,7 +78,7 @@ def write_kv(
     key = adjacent(key)
     value = adjacent(value)
     k_cache, v_cache = pages_of(cache)
-    block_d = next_power_of_2(problem.head_size)
+    block_d = next_power_of_2(max(problem.head_size, problem.value_head_size))
     block_heads = min(max(_VALUES_PER_PROGRAM // block_d, 1), next_power_of_2(problem.kv_heads))
     launch(
         _write_kv_kernel,
@@ -94,6 +96,7 @@ def write_kv(
         PAGE_SIZE=cache.keys.shape[1],
         KV_HEADS=problem.kv_heads,
         HEAD_SIZE=problem.head_size,
+        VALUE_SIZE=problem.value_head_size,
         BLOCK_HEADS=block_heads,
         BLOCK_D=block_d,
         FNUZ=problem.cache_dtype == FNUZ,

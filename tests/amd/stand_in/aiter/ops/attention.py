@@ -12,17 +12,32 @@ def _attend(q, k, v, scale, hidden):
     k, v = (part.double().repeat_interleave(q.shape[1] // part.shape[1], 1) for part in (k, v))
     scores = torch.einsum("qhd,khd->hqk", q.double(), k) * scale
     weights = scores.masked_fill(hidden, -torch.inf).softmax(-1).masked_fill(hidden, 0)
-    return torch.einsum("hqk,khd->qhd", weights, v)
+    return torch.einsum("hqk,khd->qhd", weights, v), scores.masked_fill(hidden, -torch.inf).logsumexp(-1)
 
 
 @recorded
 def flash_attn_varlen_func(
-    *, q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, softmax_scale, causal, window_size
+    *,
+    q,
+    k,
+    v,
+    cu_seqlens_q,
+    cu_seqlens_k,
+    max_seqlen_q,
+    max_seqlen_k,
+    softmax_scale,
+    causal,
+    window_size,
+    return_lse,
 ):
     require(q.dtype == k.dtype == v.dtype and q.dtype in HALVES, "one 16-bit type")
-    require(q.ndim == k.ndim == 3 and k.shape == v.shape and q.shape[1] % k.shape[1] == 0, "heads that fit")
+    require(
+        q.ndim == k.ndim == 3 and k.shape[:2] == v.shape[:2] and q.shape[1] % k.shape[1] == 0,
+        "heads that fit",
+    )
     require(q.shape[2] == k.shape[2] <= 256, "a head size up to 256")
-    require(not q.requires_grad or not torch.is_grad_enabled(), "return_lse, to train")
+    require(k.shape[2] == v.shape[2] or (k.shape[2], v.shape[2]) == (192, 128), "head sizes with a kernel")
+    require(return_lse or not (q.requires_grad and torch.is_grad_enabled()), "return_lse, to train")
     require(type(max_seqlen_q) is type(max_seqlen_k) is int, "plain integers for the longest lengths")
     require_alignment(q, k, v)
     for starts, packed in ((cu_seqlens_q, q), (cu_seqlens_k, k)):
@@ -30,7 +45,8 @@ def flash_attn_varlen_func(
         require(starts[0] >= 0 and starts.diff().min() >= 0 and starts[-1] <= len(packed), "starts in range")
     behind, ahead = (-1 if side >= max_seqlen_k else side for side in window_size[:2])
     ahead = 0 if causal and max_seqlen_q > 1 else ahead
-    out = torch.full_like(q, torch.nan)
+    out = q.new_full((*q.shape[:2], v.shape[2]), torch.nan)
+    lse = q.new_full((q.shape[1], len(q)), torch.nan, dtype=torch.float32)
     spans = (itertools.pairwise(starts.tolist()) for starts in (cu_seqlens_q, cu_seqlens_k))
     for (start, end), (first, last) in zip(*spans, strict=True):
         # The grid ends at max_seqlen_q.
@@ -38,8 +54,11 @@ def flash_attn_varlen_func(
         ages = (rows - end + last)[:, None] - torch.arange(first, last, device=q.device)
         # Only a positive `behind` counts as a window.
         hidden = ((ages > behind) & (behind > 0)) | ((-ages > ahead) & (ahead >= 0))
-        out[rows] = _attend(q[rows], k[first:last], v[first:last], softmax_scale, hidden).to(q.dtype)
-    return out
+        result, log_sums = _attend(q[rows], k[first:last], v[first:last], softmax_scale, hidden)
+        out[rows] = result.to(q.dtype)
+        # Where there are no keys, the real one gives +inf.
+        lse[:, rows] = log_sums.float().masked_fill(log_sums.isinf(), torch.inf)
+    return (out, lse) if return_lse else out
 
 
 @recorded
@@ -85,5 +104,5 @@ def paged_attention_v1(
         if length and rows[sequence + 1] - row <= 1:
             k, v = (cache.view(query.dtype)[pages].flatten(0, 1) for cache in caches)
             stale = torch.arange(len(k), device=k.device) >= length
-            results[row] = _attend(memory(query[row], 1, heads, size), k, v, scale, stale)[0]
+            results[row] = _attend(memory(query[row], 1, heads, size), k, v, scale, stale)[0][0]
     return out
