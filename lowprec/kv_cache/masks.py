@@ -1,72 +1,88 @@
-"""What a transformers attention mask asks for, in the terms of `paged_attention`."""
+"""What a transformers attention mask asks for, in the terms of `paged_attention`.
 
-from typing import NamedTuple
+Nothing here waits for the device. Whether the kernel's mask is the one that was asked for is a tensor too.
+"""
+
+from typing import Any, NamedTuple
 
 import torch
 
-from lowprec.backends.common.paged_gather import running_total
 from lowprec.errors import UnsupportedError
+from lowprec.formats import ceil_div
+from lowprec.interfaces import Sequences
+from lowprec.kv_cache.store import PAGE
 
 
 class Step(NamedTuple):
     """One forward pass. Padding is never stored, so a token's place is its rank among its row's real ones."""
 
     is_real: torch.Tensor  # [batch, positions], the new ones included
-    rows: torch.Tensor  # of each real new token
-    columns: torch.Tensor  # its index among the new positions
-    ranks: torch.Tensor
-    kv_lens: torch.Tensor
-    cu_query_lens: torch.Tensor | None
-    window: int | None
-    longest: int
+    slots: torch.Tensor  # of each new token; -1 for padding
+    sequences: Sequences
+    # The kernel takes a row's last queries for its last keys, so padding must come first.
+    order: torch.Tensor | None
+    inverse_order: torch.Tensor | None
 
 
-def _unsupported(cause: str) -> UnsupportedError:
-    return UnsupportedError(
-        f"The FP8 cache takes a causal mask with padding and a sliding window, but {cause}; use another "
-        "cache."
+def refusal(cause: str) -> str:
+    return (
+        f"The FP8 cache takes a causal mask with padding and the config's sliding window, but {cause}; use "
+        "another cache."
     )
 
 
-def _window(visible: torch.Tensor, is_real: torch.Tensor, ranks: torch.Tensor) -> int | None:
-    """The window under which the kernel's mask is `visible`, for each real query."""
-    new = visible.shape[1]
-    asks = is_real[:, -new:, None]
-    own = ranks[:, -new:, None]
-    counts = visible.sum(-1, keepdim=True) * asks
-    window = int(counts.max()) if ((counts <= own) & asks).any() else None
-    expected = is_real[:, None] & (ranks[:, None] <= own)
-    if window is not None:
-        expected &= ranks[:, None] > own - window
-    if ((expected != visible) & asks).any():
-        raise _unsupported("this mask has another pattern, or its padding has changed since the last call")
-    return window
+def visible_keys(mask: Any, batch: int, new: int, positions: int) -> torch.Tensor:
+    """Boolean [batch, new, positions]. SDPA's mask is boolean too, and eager attention's is added."""
+    if not isinstance(mask, torch.Tensor):
+        raise UnsupportedError(refusal(f"this mask is a {type(mask).__name__}"))
+    is_readable = mask.dtype == torch.bool or mask.is_floating_point()
+    if not is_readable or mask.shape[1:] != (1, new, positions) or mask.shape[0] not in (1, batch):
+        raise UnsupportedError(refusal(f"this mask is {mask.dtype} of shape {tuple(mask.shape)}"))
+    return (mask if mask.dtype == torch.bool else mask == 0)[:, 0].expand(batch, -1, -1)
 
 
-def step_of(mask: torch.Tensor | None, was_real: torch.Tensor, new: int) -> Step:
-    """`mask` is SDPA's: boolean [batch, 1, new, positions], or None if it is plainly causal."""
-    batch, past = was_real.shape
-    if mask is None:
-        if not was_real.all():
-            raise _unsupported("this call has no attention_mask, and an earlier one had padding")
-        fresh = was_real.new_ones(batch, new)
-    elif mask.dtype == torch.bool and mask.shape[1:] == (1, new, past + new):
-        visible = mask[:, 0].expand(batch, -1, -1)
-        fresh = visible.diagonal(past, 1, 2)
+def step_of(visible: torch.Tensor | None, was_real: torch.Tensor, columns: torch.Tensor) -> Step:
+    """`columns` are the new positions, where `was_real` is False. With no mask, all of them are real."""
+    batch, positions = was_real.shape
+    new = columns.shape[0]
+    device = was_real.device
+    if visible is None:
+        is_real = was_real.index_fill(1, columns, True)
     else:
-        raise _unsupported(f"this mask is {mask.dtype} of shape {tuple(mask.shape)}")
-    is_real = torch.cat((was_real, fresh), 1)
-    ranks = is_real.cumsum(1, dtype=torch.int32) - 1
-    rows, columns = fresh.nonzero(as_tuple=True)
-    kv_lens = ranks[:, -1] + 1
-    is_decode = new == 1 and len(rows) == batch
-    return Step(
-        is_real=is_real,
-        rows=rows,
-        columns=columns,
-        ranks=ranks[rows, columns + past],
-        kv_lens=kv_lens,
-        cu_query_lens=None if is_decode else running_total(fresh.sum(1)),
-        window=None if mask is None else _window(visible, is_real, ranks),
-        longest=int(kv_lens.max()),
-    )
+        fresh = visible[:, torch.arange(new, device=device), columns]
+        is_real = was_real.index_copy(1, columns, fresh)
+    counts = is_real.cumsum(1)
+    pages = ceil_div(positions, PAGE)
+    tables = torch.arange(batch * pages, dtype=torch.int32, device=device).view(batch, pages)
+    before_rows = torch.arange(-1, batch * pages * PAGE - 1, pages * PAGE, device=device)[:, None]
+    slots = counts.index_select(1, columns) + before_rows
+    starts = None if new == 1 else torch.arange(batch + 1, device=device) * new
+    order = inverse_order = None
+    if visible is not None:
+        slots = torch.where(fresh, slots, -1)
+        if starts is not None:
+            order = (fresh.int().argsort(dim=1, stable=True) + starts[:-1, None]).flatten()
+            inverse_order = order.argsort()
+    # A copy, since a view's alignment would change with the length, and Triton's kernel with it.
+    sequences = Sequences(tables, counts[:, -1].int(), starts)
+    return Step(is_real, slots.flatten(), sequences, order, inverse_order)
+
+
+def has_kernels_pattern(
+    mask: torch.Tensor,
+    visible: torch.Tensor,
+    is_real: torch.Tensor,
+    columns: torch.Tensor,
+    window: int | None,
+) -> torch.Tensor:
+    """Whether each real query is to see just the keys that the kernel shows it."""
+    ranks = is_real.cumsum(1, dtype=torch.int32)[:, None]
+    own = ranks.index_select(2, columns).mT
+    expected = is_real[:, None] & (ranks <= own)
+    if window is not None:
+        expected &= ranks > own - window
+    is_wrong = (expected != visible).any(2) & is_real.index_select(1, columns)
+    if mask.is_floating_point():
+        # What is not 0 must hide its key. Anything between would be a bias.
+        is_wrong |= ~(visible | (mask[:, 0] <= torch.finfo(torch.float16).min)).all(2)
+    return ~is_wrong.any()

@@ -11,66 +11,25 @@ import torch
 import lowprec
 from tests.helpers.support import DEVICE, assert_rows_close
 from tests.helpers.tiny_models import key_sharing_gemma4, tiny_gpt2, tiny_llama
+from tests.kv_cache.support import (
+    CACHE_ERROR,
+    attentive,
+    capped_gemma,
+    deepseek,
+    generate,
+    gpt_oss,
+    key_sharing_gemma,
+    left_padded,
+    sliding_qwen,
+    tokens,
+    transformers,
+)
 
-transformers = pytest.importorskip("transformers")
-pytestmark = [
-    pytest.mark.usefixtures("_no_gradients"),
-    pytest.mark.filterwarnings("ignore:`past_key_values`"),
-]
-# FP8 keeps four bits of each key and value.
-CACHE_ERROR = 0.08
-SIZES = {"vocab_size": 256, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2}
-HEADS = {"num_attention_heads": 2, "num_key_value_heads": 1}
+pytestmark = pytest.mark.filterwarnings("ignore:`past_key_values`")
 
-
-@pytest.fixture
-def _no_gradients():
-    with torch.no_grad():
-        yield
-
-
-def sliding_qwen():
-    window = {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}
-    return transformers.Qwen2ForCausalLM(transformers.Qwen2Config(**SIZES, **HEADS, **window)).eval()
-
-
-def key_sharing_gemma():
-    sizes = SIZES | {
-        "num_hidden_layers": 4,
-        "vocab_size_per_layer_input": 256,
-        "hidden_size_per_layer_input": 16,
-    }
-    layers = {"layer_types": ["sliding_attention", "full_attention"] * 2, "num_kv_shared_layers": 2}
-    config = transformers.Gemma3nTextConfig(
-        **sizes, **HEADS, **layers, head_dim=32, activation_sparsity_pattern=[0.0] * 4
-    )
-    return transformers.Gemma3nForCausalLM(config).eval()
-
-
-def attentive(build=tiny_llama):
-    """Fresh weights are so small that attention hardly moves the logits."""
-    model = build().to(DEVICE)
-    for name, weight in model.named_parameters():
-        weight *= 4 if "attn" in name else 1
-    return model
-
-
-def tokens(*shape):
-    return torch.randint(3, 256, shape, device=DEVICE)
-
-
-def generate(model, prompt, mask=None, cache=None, **options):
-    return model.generate(
-        prompt,
-        attention_mask=torch.ones_like(prompt) if mask is None else mask,
-        past_key_values=lowprec.fp8_cache(model) if cache is None else cache,
-        **{"max_new_tokens": 6, "min_new_tokens": 6, "do_sample": False, "pad_token_id": 0} | options,
-        return_dict_in_generate=True,
-        output_logits=True,
-    )
-
-
-every_model = pytest.mark.parametrize("build", [tiny_llama, tiny_gpt2, sliding_qwen])
+every_model = pytest.mark.parametrize(
+    "build", [tiny_llama, tiny_gpt2, sliding_qwen, gpt_oss, capped_gemma, deepseek]
+)
 
 
 @every_model
@@ -85,10 +44,83 @@ def test_generation_follows_the_model_without_a_cache(build):
 @every_model
 def test_each_row_of_a_padded_batch_is_what_it_would_be_alone(build):
     model, prompt, lengths = attentive(build), tokens(3, 12), [12, 1, 7]
-    mask = (torch.arange(12, 0, -1) <= torch.tensor(lengths)[:, None]).to(DEVICE, torch.int64)
+    mask = left_padded(prompt, lengths)
     together = torch.stack(generate(model, prompt, mask).logits, 1)
     for row, length in enumerate(lengths):
         assert_rows_close(together[row], torch.cat(generate(model, prompt[row, None, -length:]).logits), 1e-2)
+
+
+@pytest.mark.parametrize(("build", "name"), [(gpt_oss, "sinks"), (capped_gemma, "attn_logit_softcapping")])
+def test_these_models_would_show_a_dropped_sink_or_cap(build, name):
+    model, text = attentive(build), tokens(1, 12)
+    expected = model(text, past_key_values=lowprec.fp8_cache(model)).logits
+    for layer in model.model.layers:
+        setattr(layer.self_attn, name, None)
+    dropped = model(text, past_key_values=lowprec.fp8_cache(model)).logits
+    assert (dropped - expected).norm() > 2 * CACHE_ERROR * expected.norm()
+
+
+def test_deepseeks_heads_are_stored_whole_with_a_warning_if_that_takes_more_memory():
+    model = attentive(lambda: deepseek(kv_lora_rank=16))
+    with pytest.warns(lowprec.LowprecWarning, match="4.0 times the memory"):
+        cache = lowprec.fp8_cache(model)
+    text = tokens(1, 4)
+    model(text, past_key_values=cache)
+    assert cache.nbytes == 2 * 128 * 2 * (192 + 128)
+    assert pickle.loads(pickle.dumps(model))(text).logits.equal(model(text).logits)
+
+
+def test_padding_may_come_after_or_between_a_rows_tokens():
+    model, text = attentive(), tokens(2, 10)
+    mask = torch.tensor([[1, 1, 1, 0, 0, 0, 1, 0, 1, 1], [0, 1, 0, 1, 1, 1, 1, 1, 0, 0]], device=DEVICE)
+    cache = lowprec.fp8_cache(model)
+    parts = [
+        model(text[:, start:end], attention_mask=mask[:, :end], past_key_values=cache).logits
+        for start, end in ((0, 5), (5, 6), (6, 10))
+    ]
+    expected = model(text, attention_mask=mask).logits
+    assert_rows_close(torch.cat(parts, 1)[mask == 1], expected[mask == 1], CACHE_ERROR)
+
+
+@pytest.mark.parametrize(
+    ("mask", "message"),
+    [
+        (None, "padding has changed"),
+        (torch.tensor([[1, 0, 1, 1, 1, 1]]), "padding has changed"),
+        (torch.tensor([[[[-1e9, 0, 0, 0, 0, -1e9], [-1e9, -2.0, 0, 0, 0, 0]]]]), "another pattern"),
+        (torch.tensor([[[[-2.0, 0, 0, 0, 0, -1e9], [-1e9, 0, 0, 0, 0, 0]]]]), "another pattern"),
+        (torch.ones(1, 2, 2, 6, dtype=torch.bool), r"shape \(1, 2, 2, 6\)"),
+    ],
+    ids=["lost", "changed", "bias", "bias on padding", "by head"],
+)
+def test_a_refused_mask_adds_no_tokens_and_the_call_can_be_made_again(mask, message):
+    model, text = attentive(), tokens(1, 6)
+    right = left_padded(text, [5])
+    cache = lowprec.fp8_cache(model)
+    model(text[:, :4], attention_mask=right[:, :4], past_key_values=cache)
+    with pytest.raises(lowprec.LowprecError, match=message):
+        model(text[:, 4:], attention_mask=None if mask is None else mask.to(DEVICE), past_key_values=cache)
+    assert cache.get_seq_length() == 4
+    expected = model(text, attention_mask=right).logits[:, 4:]
+    assert_rows_close(
+        model(text[:, 4:], attention_mask=right, past_key_values=cache).logits, expected, CACHE_ERROR
+    )
+
+
+def test_a_token_with_no_mask_after_padding_raises():
+    model, text = attentive(), tokens(1, 4)
+    cache = lowprec.fp8_cache(model)
+    model(text, attention_mask=left_padded(text, [3]), past_key_values=cache)
+    with pytest.raises(lowprec.LowprecError, match="no attention_mask, and an earlier one had padding"):
+        model(tokens(1, 1), past_key_values=cache)
+
+
+def test_a_window_across_padding_in_mid_sequence_raises():
+    model, text = attentive(sliding_qwen), tokens(1, 10)
+    mask = torch.ones_like(text)
+    mask[0, 6] = 0
+    with pytest.raises(lowprec.LowprecError, match="another pattern"):
+        model(text, attention_mask=mask, past_key_values=lowprec.fp8_cache(model))
 
 
 def test_the_cache_grows_takes_a_byte_a_value_and_can_be_copied():
@@ -198,8 +230,9 @@ def test_a_call_after_an_interrupted_one_has_the_models_own_attention():
     assert len(model(prompt, output_attentions=True).attentions) == 1
 
 
-def test_another_threads_call_stays_causal_when_the_call_with_the_cache_ends_in_its_middle():
-    model, prompt = attentive(), tokens(1, 9)
+@pytest.mark.parametrize("build", [tiny_llama, gpt_oss])
+def test_another_threads_call_keeps_its_attention_when_the_call_with_the_cache_ends_in_its_middle(build):
+    model, prompt = attentive(build), tokens(1, 9)
     model.set_attn_implementation("eager")
     expected, has_mask, has_ended, calls = model(prompt).logits, threading.Event(), threading.Event(), []
 
@@ -216,6 +249,20 @@ def test_another_threads_call_stays_causal_when_the_call_with_the_cache_ends_in_
         model(prompt, past_key_values=lowprec.fp8_cache(model))
         has_ended.set()
     torch.testing.assert_close(calls[0].result().logits, expected)
+
+
+@pytest.mark.parametrize("build", [gpt_oss, capped_gemma])
+def test_another_threads_call_inside_one_with_the_cache_keeps_its_sinks_and_its_cap(build):
+    model, prompt, results = attentive(build), tokens(1, 9), []
+
+    def call_meanwhile(*_):
+        if threading.current_thread() is main:
+            results.append(pool.submit(model, prompt).result().logits)
+
+    main = threading.current_thread()
+    with ThreadPoolExecutor(1) as pool, model.model.layers[0].register_forward_pre_hook(call_meanwhile):
+        model(prompt, past_key_values=lowprec.fp8_cache(model))
+    torch.testing.assert_close(results[0], model(prompt).logits)
 
 
 def test_the_decoder_alone_takes_the_cache():
@@ -237,7 +284,11 @@ def test_what_the_cache_cannot_do_raises():
         model(tokens(2, 1), past_key_values=cache)
     with pytest.raises(lowprec.LowprecError, match="only lowprec's attention can read"):
         attentive()(text, past_key_values=lowprec.fp8_cache(model))
-    with pytest.raises(lowprec.LowprecError, match="caps its attention scores"):
-        lowprec.fp8_cache(transformers.Gemma2ForCausalLM(transformers.Gemma2Config(**SIZES, **HEADS)))
+    other = attentive(sliding_qwen)
+    lowprec.fp8_cache(other)
+    with pytest.raises(ValueError, match="filled by another model"):
+        other(text, past_key_values=cache)
+    with pytest.raises(ValueError, match=r"dtype must be .* not torch\.float64"):
+        model.double()(text, past_key_values=lowprec.fp8_cache(model))
     with pytest.raises(ValueError, match="transformers model, not Linear"):
         lowprec.fp8_cache(torch.nn.Linear(2, 2))
