@@ -86,7 +86,12 @@ def _reasoned_tiles(problem: AttentionProblem) -> tuple[Tile, Tile] | None:
     target = problem.target
     mma = target.chip.mma if target.vendor else "mma.sync"
     size = max(padded_head_size(problem), 128)
-    if target.vendor != "amd" and target.sm <= 90 and size <= WIDEST_TUNED_HEAD:
+    # Hopper's widest tiles spill, and were timed without the features.
+    if (
+        target.vendor != "amd"
+        and target.sm <= 90
+        and size <= (128 if problem.features else WIDEST_TUNED_HEAD)
+    ):
         return None
     tiles = _CDNA4 if target.arch == "gfx950" else _BY_INSTRUCTION.get(mma, _MMA_SYNC)
     decode, prefill = tiles[size]
