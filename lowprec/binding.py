@@ -108,6 +108,31 @@ class BindableQuantizer(ABC):
         return replace(bound.result, data=data, scale=scale, global_scale=global_scale)
 
 
+class BindableNorm(ABC):
+    """A NormPlan that can also be bound. A bound one takes the four tensors."""
+
+    @abstractmethod
+    def readable(
+        self, x: torch.Tensor, weight: torch.Tensor, residual: Part, static_scale: Part
+    ) -> tuple[Any, ...]:
+        """The arguments, or copies where the kernel cannot read them in place."""
+
+    @abstractmethod
+    def bind_readable(
+        self, x: torch.Tensor, weight: torch.Tensor, residual: Part, static_scale: Part, eps: float
+    ) -> tuple[Callable[..., tuple[Any, ...]], QuantizedTensor]:
+        """A function that gives the result's three parts and the sum, and that result on meta."""
+
+    def __call__(
+        self, x: torch.Tensor, weight: torch.Tensor, residual: Part, static_scale: Part, eps: float
+    ) -> tuple[QuantizedTensor, Part]:
+        with made_current(x.device):
+            readable = self.readable(x, weight, residual, static_scale)
+            run, result = self.bind_readable(*readable, eps=eps)  # type: ignore[misc]
+            data, scale, global_scale, summed = run(*readable)
+        return replace(result, data=data, scale=scale, global_scale=global_scale), summed
+
+
 class GemmOperands(NamedTuple):
     a: Any  # a float tensor or a QuantizedTensor, of w's rank
     w: QuantizedTensor

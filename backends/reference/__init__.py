@@ -3,12 +3,13 @@
 from functools import partial
 
 from lowprec.backends.reference import attention, experts
-from lowprec.backends.reference.dense import FORMATS, dequantize, quantize_plan, scaled_mm
+from lowprec.backends.reference.dense import FORMATS, dequantize, norm_plan, quantize_plan, scaled_mm
 from lowprec.envconfig.settings import Settings
 from lowprec.interfaces import (
     DequantizePlan,
     DequantizeProblem,
     Dequantizer,
+    GeluMulQuantizer,
     GroupedMM,
     GroupedPlan,
     GroupedProblem,
@@ -17,6 +18,9 @@ from lowprec.interfaces import (
     MoE,
     MoEPlan,
     MoEProblem,
+    NormPlan,
+    NormProblem,
+    NormQuantizer,
     QuantizePlan,
     QuantizeProblem,
     Quantizer,
@@ -24,7 +28,7 @@ from lowprec.interfaces import (
     SiluMulQuantizer,
 )
 
-__all__ = ["IMPLEMENTATIONS", "dequantize", "quantize_plan", "scaled_mm"]
+__all__ = ["IMPLEMENTATIONS", "dequantize", "norm_plan", "quantize_plan", "scaled_mm"]
 
 
 class ReferenceQuantizer(Quantizer):
@@ -40,6 +44,20 @@ class ReferenceQuantizer(Quantizer):
 
 class ReferenceSiluMulQuantizer(SiluMulQuantizer, ReferenceQuantizer):
     pass
+
+
+class ReferenceGeluMulQuantizer(GeluMulQuantizer, ReferenceQuantizer):
+    pass
+
+
+class ReferenceNormQuantizer(NormQuantizer):
+    formats = FORMATS
+
+    def why_not(self, problem: NormProblem, settings: Settings) -> list[str]:
+        return []
+
+    def plan(self, problem: NormProblem) -> NormPlan:
+        return norm_plan(problem)
 
 
 class ReferenceDequantizer(Dequantizer):
@@ -86,6 +104,8 @@ class ReferenceMoE(MoE):
 IMPLEMENTATIONS = (
     ReferenceQuantizer(),
     ReferenceSiluMulQuantizer(),
+    ReferenceGeluMulQuantizer(),
+    ReferenceNormQuantizer(),
     ReferenceDequantizer(),
     ReferenceMM(),
     ReferenceGroupedMM(),

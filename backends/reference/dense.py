@@ -7,7 +7,7 @@ import torch
 from lowprec.activations import Activation
 from lowprec.backends.reference import activations, fp8, mx, nvfp4
 from lowprec.formats import family
-from lowprec.interfaces import QuantizePlan, QuantizeProblem
+from lowprec.interfaces import NormPlan, NormProblem, QuantizePlan, QuantizeProblem
 from lowprec.tensor import QuantizedTensor
 
 # A new family has no codec, and is refused, until it has a line here.
@@ -52,5 +52,28 @@ def quantize_plan(problem: QuantizeProblem) -> QuantizePlan:
     options = {name: value for name, value in asked.items() if value}
     quantize = partial(_CODECS[str(problem.result.family)].quantize, **options)
     return lambda x, scale: quantize(
-        activations.activate(x, Activation("silu")) if problem.gated else x, scale, problem.result
+        activations.activate(x, Activation(problem.activation)) if problem.gated else x, scale, problem.result
     )
+
+
+def _rms_norm(x: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
+    """In float64, the order of the sum does not show in the factor, so all devices get the same."""
+    mean = x.double().square().sum(-1, keepdim=True) / x.shape[-1]
+    factor = (1 / (mean + torch.full((), eps, dtype=torch.float32, device=x.device)).sqrt()).float()
+    return ((x.float() * factor).to(x.dtype).float() * weight.float()).to(x.dtype)
+
+
+def norm_plan(problem: NormProblem) -> NormPlan:
+    quantize = quantize_plan(problem.quantize)
+
+    def run(
+        x: torch.Tensor,
+        weight: torch.Tensor,
+        residual: torch.Tensor | None,
+        scale: torch.Tensor | None,
+        eps: float,
+    ) -> tuple[QuantizedTensor, torch.Tensor | None]:
+        summed = None if residual is None else x + residual
+        return quantize(_rms_norm(x if summed is None else summed, weight, eps), scale), summed
+
+    return run

@@ -26,8 +26,12 @@ from lowprec.interfaces import (
     DequantizeProblem,
     Dequantizer,
     FusedPlan,
+    GeluMulQuantizer,
     MMPlan,
     MMProblem,
+    NormPlan,
+    NormProblem,
+    NormQuantizer,
     QuantizePlan,
     QuantizeProblem,
     Quantizer,
@@ -37,6 +41,8 @@ from lowprec.interfaces import (
 )
 from lowprec.platform import Target
 from lowprec.tensor import QuantizedTensor, rearranged
+
+_WIDEST_NORM = 2**15
 
 
 class TritonQuantizer(TritonKernel, Quantizer):
@@ -57,6 +63,29 @@ class TritonQuantizer(TritonKernel, Quantizer):
 
 class TritonSiluMulQuantizer(SiluMulQuantizer, TritonQuantizer):
     pass
+
+
+class TritonGeluMulQuantizer(GeluMulQuantizer, TritonQuantizer):
+    def needs_known_answer(self, problem: QuantizeProblem) -> bool:
+        """It has run only in the interpreter."""
+        return problem.device.type != "cpu"
+
+
+class TritonNormQuantizer(TritonKernel, NormQuantizer):
+    def why_not(self, problem: NormProblem, settings: Settings) -> list[str]:
+        return cannot_launch(problem.target) + unmet(
+            # A program holds a row in its registers.
+            (problem.quantize.k <= _WIDEST_NORM, f"a row has over {_WIDEST_NORM} values")
+        )
+
+    def needs_known_answer(self, problem: NormProblem) -> bool:
+        """It has run only in the interpreter."""
+        return problem.device.type != "cpu"
+
+    def plan(self, problem: NormProblem) -> NormPlan:
+        from lowprec.backends.triton.quantize.norm import FusedNorm
+
+        return FusedNorm(problem)
 
 
 class TritonDequantizer(TritonKernel, Dequantizer):
@@ -134,6 +163,8 @@ class TritonMM(TritonKernel, TunableGemm, ScaledMM):
 IMPLEMENTATIONS = (
     TritonQuantizer(),
     TritonSiluMulQuantizer(),
+    TritonGeluMulQuantizer(),
+    TritonNormQuantizer(),
     TritonDequantizer(),
     TritonMM(),
     TritonGroupedMM(),

@@ -45,10 +45,21 @@ def bias(n: int, k: int) -> torch.Tensor:
     return gaussian((n,)) * k**0.5
 
 
-def silu_mul(x: torch.Tensor) -> torch.Tensor:
-    """What `silu_mul_quantize` quantizes."""
+def gated(x: torch.Tensor, activation: str = "silu") -> torch.Tensor:
+    """What `silu_mul_quantize` or `gelu_mul_quantize` quantizes."""
     gate, up = x.float().chunk(2, -1)
-    return (gate * gate.sigmoid() * up).to(x.dtype)
+    if activation == "silu":
+        return (gate * gate.sigmoid() * up).to(x.dtype)
+    form = "tanh" if activation == "gelu_tanh" else "none"
+    return (torch.nn.functional.gelu(gate, approximate=form) * up).to(x.dtype)
+
+
+def rms_normalized(x: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
+    """What `rms_norm_quantize` quantizes."""
+    factor = (
+        x.double().square().mean(-1, keepdim=True) + torch.tensor(eps, dtype=torch.float32, device="cpu")
+    ).rsqrt()
+    return ((x.float() * factor.float()).to(x.dtype).float() * weight).to(x.dtype)
 
 
 def repeated(pattern: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:

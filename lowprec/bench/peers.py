@@ -12,7 +12,7 @@ import torch.nn.functional as F
 
 from lowprec.dispatch import plan_for
 from lowprec.formats import Format
-from lowprec.ops.quantization import checked_request, quantize_problem
+from lowprec.ops.quantize_requests import checked_request, quantize_problem
 from lowprec.platform import real_target
 from lowprec.tensor import QuantizedTensor
 

@@ -12,7 +12,8 @@ from lowprec.errors import ArgumentError
 from lowprec.formats import FN, FP8_AMAX_FLOOR, FP8_MAX, Format, resolve_group_size
 from lowprec.formats.fp8 import to_fnuz
 from lowprec.formats.numerics import divide, finite_magnitudes
-from lowprec.ops import gemm, gemm_problems, quantization
+from lowprec.ops import gemm, gemm_problems
+from lowprec.ops.quantize_requests import checked_request
 from lowprec.platform import target_of
 from lowprec.tensor import QuantizedTensor
 
@@ -177,7 +178,7 @@ def triton_fp8_bmm(
     x = X.transpose(0, 1) if transpose_bm_in else X
     w = _batched_weight(WQ, w_scale)
     gemm_problems.check_operands("X", x, w, bias)
-    request = quantization.checked_request(x, "fp8_group", fp8_dtype=WQ.dtype, group_size=group_size)
+    request = checked_request(x, "fp8_group", fp8_dtype=WQ.dtype, group_size=group_size)
     dtype = gemm_problems.resolve_out_dtype(x, dtype)
     if YQ is not None:
         validation.check_float_tensor("YQ", YQ)

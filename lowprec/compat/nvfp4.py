@@ -18,6 +18,7 @@ from lowprec.formats.layouts import LAYOUTS, LINEAR, SCALE_TILE_COLUMNS, SWIZZLE
 from lowprec.formats.nvfp4 import global_scale_for
 from lowprec.ops import quantization
 from lowprec.ops.library import define
+from lowprec.ops.quantize_requests import Request, checked_request
 from lowprec.platform import target_of
 from lowprec.tensor import QuantizedTensor
 
@@ -91,7 +92,7 @@ def scaled_fp4_quant(
         rows = F.pad(rows, (0, width - rows.shape[1]))
     layout = SWIZZLED if is_sf_swizzled_layout else LINEAR
     if "trtllm" in backend:
-        request = quantization.checked_request(rows, "nvfp4", global_scale=input_global_scale, layout=layout)
+        request = checked_request(rows, "nvfp4", global_scale=input_global_scale, layout=layout)
         parts = torch.ops.lowprec.quantize_for_trtllm(rows.detach(), *request)
         layout = f"8x4 up to {_MAX_ROWS_FOR_8X4} rows, then {layout}"
     else:
@@ -183,7 +184,7 @@ def nvfp4_quantize_fenced(
     if index not in (0, 1, 2) or (do_shuffle and _SF_LAYOUTS[index] != SWIZZLED):
         raise ArgumentError(f"sf_layout must be an SfLayout, and 128x4 with do_shuffle, not {index!r}.")
     layout = "128x4_shuffled" if do_shuffle else _SF_LAYOUTS[index]
-    request = quantization.checked_request(x, "nvfp4", global_scale=global_sf, layout=layout)
+    request = checked_request(x, "nvfp4", global_scale=global_sf, layout=layout)
     data, scale, _ = torch.ops.lowprec.quantize_fenced(x.detach(), *request)
     return data, scale.view(torch.uint8).reshape(math.prod(scale.shape[:-1]), scale.shape[-1])
 
@@ -194,7 +195,7 @@ def _fenced_body(x: torch.Tensor, *request: Any) -> list[torch.Tensor]:
 
 
 def _trtllm_body(x: torch.Tensor, *arguments: Any) -> Pair:
-    request = quantization.Request(*arguments)
+    request = Request(*arguments)
     if len(x) <= _MAX_ROWS_FOR_8X4:
         request = request._replace(layout="8x4")
     data, scale, _ = quantization.quantize_body(x, *request)
@@ -202,7 +203,7 @@ def _trtllm_body(x: torch.Tensor, *arguments: Any) -> Pair:
 
 
 def _trtllm_fake(x: torch.Tensor, *arguments: Any) -> Pair:
-    data_shape, usual = part_shapes(Format.NVFP4, x.shape, quantization.Request(*arguments).layout)
+    data_shape, usual = part_shapes(Format.NVFP4, x.shape, Request(*arguments).layout)
     _, small = part_shapes(Format.NVFP4, x.shape, "8x4")
     # Arithmetic, where a branch would hold for the traced row count alone.
     is_large = torch.sym_min(x.shape[0] // (_MAX_ROWS_FOR_8X4 + 1), 1)

@@ -26,6 +26,10 @@ from lowprec.interfaces.quantize import (
     DequantizePlan,
     DequantizeProblem,
     Dequantizer,
+    GeluMulQuantizer,
+    NormPlan,
+    NormProblem,
+    NormQuantizer,
     QuantizePlan,
     QuantizeProblem,
     Quantizer,
@@ -41,6 +45,7 @@ __all__ = [
     "DequantizeProblem",
     "Dequantizer",
     "FusedPlan",
+    "GeluMulQuantizer",
     "GroupedMM",
     "GroupedPlan",
     "GroupedProblem",
@@ -51,6 +56,9 @@ __all__ = [
     "MoE",
     "MoEPlan",
     "MoEProblem",
+    "NormPlan",
+    "NormProblem",
+    "NormQuantizer",
     "Operand",
     "PagedAttention",
     "Problem",
@@ -73,11 +81,23 @@ __all__ = [
 Problem = (
     QuantizeProblem
     | DequantizeProblem
+    | NormProblem
     | MMProblem
     | GroupedProblem
     | MoEProblem
     | WriteKVProblem
     | AttentionProblem
 )
-_KINDS = (Quantizer, SiluMulQuantizer, Dequantizer, ScaledMM, KVWriter, PagedAttention, GroupedMM, MoE)
+_KINDS = (
+    Quantizer,
+    SiluMulQuantizer,
+    Dequantizer,
+    ScaledMM,
+    KVWriter,
+    PagedAttention,
+    GroupedMM,
+    MoE,
+    GeluMulQuantizer,
+    NormQuantizer,
+)
 OPERATIONS = tuple(kind.operation for kind in _KINDS)

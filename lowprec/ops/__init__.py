@@ -5,19 +5,22 @@ from lowprec.ops.experts.grouped import grouped_mm
 from lowprec.ops.experts.layer import moe
 from lowprec.ops.explanation import explain
 from lowprec.ops.gemm import linear, scaled_mm
+from lowprec.ops.norm import rms_norm_quantize
 from lowprec.ops.preparation import prepare
-from lowprec.ops.quantization import quantize, silu_mul_quantize
+from lowprec.ops.quantization import gelu_mul_quantize, quantize, silu_mul_quantize
 from lowprec.ops.table import OPERATIONS
 
 __all__ = [
     "OPERATIONS",
     "explain",
+    "gelu_mul_quantize",
     "grouped_mm",
     "linear",
     "moe",
     "paged_attention",
     "prepare",
     "quantize",
+    "rms_norm_quantize",
     "scaled_mm",
     "silu_mul_quantize",
     "write_kv",

@@ -17,7 +17,8 @@ from lowprec.ops.gemm_problems import Gemm, resolve_out_dtype
 from lowprec.ops.library import needs_operator
 from lowprec.ops.operation import EXAMPLE_SIDE, Example, Operation, example_values
 from lowprec.ops.preparation import prepare
-from lowprec.ops.quantization import Request, quantize
+from lowprec.ops.quantization import quantize
+from lowprec.ops.quantize_requests import Request
 from lowprec.packing import Packing, packing_of
 from lowprec.platform import real_target
 from lowprec.tensor import QuantizedTensor, check_weight, plain_data

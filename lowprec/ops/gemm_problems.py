@@ -12,7 +12,7 @@ from lowprec.formats import Format, parse_format
 from lowprec.formats.layouts import AITER_TILES, LINEAR, SWIZZLED
 from lowprec.interfaces import MMProblem, Operand, row_bucket
 from lowprec.ops import limits
-from lowprec.ops.quantization import Request, checked_request, quantize_problem
+from lowprec.ops.quantize_requests import Request, checked_request, quantize_problem
 from lowprec.platform import Target
 from lowprec.tensor import QuantizedTensor, check_weight, rearranged, with_row_scales
 

@@ -1,9 +1,9 @@
-"""`quantize`, and `silu_mul_quantize`, which fuses the activation before it."""
+"""`quantize`, alone or fused with the gated activation before it."""
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -14,145 +14,27 @@ from lowprec.dispatch import plan_for
 from lowprec.errors import ArgumentError, suggest
 from lowprec.formats import (
     Format,
-    check_layout,
-    check_scale_rule,
-    check_width,
     parse_format,
     part_shapes,
-    resolve_group_size,
-    scale_shape,
 )
 from lowprec.formats.layouts import LINEAR
-from lowprec.interfaces import Operand, QuantizeProblem, Quantizer, SiluMulQuantizer
-from lowprec.ops import calls, limits
+from lowprec.interfaces import GeluMulQuantizer, QuantizeProblem, Quantizer, SiluMulQuantizer
+from lowprec.ops import calls
 from lowprec.ops.library import needs_operator
 from lowprec.ops.operation import EXAMPLE_SIDE, Example, Operation, Operator, example_values
-from lowprec.platform import Target, pretended_target, real_target
-from lowprec.tensor import QuantizedTensor, assemble
+from lowprec.ops.quantize_requests import METHODS as METHODS
+from lowprec.ops.quantize_requests import (
+    REQUEST_SCHEMA,
+    Request,
+    checked_request,
+    code_dtype_for,
+    quantize_problem,
+)
+from lowprec.platform import Target, real_target
+from lowprec.tensor import QuantizedTensor
 from lowprec.torch_shims import DynamicOutputShapeException
 
-METHODS = ("nearest", "search")
-
-
-class Request(NamedTuple):
-    """How to quantize, checked, in the order of REQUEST_SCHEMA."""
-
-    given: torch.Tensor | None
-    format: str
-    layout: str
-    fp8_dtype: torch.dtype | None  # None: the real device's
-    group_size: int | None
-    gated: bool
-    searches: bool = False
-    scale_rule: str | None = None  # None: the format's default
-
-    def shape(self, x: torch.Tensor) -> tuple[int, ...]:
-        return _values_shape(x, self.gated)
-
-
-REQUEST_SCHEMA = (
-    "Tensor? scale, str? format, str? layout, ScalarType? fp8_dtype, int? group, bool? gated, "
-    "bool? searches=False, str? scale_rule=None"
-)
-
-
-def _values_shape(x: torch.Tensor, gated: bool) -> tuple[int, ...]:
-    return (*x.shape[:-1], x.shape[-1] // 2 if gated else x.shape[-1])
-
-
-def _check_method(method: str) -> None:
-    if method == "gptq":
-        raise ArgumentError(
-            "method 'gptq' needs a layer's inputs; pass it to quantize_model, with calibration."
-        )
-    if method not in METHODS:
-        raise ArgumentError(f"Unknown method {method!r}: {suggest(method, METHODS)}")
-
-
-def _static(
-    name: str, scale: validation.Scale | None, shape: tuple[int, ...], x: torch.Tensor
-) -> torch.Tensor | None:
-    return None if scale is None else validation.as_scale(name, scale, shape, x.device)
-
-
-def _fp8_dtype(format: Format, given: torch.dtype | None, x: torch.Tensor) -> torch.dtype | None:
-    if not format.spec.follows_chip:
-        if given is not None:
-            raise ArgumentError(f"fp8_dtype does not apply to {format.value}; leave it out.")
-        return None
-    if given is not None:
-        validation.check_fp8_dtype("fp8_dtype", given)
-        return given
-    # A pretence is read here, where torch.compile can guard on it. A real device never changes.
-    pretended = pretended_target(x.device)
-    return None if pretended is None else pretended.fp8_dtype
-
-
-def checked_request(
-    x: torch.Tensor,
-    format: Format | str,
-    *,
-    global_scale: validation.Scale | None = None,
-    scale: validation.Scale | None = None,
-    layout: str = LINEAR,
-    fp8_dtype: torch.dtype | None = None,
-    group_size: int | None = None,
-    method: str = "nearest",
-    scale_rule: str | None = None,
-    gated: bool = False,
-    prefix: str = "",
-) -> Request:
-    """`prefix` goes before a scale's name in messages."""
-    format = parse_format(format)
-    validation.check_float_tensor("x", x)
-    check_layout(layout, format)
-    _check_method(method)
-    check_scale_rule(scale_rule, format)
-    group_size = resolve_group_size(format, group_size)
-    if gated and x.shape[-1] % 2:
-        raise ArgumentError(
-            f"x holds gate and up side by side, so its width must be even, not {x.shape[-1]}."
-        )
-    shape = _values_shape(x, gated)
-    check_width(format, shape[-1])
-    if not format.spec.takes_static_scale and (scale is not None or global_scale is not None):
-        name = "global_scale" if scale is None else "scale"
-        raise ArgumentError(f"{format.value} computes all its scales; leave {prefix}{name} out.")
-    if format.spec.has_global_scale:
-        if scale is not None:
-            raise ArgumentError(
-                f"{prefix}scale is for the FP8 formats; {format.value} takes {prefix}global_scale."
-            )
-        given = _static(f"{prefix}global_scale", global_scale, (), x)
-    else:
-        if global_scale is not None:
-            raise ArgumentError(f"{prefix}global_scale is for nvfp4; {format.value} takes {prefix}scale.")
-        given = _static(f"{prefix}scale", scale, scale_shape(format, shape, group_size), x)
-    searches = method == "search" and format.spec.can_search
-    fp8_dtype = _fp8_dtype(format, fp8_dtype, x)
-    return Request(given, format.value, layout, fp8_dtype, group_size, gated, searches, scale_rule)
-
-
-def _code_dtype(request: Request, target: Target) -> torch.dtype:
-    spec = parse_format(request.format).spec
-    return request.fp8_dtype or (target.fp8_dtype if spec.follows_chip else spec.element.dtypes[0])
-
-
-def quantize_problem(target: Target, x: torch.Tensor, request: Request) -> QuantizeProblem:
-    limits.check_matrix("x", request.shape(x), request.layout)
-    return QuantizeProblem(
-        device=x.device,
-        target=target,
-        dtype=x.dtype,
-        result=Operand(
-            parse_format(request.format), _code_dtype(request, target), request.layout, request.group_size
-        ),
-        k=request.shape(x)[-1],
-        static=request.given is not None,
-        gated=request.gated,
-        searches=request.searches,
-        scale_rule=request.scale_rule,
-    )
+_GELU_FORMS = {"none": "gelu", "tanh": "gelu_tanh"}
 
 
 def _bind(options: tuple[Any, ...], x: torch.Tensor, given: torch.Tensor | None) -> Callable[..., Any]:
@@ -176,10 +58,7 @@ def _call(x: torch.Tensor, *arguments: Any) -> QuantizedTensor:
         global_scale = rest[0] if rest else None
     else:
         data, scale, global_scale = _parts(x, *request)
-    format = parse_format(request.format)
-    return assemble(
-        data, scale, global_scale, format, request.layout, request.group_size, x.dtype, request.shape(x)
-    )
+    return request.result(x, data, scale, global_scale)
 
 
 def _arguments(x: torch.Tensor, format: Format | str, **options: Any) -> tuple[Any, ...]:
@@ -224,7 +103,22 @@ def silu_mul_quantize(x: torch.Tensor, format: Format | str, **options: Any) -> 
 
     The product is computed in float32 and rounded once to x's dtype.
     """
-    return _call(*_arguments(x, format, gated=True, **options))
+    return _call(*_arguments(x, format, gated=True, activation="silu", **options))
+
+
+def _gelu_arguments(
+    x: torch.Tensor, format: Format | str, *, approximate: str, **options: Any
+) -> tuple[Any, ...]:
+    if not isinstance(approximate, str) or approximate not in _GELU_FORMS:
+        raise ArgumentError(f"Unknown approximate {approximate!r}: {suggest(approximate, _GELU_FORMS)}")
+    return _arguments(x, format, gated=True, activation=_GELU_FORMS[approximate], **options)
+
+
+def gelu_mul_quantize(
+    x: torch.Tensor, format: Format | str, *, approximate: str = "none", **options: Any
+) -> QuantizedTensor:
+    """As `silu_mul_quantize`, with torch's GELU. `approximate` is "none" or "tanh"."""
+    return _call(*_gelu_arguments(x, format, approximate=approximate, **options))
 
 
 def quantize_body(x: torch.Tensor, *arguments: Any) -> list[torch.Tensor]:
@@ -243,7 +137,7 @@ def quantize_fake(x: torch.Tensor, *arguments: Any) -> list[torch.Tensor]:
         with suppress(DynamicOutputShapeException):
             scales = (*scales[:-2], torch.library.get_ctx().new_dynamic_size(), scales[-1])
     parts = [
-        x.new_empty(data_shape, dtype=_code_dtype(request, real_target(x.device))),
+        x.new_empty(data_shape, dtype=code_dtype_for(request, real_target(x.device))),
         x.new_empty(scales, dtype=format.spec.scale_dtype),
     ]
     return [*parts, x.new_empty((), dtype=torch.float32)] if format.spec.has_global_scale else parts
@@ -262,4 +156,7 @@ OPERATOR = Operator("quantize", f"(Tensor x, {REQUEST_SCHEMA}) -> Tensor[]", qua
 QUANTIZE = Operation(quantize, Quantizer, OPERATOR, _arguments, _problem, _examples)
 SILU_MUL_QUANTIZE = Operation(
     silu_mul_quantize, SiluMulQuantizer, OPERATOR, partial(_arguments, gated=True), _problem, _examples
+)
+GELU_MUL_QUANTIZE = Operation(
+    gelu_mul_quantize, GeluMulQuantizer, OPERATOR, _gelu_arguments, _problem, _examples
 )

@@ -1,11 +1,13 @@
 """Every operation. A new one is a file beside this, and a line here."""
 
-from lowprec.ops import attention, dequantization, gemm, quantization
+from lowprec.ops import attention, dequantization, gemm, norm, quantization
 from lowprec.ops.experts import grouped, layer
 
 OPERATIONS = (
     quantization.QUANTIZE,
     quantization.SILU_MUL_QUANTIZE,
+    quantization.GELU_MUL_QUANTIZE,
+    norm.RMS_NORM_QUANTIZE,
     dequantization.DEQUANTIZE,
     gemm.LINEAR_OPERATION,
     gemm.SCALED_MM,

@@ -13,7 +13,7 @@ import triton
 
 import lowprec
 from lowprec.backends.triton.quantize import amax, fp8
-from lowprec.ops.quantization import checked_request, quantize_problem
+from lowprec.ops.quantize_requests import checked_request, quantize_problem
 from lowprec.platform import parse_target, real_target
 from tests.helpers.support import DEVICE, assert_same_bytes, cpu_reference, raw
 from tests.targets.offline import Driver

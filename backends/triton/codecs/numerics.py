@@ -47,13 +47,15 @@ def narrow(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def load_input(x: tl.tensor, inside: tl.tensor, up_offset: tl.tensor, SM: tl.constexpr) -> tl.tensor:
-    """A quantizer's input: x or, given an offset, silu(x) * up rounded to x's type."""
+def load_input(
+    x: tl.tensor, inside: tl.tensor, up_offset: tl.tensor, SM: tl.constexpr, GATE: tl.constexpr = "silu"
+) -> tl.tensor:
+    """A quantizer's input: x or, given an offset, GATE(x) * up rounded to x's type."""
     values = tl.load(x, mask=inside, other=0.0)
     if up_offset is not None:
         gate = widen(values)
         up = widen(tl.load(x + up_offset, mask=inside, other=0.0))
-        values = narrow(gate_factor(gate, "silu", SM) * up, x.dtype.element_ty)
+        values = narrow(gate_factor(gate, GATE, SM) * up, x.dtype.element_ty)
     return values
 
 

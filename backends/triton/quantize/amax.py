@@ -37,6 +37,7 @@ def _amax_kernel(
     row_stride: tl.tensor,
     up_offset: tl.tensor,
     tiles: tl.tensor,
+    GATE: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     FINAL: tl.constexpr,
@@ -54,7 +55,7 @@ def _amax_kernel(
     while tile >= 0:
         rows = ((tile // across).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
         columns = (tile % across * COLUMNS + tl.arange(0, COLUMNS))[None, :]
-        values = load_input(x + rows * row_stride + columns, (rows < m) & (columns < k), up_offset, SM)
+        values = load_input(x + rows * row_stride + columns, (rows < m) & (columns < k), up_offset, SM, GATE)
         largest = tl.maximum(largest, finite_magnitude(values, SM))
         tile -= tl.num_programs(0)
     result = tl.max(largest)
@@ -95,6 +96,7 @@ def bind_tensor_scale(
         row_stride=x.stride(0),
         up_offset=k if problem.gated else None,
         tiles=ceil_div(m, rows) * ceil_div(k, columns),
+        GATE=problem.activation,
         ROWS=rows,
         COLUMNS=columns,
         FINAL=final,

@@ -46,6 +46,7 @@ def _quantize_fp8_kernel(
     row_stride: tl.tensor,
     K: tl.constexpr,
     UP: tl.constexpr,
+    GATE: tl.constexpr,
     GROUP: tl.constexpr,
     RUNS: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -92,12 +93,14 @@ def _quantize_fp8_kernel(
     source = x + row * row_stride + columns
     destination = data + row * K + columns
     inside = real & (within < GROUP) & (columns < K)
-    values = load_input(source, inside, UP, SM)
+    values = load_input(source, inside, UP, SM, GATE)
 
     if static_scale is None:
         magnitudes = finite_magnitude(values, SM)
         for start in range(WIDTH, GROUP, WIDTH):
-            more = load_input(source + start, real & (within + start < GROUP) & (columns + start < K), UP, SM)
+            more = load_input(
+                source + start, real & (within + start < GROUP) & (columns + start < K), UP, SM, GATE
+            )
             magnitudes = tl.maximum(magnitudes, finite_magnitude(more, SM))
         amax = tl.max(magnitudes) if EXTENT == "block" else tl.max(magnitudes, 1, keep_dims=True)
         s = fp8_scale(amax, FNUZ)
@@ -111,7 +114,7 @@ def _quantize_fp8_kernel(
     tl.store(destination, _encode(values, s, static_scale is None, FNUZ, SM), mask=inside)
     for start in range(WIDTH, GROUP, WIDTH):
         rest = real & (within + start < GROUP) & (columns + start < K)
-        more = load_input(source + start, rest, UP, SM)
+        more = load_input(source + start, rest, UP, SM, GATE)
         tl.store(destination + start, _encode(more, s, static_scale is None, FNUZ, SM), mask=rest)
 
 
@@ -168,6 +171,7 @@ class Fp8Quantizer(RowQuantizer):
             row_stride=rows.stride(0),
             K=k,
             UP=k if self.problem.gated else None,
+            GATE=self.problem.activation,
             GROUP=group,
             RUNS=runs,
             WIDTH=width,

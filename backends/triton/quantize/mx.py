@@ -51,39 +51,25 @@ def _best_scale(x: tl.tensor, own: tl.tensor, BITS: tl.constexpr, SM: tl.constex
     return best
 
 
-@triton.jit(do_not_specialize=["m", "padded_m", "rule"])
-def _quantize_mx_kernel(
-    x: tl.tensor,
+@triton.jit
+def store_blocks(
+    values: tl.tensor,
     data: tl.tensor,
     scale: tl.tensor,
-    m: tl.tensor,
+    row: tl.tensor,
+    column: tl.tensor,
+    inside: tl.tensor,
     padded_m: tl.tensor,
-    row_stride: tl.tensor,
     rule: tl.tensor,
     BLOCKS: tl.constexpr,
-    UP: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
     LAYOUT: tl.constexpr,
     BITS: tl.constexpr,
     HAS_FP4_CVT: tl.constexpr,
     SEARCHES: tl.constexpr,
     SM: tl.constexpr,
 ) -> None:
-    """One program writes ROWS by COLUMNS scales, padding too, and their codes. A row has BLOCKS blocks.
-
-    `rule` is from `rule_offset`. Padding is quantized as zeros, whose byte is 0.
-    """
-    wait_for_previous_kernel(SM)
-    ACROSS: tl.constexpr = (BLOCKS + COLUMNS - 1) // COLUMNS
-    COUNT: tl.constexpr = ROWS * COLUMNS
-    index = tl.arange(0, COUNT)
-    row = (tl.program_id(0) // ACROSS).to(tl.int64) * ROWS + index // COLUMNS
-    column = tl.program_id(0) % ACROSS * COLUMNS + index % COLUMNS
-    inside = ((row < m) & (column < BLOCKS))[:, None]
-    first = x + row * row_stride + column * 32
-    values = load_input(first[:, None] + tl.arange(0, 32)[None, :], inside, UP, SM)
-
+    """Quantize `values` [blocks, 32], each of which lies at its `row` and `column`."""
+    COUNT: tl.constexpr = values.shape[0]
     # As integers, magnitudes keep their order, and NaN lies above Inf.
     amax = tl.max(widen(values).to(tl.int32, bitcast=True) & 0x7FFFFFFF, 1)
     finite = amax < _INFINITY_BITS
@@ -105,6 +91,58 @@ def _quantize_mx_kernel(
     tl.store(scales, tl.where(finite, byte, E8M0_NAN).to(tl.uint8), mask=in_scales)
 
 
+@triton.jit(do_not_specialize=["m", "padded_m", "rule"])
+def _quantize_mx_kernel(
+    x: tl.tensor,
+    data: tl.tensor,
+    scale: tl.tensor,
+    m: tl.tensor,
+    padded_m: tl.tensor,
+    row_stride: tl.tensor,
+    rule: tl.tensor,
+    BLOCKS: tl.constexpr,
+    UP: tl.constexpr,
+    GATE: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    LAYOUT: tl.constexpr,
+    BITS: tl.constexpr,
+    HAS_FP4_CVT: tl.constexpr,
+    SEARCHES: tl.constexpr,
+    SM: tl.constexpr,
+) -> None:
+    """One program writes ROWS by COLUMNS scales, padding too, and their codes. A row has BLOCKS blocks.
+
+    `rule` is from `rule_offset`. Padding is quantized as zeros, whose byte is 0.
+    """
+    wait_for_previous_kernel(SM)
+    ACROSS: tl.constexpr = (BLOCKS + COLUMNS - 1) // COLUMNS
+    COUNT: tl.constexpr = ROWS * COLUMNS
+    index = tl.arange(0, COUNT)
+    row = (tl.program_id(0) // ACROSS).to(tl.int64) * ROWS + index // COLUMNS
+    column = tl.program_id(0) % ACROSS * COLUMNS + index % COLUMNS
+    inside = ((row < m) & (column < BLOCKS))[:, None]
+    first = x + row * row_stride + column * 32
+    values = load_input(first[:, None] + tl.arange(0, 32)[None, :], inside, UP, SM, GATE)
+
+    store_blocks(
+        values,
+        data,
+        scale,
+        row,
+        column,
+        inside,
+        padded_m,
+        rule,
+        BLOCKS,
+        LAYOUT,
+        BITS,
+        HAS_FP4_CVT,
+        SEARCHES,
+        SM,
+    )
+
+
 class MxQuantizer(RowQuantizer):
     def _launch(self, rows: torch.Tensor, result: QuantizedTensor) -> Launch:
         problem = self.problem
@@ -123,6 +161,7 @@ class MxQuantizer(RowQuantizer):
             rule=rule_offset(result.format.spec, problem.scale_rule),
             BLOCKS=blocks,
             UP=problem.k if problem.gated else None,
+            GATE=problem.activation,
             ROWS=tile_rows,
             COLUMNS=columns,
             LAYOUT=result.layout,

@@ -21,37 +21,17 @@ from lowprec.torch_shims import allocator
 _WIDEST_TILE = 128  # in blocks
 
 
-@triton.jit(do_not_specialize=["m", "padded_m"])
-def _quantize_nvfp4_kernel(
-    x: tl.tensor,
-    data: tl.tensor,
-    scale: tl.tensor,
-    static_scale: tl.tensor,
-    global_scale: tl.tensor,
+@triton.jit
+def block_masks(
+    row: tl.tensor,
+    column: tl.tensor,
     m: tl.tensor,
     padded_m: tl.tensor,
-    row_stride: tl.tensor,
     BLOCKS: tl.constexpr,
-    UP: tl.constexpr,
-    ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     LAYOUT: tl.constexpr,
-    HAS_FP4_CVT: tl.constexpr,
-    SEARCHES: tl.constexpr,
-    SCALED_BY_ROWS: tl.constexpr,
-    SM: tl.constexpr,
-) -> None:
-    """One program writes ROWS by COLUMNS scales, padding too, and their codes. A row has BLOCKS blocks.
-
-    A block is loaded as two halves of 8, which keeps it in one thread: its maximum needs no shuffle, and
-    its scale is worked out once.
-    """
-    wait_for_previous_kernel(SM)
-    ACROSS: tl.constexpr = (BLOCKS + COLUMNS - 1) // COLUMNS
-    tile = tl.program_id(0)
-    index = tl.arange(0, ROWS * COLUMNS)
-    row = (tile // ACROSS).to(tl.int64) * ROWS + index // COLUMNS
-    column = tile % ACROSS * COLUMNS + index % COLUMNS
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Which blocks lie in the input, in padded codes, and in padded scales."""
     inside = row < m
     in_data = row < padded_m
     in_scales = row < padded_m
@@ -59,14 +39,28 @@ def _quantize_nvfp4_kernel(
         inside &= column < BLOCKS
         in_data &= column < BLOCKS
         in_scales &= column < (BLOCKS if LAYOUT == "linear" else (BLOCKS + 3) // 4 * 4)
-    first = (x + row * row_stride + column * 16)[:, None] + tl.arange(0, 8)[None, :]
-    low, high = load_input(first, inside[:, None], UP, SM), load_input(first + 8, inside[:, None], UP, SM)
-    if SCALED_BY_ROWS:
-        g = tl.load(static_scale + row, mask=row < m, other=1.0)
-    else:
-        g = tl.load(static_scale)
-    if global_scale is not None:
-        tl.store(global_scale, usable_or_nan(g), mask=tile == 0)
+    return inside, in_data, in_scales
+
+
+@triton.jit
+def store_blocks(
+    low: tl.tensor,
+    high: tl.tensor,
+    g: tl.tensor,
+    data: tl.tensor,
+    scale: tl.tensor,
+    row: tl.tensor,
+    column: tl.tensor,
+    inside: tl.tensor,
+    in_data: tl.tensor,
+    in_scales: tl.tensor,
+    BLOCKS: tl.constexpr,
+    LAYOUT: tl.constexpr,
+    HAS_FP4_CVT: tl.constexpr,
+    SEARCHES: tl.constexpr,
+    SM: tl.constexpr,
+) -> None:
+    """Quantize blocks, given as two halves of 8, under the global scale `g`."""
     # An unusable scale spoils every block, and leaves the padding zero.
     amax_limit = tl.where(is_usable_scale(g), float("inf"), 0.0)
     g = tl.where(is_usable_scale(g), g, 1.0)
@@ -89,6 +83,69 @@ def _quantize_nvfp4_kernel(
     tl.store(scales, tl.where(finite, codes, FN_NAN), mask=in_scales)
 
 
+@triton.jit(do_not_specialize=["m", "padded_m"])
+def _quantize_nvfp4_kernel(
+    x: tl.tensor,
+    data: tl.tensor,
+    scale: tl.tensor,
+    static_scale: tl.tensor,
+    global_scale: tl.tensor,
+    m: tl.tensor,
+    padded_m: tl.tensor,
+    row_stride: tl.tensor,
+    BLOCKS: tl.constexpr,
+    UP: tl.constexpr,
+    GATE: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    LAYOUT: tl.constexpr,
+    HAS_FP4_CVT: tl.constexpr,
+    SEARCHES: tl.constexpr,
+    SCALED_BY_ROWS: tl.constexpr,
+    SM: tl.constexpr,
+) -> None:
+    """One program writes ROWS by COLUMNS scales, padding too, and their codes. A row has BLOCKS blocks.
+
+    A block is loaded as two halves of 8, which keeps it in one thread: its maximum needs no shuffle, and
+    its scale is worked out once.
+    """
+    wait_for_previous_kernel(SM)
+    ACROSS: tl.constexpr = (BLOCKS + COLUMNS - 1) // COLUMNS
+    tile = tl.program_id(0)
+    index = tl.arange(0, ROWS * COLUMNS)
+    row = (tile // ACROSS).to(tl.int64) * ROWS + index // COLUMNS
+    column = tile % ACROSS * COLUMNS + index % COLUMNS
+    inside, in_data, in_scales = block_masks(row, column, m, padded_m, BLOCKS, COLUMNS, LAYOUT)
+    first = (x + row * row_stride + column * 16)[:, None] + tl.arange(0, 8)[None, :]
+    low, high = (
+        load_input(first, inside[:, None], UP, SM, GATE),
+        load_input(first + 8, inside[:, None], UP, SM, GATE),
+    )
+    if SCALED_BY_ROWS:
+        g = tl.load(static_scale + row, mask=row < m, other=1.0)
+    else:
+        g = tl.load(static_scale)
+    if global_scale is not None:
+        tl.store(global_scale, usable_or_nan(g), mask=tile == 0)
+    store_blocks(
+        low,
+        high,
+        g,
+        data,
+        scale,
+        row,
+        column,
+        inside,
+        in_data,
+        in_scales,
+        BLOCKS,
+        LAYOUT,
+        HAS_FP4_CVT,
+        SEARCHES,
+        SM,
+    )
+
+
 class Nvfp4Quantizer(RowQuantizer):
     def _launch(self, rows: torch.Tensor, result: QuantizedTensor) -> Launch:
         problem = self.problem
@@ -109,6 +166,7 @@ class Nvfp4Quantizer(RowQuantizer):
             row_stride=rows.stride(0),
             BLOCKS=blocks,
             UP=problem.k if problem.gated else None,
+            GATE=problem.activation,
             ROWS=tile_rows,
             COLUMNS=columns,
             LAYOUT=result.layout,

@@ -12,7 +12,7 @@ from lowprec.formats.layouts import LINEAR
 from lowprec.interfaces import GroupedProblem, Operand, QuantizeProblem, row_bucket
 from lowprec.ops import limits
 from lowprec.ops.gemm_problems import activation_request, as_operand
-from lowprec.ops.quantization import quantize_problem
+from lowprec.ops.quantize_requests import quantize_problem
 from lowprec.platform import Target
 from lowprec.tensor import QuantizedTensor
 

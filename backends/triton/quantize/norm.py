@@ -1,0 +1,244 @@
+"""An RMS norm, with the quantize after it in the same kernel wherever a row can find its own scales."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+from lowprec.backends.common.contiguity import as_rows
+from lowprec.backends.triton.codecs.numerics import (
+    divide_by_shared,
+    encode_e4m3,
+    encode_with_scale,
+    finite_magnitude,
+    fp8_scale,
+    narrow,
+    sm_of,
+    usable_or_nan,
+    widen,
+)
+from lowprec.backends.triton.launch import Launch, wait_for_previous_kernel
+from lowprec.backends.triton.quantize import mx, nvfp4
+from lowprec.backends.triton.quantize.planning import quantizer_for
+from lowprec.binding import BindableNorm, Part, meta, parts_of
+from lowprec.formats import FNUZ, next_power_of_2
+from lowprec.formats.mx import rule_offset
+from lowprec.interfaces import NormProblem, QuantizeProblem
+from lowprec.tensor import QuantizedTensor
+from lowprec.torch_shims import allocator
+
+# A tile of scales is four blocks wide.
+_NARROWEST = 128
+_VALUES_PER_THREAD = 16
+_MOST_THREADS = 1024
+
+
+@triton.jit
+def _store_fp8(
+    values: tl.tensor,
+    data: tl.tensor,
+    scale: tl.tensor,
+    static_scale: tl.tensor,
+    row: tl.tensor,
+    K: tl.constexpr,
+    GROUP: tl.constexpr,
+    FNUZ: tl.constexpr,
+    SM: tl.constexpr,
+) -> None:
+    """Under the tensor's static scale, or else under one for each GROUP values."""
+    WIDTH: tl.constexpr = values.shape[0]
+    if static_scale is None:
+        GROUPS: tl.constexpr = (K + GROUP - 1) // GROUP
+        grouped = values.reshape(WIDTH // GROUP, GROUP)
+        scales = fp8_scale(tl.max(finite_magnitude(grouped, SM), 1, keep_dims=True), FNUZ)
+        groups = tl.arange(0, WIDTH // GROUP)[:, None]
+        tl.store(scale + row * GROUPS + groups, scales, mask=groups < GROUPS)
+        codes = encode_e4m3(divide_by_shared(widen(grouped), scales), FNUZ, SM).reshape(WIDTH)
+    else:
+        given = usable_or_nan(tl.load(static_scale))
+        tl.store(scale, given, mask=row == 0)
+        codes = encode_with_scale(values, given, FNUZ, SM)
+    columns = tl.arange(0, WIDTH)
+    tl.store(data + row * K + columns, codes, mask=columns < K)
+
+
+@triton.jit(do_not_specialize=["m", "rule"])
+def _norm_kernel(
+    x: tl.tensor,
+    weight: tl.tensor,
+    residual: tl.tensor,
+    static_scale: tl.tensor,
+    data: tl.tensor,
+    scale: tl.tensor,
+    global_scale: tl.tensor,
+    summed: tl.tensor,
+    m: tl.tensor,
+    x_stride: tl.tensor,
+    residual_stride: tl.tensor,
+    eps: tl.tensor,
+    rule: tl.tensor,
+    K: tl.constexpr,
+    WIDTH: tl.constexpr,
+    FAMILY: tl.constexpr,
+    GROUP: tl.constexpr,
+    LAYOUT: tl.constexpr,
+    BITS: tl.constexpr,
+    FNUZ: tl.constexpr,
+    HAS_FP4_CVT: tl.constexpr,
+    SEARCHES: tl.constexpr,
+    SM: tl.constexpr,
+) -> None:
+    """One program normalizes one row, or writes one row of padding. With no FAMILY, `data` gets floats."""
+    wait_for_previous_kernel(SM)
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.arange(0, WIDTH)
+    inside = (columns < K) & (row < m)
+    values = tl.load(x + row * x_stride + columns, mask=inside, other=0.0)
+    if residual is not None:
+        added = tl.load(residual + row * residual_stride + columns, mask=inside, other=0.0)
+        values = narrow(widen(values) + widen(added), values.dtype)
+        tl.store(summed + row * K + columns, values, mask=inside)
+    # In float64, the order of the sum does not show in the factor.
+    wide = widen(values).to(tl.float64)
+    factor = (1.0 / tl.sqrt(tl.sum(wide * wide) / K + tl.cast(eps, tl.float32).to(tl.float64))).to(tl.float32)
+    normalized = widen(narrow(widen(values) * factor, values.dtype))
+    weights = widen(tl.load(weight + columns, mask=columns < K, other=0.0))
+    values = narrow(tl.where(inside, normalized * weights, 0.0), values.dtype)
+
+    if FAMILY is None:
+        tl.store(data + row * K + columns, values, mask=inside)
+    elif FAMILY == "fp8":
+        _store_fp8(values, data, scale, static_scale, row, K, GROUP, FNUZ, SM)
+    else:
+        BLOCKS: tl.constexpr = K // GROUP
+        blocks = tl.arange(0, WIDTH // GROUP)
+        rows = row + 0 * blocks
+        padded_m = tl.num_programs(0)
+        real, in_data, in_scales = nvfp4.block_masks(
+            rows, blocks, m, padded_m, BLOCKS, WIDTH // GROUP, LAYOUT
+        )
+        if FAMILY == "mx":
+            by_blocks = values.reshape(WIDTH // GROUP, GROUP)
+            mx.store_blocks(
+                by_blocks,
+                data,
+                scale,
+                rows,
+                blocks,
+                real[:, None],
+                padded_m,
+                rule,
+                BLOCKS,
+                LAYOUT,
+                BITS,
+                HAS_FP4_CVT,
+                SEARCHES,
+                SM,
+            )
+        else:
+            low, high = values.reshape(WIDTH // GROUP, 2, 8).permute(0, 2, 1).split()
+            g = tl.load(static_scale)
+            tl.store(global_scale, usable_or_nan(g), mask=row == 0)
+            nvfp4.store_blocks(
+                low,
+                high,
+                g,
+                data,
+                scale,
+                rows,
+                blocks,
+                real,
+                in_data,
+                in_scales,
+                BLOCKS,
+                LAYOUT,
+                HAS_FP4_CVT,
+                SEARCHES,
+                SM,
+            )
+
+
+def _is_fusable(problem: QuantizeProblem) -> bool:
+    spec = problem.result.spec
+    if spec.has_tensor_scale:
+        return problem.static
+    group = problem.result.group_size or 1
+    return spec.block_rows == 1 and not problem.static and group == next_power_of_2(group)
+
+
+class FusedNorm(BindableNorm):
+    def __init__(self, problem: NormProblem) -> None:
+        self._problem = problem.quantize
+
+    def readable(
+        self, x: torch.Tensor, weight: torch.Tensor, residual: Part, static_scale: Part
+    ) -> tuple[Any, ...]:
+        return (
+            as_rows(x).view(x.shape),
+            weight.contiguous(),
+            None if residual is None else as_rows(residual).view(x.shape),
+            None if static_scale is None else static_scale.contiguous(),
+        )
+
+    def _launch(self, x: torch.Tensor, residual: Part, eps: float, result: QuantizedTensor | None) -> Launch:
+        problem = self._problem
+        spec = problem.result.spec
+        rows = as_rows(x)
+        width = max(next_power_of_2(problem.k), _NARROWEST)
+        has_byte_scales = result is not None and spec.needs_whole_blocks
+        programs = (
+            result.scale.numel() // result.scale.shape[-1]
+            if result is not None and has_byte_scales
+            else len(rows)
+        )
+        return Launch(
+            _norm_kernel,
+            (programs,),
+            problem.target,
+            {
+                **dict.fromkeys(("x", "weight", "residual", "static_scale")),
+                "data": None if result is None else torch.uint8,
+                "scale": torch.uint8 if has_byte_scales else None,
+                **dict.fromkeys(("global_scale", "summed")),
+            },
+            m=len(rows),
+            x_stride=rows.stride(0),
+            residual_stride=0 if residual is None else as_rows(residual).stride(0),
+            eps=eps,
+            rule=rule_offset(spec, problem.scale_rule) if spec.scale_rule else 0,
+            K=problem.k,
+            WIDTH=width,
+            FAMILY=None if result is None else spec.family,
+            GROUP=min(problem.result.group_size or width, width),
+            LAYOUT=problem.result.layout,
+            BITS=spec.element.bits,
+            FNUZ=problem.result.dtype == FNUZ,
+            HAS_FP4_CVT=bool(sm_of(problem.target)) and problem.target.has_fp4_mma,
+            SEARCHES=problem.searches,
+            num_warps=max(min(width // _VALUES_PER_THREAD, _MOST_THREADS) // problem.target.warp_size, 1),
+            enable_fp_fusion=False,
+        )
+
+    def bind_readable(
+        self, x: torch.Tensor, weight: torch.Tensor, residual: Part, static_scale: Part, eps: float
+    ) -> tuple[Callable[..., tuple[Any, ...]], QuantizedTensor]:
+        floats = meta(x.shape, x.dtype)
+        allocate_floats = allocator(floats, x.device)
+        quantize, result = quantizer_for(self._problem).bind_readable(floats, static_scale)
+        is_fused = _is_fusable(self._problem)
+        normalize = self._launch(x, residual, eps, result if is_fused else None)
+        allocators = [part if part is None else allocator(part, x.device) for part in parts_of(result)]
+
+        def run(x: torch.Tensor, weight: torch.Tensor, residual: Part, static_scale: Part) -> tuple[Any, ...]:
+            summed = None if residual is None else allocate_floats()
+            if is_fused:
+                parts = [allocate and allocate() for allocate in allocators]
+                normalize(x, weight, residual, static_scale, *parts, summed)
+                return *parts, summed
+            normalized = allocate_floats()
+            normalize(x, weight, residual, None, normalized, None, None, summed)
+            return *quantize(normalized, static_scale), summed
+
+        return run, result

@@ -1,0 +1,22 @@
+"""The fused norm and GELU that `offline` compiles."""
+
+import torch
+
+from lowprec.backends.triton import TritonGeluMulQuantizer, TritonNormQuantizer
+from lowprec.ops.norm import RMS_NORM_QUANTIZE
+from lowprec.ops.quantization import GELU_MUL_QUANTIZE
+from tests.targets.operands import SIDE, empty
+
+
+def fused_quantize_cases(target):
+    x = empty(SIDE)
+    for format, options in (
+        ("nvfp4", {"global_scale": 1.0, "layout": "128x4"}),
+        ("mxfp4", {}),
+        ("fp8_token", {}),
+    ):
+        problem = RMS_NORM_QUANTIZE.describe(x, x[0], format, eps=1e-6, residual=x, **options)
+        scale = x.new_empty((), dtype=torch.float32) if options else None
+        yield f"rms_norm_quantize {format}", TritonNormQuantizer().plan(problem), (x, x[0], x, scale, 1e-6)
+    problem = GELU_MUL_QUANTIZE.describe(x, "fp8_group")
+    yield "gelu_mul_quantize fp8_group", TritonGeluMulQuantizer().plan(problem), (x, None)
