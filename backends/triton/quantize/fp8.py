@@ -152,7 +152,8 @@ class Fp8Quantizer(RowQuantizer):
         if self._extent == "block":
             width = min(next_power_of_2(group), _BLOCK_WIDTH)
             runs = FP8_BLOCK
-            most_threads = _BLOCK_THREADS
+            # Blackwell's ptxas spills at 32 values a thread.
+            most_threads = _MOST_THREADS if self.problem.target.chip.mma == "tcgen05" else _BLOCK_THREADS
             m = math.prod(x.shape[-2:-1])
             programs = result.scale.numel()
         else:
