@@ -269,3 +269,21 @@ def test_projections_that_the_config_treats_differently_are_refused(sample):
         config["quantization_config"]["ignore"].append("re:.*experts.*down_proj")
     with pytest.raises(ValueError, match="different schemes"):
         lowprec.load(sample.path)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", SAMPLES)
+@torch.no_grad()
+def test_on_a_gpu_the_experts_give_the_logits_and_one_graph_takes_any_routing(sample, name):
+    model = lowprec.load((sample := sample(name)).path, "cuda", weight_only=True)
+    logits = model(sample.expected["input_ids"].cuda()).logits
+    assert_rows_close(logits.cpu(), sample.expected["logits"], 0.05)
+    experts = model.get_submodule(EXPERTS)
+    x = torch.randn(8, experts.hidden_size, device="cuda", dtype=model.dtype)
+    weights, ids = torch.rand(8, 4, device="cuda").topk(2)
+    experts(x, ids, weights)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        out = experts(x, ids, weights)
+    ids.copy_((ids + 1) % 4)
+    graph.replay()
+    assert out.equal(experts(x, ids, weights))

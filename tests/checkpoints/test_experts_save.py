@@ -9,6 +9,7 @@ import lowprec
 from lowprec.checkpoints import inspection
 from lowprec.checkpoints.files import Tensors
 from lowprec.nn import Experts
+from lowprec.testing import pretend
 from tests.checkpoints.conftest import SAMPLES, edited_tensors
 from tests.checkpoints.support import assert_same_model, saved_quantization
 from tests.checkpoints.tiny import MIXTURES, tiny_mixture
@@ -110,6 +111,34 @@ def test_fp8_blocks_that_span_the_gate_and_the_up_keep_their_values(tmp_path):
     model = lowprec.quantize_model(tiny_mixture(moe_intermediate_size=96), {"experts": "fp8_w8a8_block"})
     lowprec.save(model, tmp_path)
     assert lowprec.load(tmp_path)(TOKENS).logits.equal(model(TOKENS).logits)
+
+
+@pytest.mark.parametrize("chip", ["sm_90", "sm_100", "gfx942"])
+@pytest.mark.parametrize("recipe", ["nvfp4_w4a16", "mxfp4_w4a16", "fp8_w8a8_tensor"])
+def test_experts_that_a_chip_has_prepared_are_stored_in_the_plain_form(chip, recipe, tmp_path):
+    model = tiny_mixture("Mixtral", num_experts=2, num_local_experts=2, num_hidden_layers=1)
+    lowprec.save(lowprec.quantize_model(model, {"experts": recipe}, calibration=[TOKENS]), tmp_path / "plain")
+    with pretend(chip):
+        prepared = lowprec.load(tmp_path / "plain")
+        assert (
+            prepared.get_submodule(EXPERTS)
+            .down.weight.dequantize()
+            .equal(model.get_submodule(EXPERTS).down.weight.dequantize())
+        )
+        lowprec.save(prepared, tmp_path / "again")
+        state = prepared.state_dict()
+    assert lowprec.load(tmp_path / "again")(TOKENS).logits.equal(model(TOKENS).logits)
+    assert_rows_close(lowprec.load_into(prepared.to("cpu"), state)(TOKENS).logits, model(TOKENS).logits, 1e-4)
+
+
+def test_a_width_of_2880_comes_back_with_no_padding(tmp_path):
+    model = tiny_mixture(
+        "GptOss", intermediate_size=2880, num_experts=2, num_local_experts=2, num_hidden_layers=1
+    )
+    lowprec.save(lowprec.quantize_model(model, {"experts": "mxfp4_w4a16"}), tmp_path)
+    assert Tensors(tmp_path).entries[f"{EXPERTS}.down_proj_scales"].shape == (2, 64, 90)
+    expected = lowprec.dequantize_model(model)(TOKENS).logits
+    assert_rows_close(lowprec.load(tmp_path)(TOKENS).logits, expected, 1e-4)
 
 
 def test_experts_that_vllm_would_misread_are_refused(tmp_path, sample):

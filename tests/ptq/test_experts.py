@@ -103,7 +103,11 @@ def clamped(forward):
 
 
 def with_identity(forward):
-    return lambda self, x, ids, weights: forward(self, x, ids, weights) + x * (ids == 12).any(1, keepdim=True)
+    def changed(self, x, ids, weights):
+        is_past = ids == 12
+        return forward(self, x, ids.clamp(max=11), weights * ~is_past) + x * is_past.any(1, keepdim=True)
+
+    return changed
 
 
 def with_last_doubled(forward):
