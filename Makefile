@@ -6,9 +6,13 @@ JOBS ?= auto
 ARGS ?=
 # With BIN set, the tools in that folder are used as they are, and nothing is installed.
 INSTALLED := $(if $(filter $(VENV)/bin,$(BIN)),$(VENV)/installed)
+# The newest and the oldest that the plug-in serves.
+VLLM ?= 0.36.0
+OLDEST_VLLM := 0.35.0
+VLLM_VENV := $(VENV)/vllm-$(VLLM)
 PYTEST := -m pytest -n $(JOBS) --dist worksteal --durations 10
 
-.PHONY: demo test test-slow test-gpu test-without-triton test-oldest test-installs lint
+.PHONY: demo test test-slow test-gpu test-without-triton test-oldest test-installs test-vllm test-vllm-oldest lint
 
 demo: $(INSTALLED)
 	$(BIN)/lowprec compare HuggingFaceTB/SmolLM2-135M-Instruct
@@ -38,6 +42,13 @@ test-oldest:
 test-installs: $(INSTALLED)
 	$(BIN)/python .ci/check_installs.py
 
+# A real engine on the CPU. vLLM pins transformers and more, so it has an environment of its own.
+test-vllm: $(VLLM_VENV)/installed
+	$(VLLM_VENV)/bin/python $(PYTEST) tests/serving $(ARGS)
+
+test-vllm-oldest:
+	$(MAKE) test-vllm VLLM=$(OLDEST_VLLM)
+
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -47,4 +58,9 @@ lint: $(INSTALLED)
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet --editable ".[dev]" $(TORCH)
+	touch $@
+
+$(VLLM_VENV)/installed: pyproject.toml .ci/install_vllm.py
+	$(PYTHON) -m venv $(VLLM_VENV)
+	$(VLLM_VENV)/bin/python .ci/install_vllm.py $(VLLM)
 	touch $@

@@ -1,0 +1,151 @@
+"""Starting an engine on a toy model, and comparing it with lowprec under transformers."""
+
+import gc
+from contextlib import contextmanager
+
+import torch
+import transformers
+
+import lowprec
+from tests.checkpoints.conftest import Sample
+from tests.helpers.support import DEVICE
+
+ON_CPU = DEVICE == "cpu"
+# vLLM's GPU attention has no float32.
+DTYPE = torch.float32 if ON_CPU else torch.bfloat16
+PROMPTS = [[5, 17, 59, 3, 50, 41, 8], list(range(30, 51))]
+NEW_TOKENS = 4
+SIZES = {
+    "hidden_size": 128,
+    "intermediate_size": 256,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 32,
+    "vocab_size": 256,
+    "max_position_embeddings": 64,
+    # Large enough that every layer changes the tokens.
+    "initializer_range": 0.08,
+    "tie_word_embeddings": False,
+    "bos_token_id": None,
+    "eos_token_id": None,
+    "pad_token_id": None,
+}
+OPTIONS = {
+    "max_model_len": 64,
+    "max_num_batched_tokens": 64,
+    "max_num_seqs": 2,
+    "kv_cache_memory_bytes": 2**25,
+    "enable_prefix_caching": False,
+    "enforce_eager": ON_CPU,
+}
+if ON_CPU:
+    OPTIONS |= {"compilation_config": {"custom_ops": ["none"]}, "kernel_config": {"enable_jit_warmup": False}}
+else:
+    OPTIONS |= {"gpu_memory_utilization": 0.2}
+
+
+def toy(family="Qwen3", seed=0, **fields):
+    """No two of its weights have one magnitude, so that no scale can stand in for another."""
+    torch.manual_seed(seed)
+    config = getattr(transformers, f"{family}Config")(**SIZES | fields)
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            if name.endswith("o_proj.bias") and family.startswith("Qwen3"):
+                parameter.zero_()  # vLLM's Qwen3 has none
+            elif name.endswith("bias"):
+                parameter.normal_(std=0.1)
+            elif parameter.ndim > 1:
+                parameter *= 0.5 + torch.rand(*parameter.shape[:-2], 1, 1)
+    return model.to(DTYPE)
+
+
+def mixture(family="Qwen3Moe", seed=0, **fields):
+    sizes = {"num_experts": 4, "num_local_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 128}
+    return toy(family, seed, **sizes | fields)
+
+
+def calibration():
+    return [torch.randint(256, (4, 32), generator=torch.Generator().manual_seed(0))]
+
+
+def saved(model, folder):
+    """Also what other readers would misread, which `lowprec.save` refuses."""
+    import lowprec.integrations.transformers  # noqa: F401
+
+    model.save_pretrained(folder)
+    return folder
+
+
+def sample(name, parent):
+    """Another tool's checkpoint, to be changed. vLLM reads every safetensors file in a folder."""
+    copy = Sample(name, parent)
+    (copy.path / "expected.safetensors").unlink()
+    return copy
+
+
+def reference(folder, **options):
+    return lowprec.load(folder, DEVICE, DTYPE, **options)
+
+
+@contextmanager
+def engine(folder, quantization="lowprec", **options):
+    from vllm import LLM
+    from vllm.distributed import cleanup_dist_env_and_memory
+
+    llm = None
+    try:
+        options = {"dtype": DTYPE, "skip_tokenizer_init": True} | OPTIONS | options
+        llm = LLM(str(folder), quantization=quantization, **options)
+        yield llm
+    finally:
+        if llm is not None:
+            llm.llm_engine.engine_core.shutdown()
+        del llm
+        cleanup_dist_env_and_memory()
+        gc.collect()
+
+
+def model_of(llm):
+    (model,) = llm.apply_model(lambda model: model)
+    return model
+
+
+def generated(llm, prompt, **options):
+    """The greedy tokens, and the log-probability of each."""
+    from vllm import SamplingParams
+
+    sampling = SamplingParams(
+        temperature=0, max_tokens=NEW_TOKENS, logprobs=0, ignore_eos=True, detokenize=False
+    )
+    (request,) = llm.generate([{"prompt_token_ids": prompt}], sampling, use_tqdm=False, **options)
+    (output,) = request.outputs
+    tokens = list(output.token_ids)
+    return tokens, [step[token].logprob for step, token in zip(output.logprobs, tokens, strict=True)]
+
+
+def _tolerance(model):
+    """Of a log-probability. Where activations are quantized, one last bit can change a code."""
+    is_exact = ON_CPU and not any(getattr(each, "activations", None) for each in model.modules())
+    return 1e-3 if is_exact else 0.15
+
+
+@torch.no_grad()
+def assert_follows(model, prompt, tokens, logprobs, **options):
+    """They are the model's greedy tokens. A tie within the tolerance may go either way."""
+    tolerance = _tolerance(model)
+    assert len(tokens) == NEW_TOKENS
+    new = prompt
+    for token, logprob in zip(tokens, logprobs, strict=True):
+        output = model(torch.tensor([new], device=DEVICE), use_cache=True, **options)
+        expected = output.logits[0, -1].float().log_softmax(-1)
+        assert expected.max() - expected[token] < tolerance, (token, int(expected.argmax()))
+        assert abs(logprob - expected[token]) < tolerance, (logprob, float(expected[token]))
+        new, options = [token], {"past_key_values": output.past_key_values}
+
+
+def assert_same_tokens(llm, model, **options):
+    """A prompt at a time, since a dynamic tensor scale spans the batch."""
+    for prompt in PROMPTS:
+        assert_follows(model, prompt, *generated(llm, prompt, **options))

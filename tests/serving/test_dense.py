@@ -1,0 +1,228 @@
+"""Dense checkpoints on one rank."""
+
+import logging
+
+import pytest
+import torch
+
+import lowprec
+from lowprec.formats.recipes import RECIPES
+from tests.serving.engines import (
+    DTYPE,
+    ON_CPU,
+    PROMPTS,
+    assert_follows,
+    assert_same_tokens,
+    calibration,
+    engine,
+    generated,
+    model_of,
+    reference,
+    sample,
+    saved,
+    toy,
+)
+from tests.serving.weights import assert_same_layers
+
+LAYER = "model.layers.0"
+
+
+def in_recipes(recipes):
+    """Two to a block: one for its attention, and one for its MLP."""
+    parts = [f"layers.{block}.{part}" for block in range(len(recipes) // 2) for part in ("self_attn", "mlp")]
+    model = toy(num_hidden_layers=len(recipes) // 2)
+    return lowprec.quantize_model(model, dict(zip(parts, recipes, strict=True)), calibration=calibration())
+
+
+@pytest.mark.parametrize("recipes", [list(RECIPES)[start::3] for start in range(3)], ids="+".join)
+def test_every_recipe_gives_the_tokens_of_transformers(recipes, tmp_path):
+    lowprec.save(in_recipes(recipes), tmp_path)
+    model = reference(tmp_path)
+    with engine(tmp_path) as llm:
+        assert_same_layers(llm, model)
+        assert_same_tokens(llm, model)
+
+
+def as_fbgemm(checkpoint):
+    with checkpoint.config() as config:
+        config["quantization_config"] = {"quant_method": "fbgemm_fp8", "modules_to_not_convert": ["lm_head"]}
+
+
+def as_quark(checkpoint):
+    blocks = {"dtype": "fp4", "qscheme": "per_group", "group_size": 16}
+    steps = [blocks, {"dtype": "fp8_e4m3", "qscheme": "per_tensor"}]
+    layer = {"weight": steps, "input_tensors": [blocks | {"is_dynamic": True}, steps[1]]}
+    with checkpoint.config() as config:
+        config["quantization_config"] = {
+            "quant_method": "quark",
+            "global_quant_config": layer,
+            "exclude": ["lm_head"],
+        }
+    with checkpoint.tensors() as tensors:
+        for name in [name for name in tensors if name.endswith("input_scale")]:
+            tensors[f"{name}_2"] = tensors.pop(name)
+
+
+def as_older_modelopt(checkpoint):
+    """Only hf_quant_config.json describes it, and each layer's tensors lie in two files."""
+    with checkpoint.config() as config:
+        del config["quantization_config"]
+    checkpoint.split()
+
+
+@pytest.mark.parametrize(
+    ("name", "respell"),
+    [
+        ("ct-nvfp4", None),
+        ("hf-fp8-block", None),
+        ("modelopt-nvfp4", as_older_modelopt),
+        ("modelopt-nvfp4", as_quark),
+        ("ct-fp8-channel-dynamic", as_fbgemm),
+    ],
+)
+def test_other_tools_checkpoints_give_the_tokens_of_transformers(name, respell, tmp_path):
+    checkpoint = sample(name, tmp_path)
+    if respell:
+        respell(checkpoint)
+    model = reference(checkpoint.path)
+    with engine(checkpoint.path) as llm:
+        assert_same_layers(llm, model)
+        assert_same_tokens(llm, model)
+
+
+def with_scales_of_their_own(attention, recipe, input_scales):
+    for name, scale in zip(["q_proj", "k_proj", "v_proj"], input_scales, strict=True):
+        old = lowprec.nn.Linear.from_linear(getattr(attention, name), recipe)
+        scales = (None, scale) if recipe == "nvfp4_w4a4" else (scale, None)
+        setattr(attention, name, lowprec.nn.Linear(old.weight, old.bias, old.activations, *scales))
+
+
+def test_joined_layers_keep_their_own_scales_and_recipes(tmp_path):
+    model = toy(attention_bias=True, num_hidden_layers=3, vocab_size=251)
+    with_scales_of_their_own(model.model.layers[0].self_attn, "nvfp4_w4a4", [300.0] * 3)
+    with_scales_of_their_own(model.model.layers[1].self_attn, "fp8_w8a8_tensor", [0.02, 0.03, 0.02])
+    recipes = {
+        "2.self_attn.q_proj": "mxfp4_w4a16",
+        "2.self_attn.v_proj": "fp8_w8a16",
+        "mlp": "fp8_w8a8_tensor",
+    }
+    lowprec.quantize_model(model, recipes | {"lm_head": "nvfp4_w4a16"}, skip=())
+    model = reference(saved(model, tmp_path))
+    with engine(tmp_path) as llm:
+        formats = assert_same_layers(llm, model)
+        assert_same_tokens(llm, model)
+    assert [formats[f"{LAYER}.mlp.{name}"] for name in ("up_proj", "down_proj")] == [
+        "fp8_token",
+        "fp8_tensor",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("family", "recipe"),
+    [
+        ("Qwen3", "nvfp4_w4a16"),
+        ("Llama", "fp8_w8a8_block"),
+        ("Phi3", "mxfp4_w4a8"),
+        ("OPT", "fp8_w8a8_tensor"),
+    ],
+)
+def test_a_recipe_gives_the_values_of_quantize_model(family, recipe, tmp_path):
+    toy(family, tie_word_embeddings=True, ffn_dim=256, word_embed_proj_dim=128).save_pretrained(tmp_path)
+    skip = ["lm_head", "1.self_attn"]
+    model = lowprec.quantize_model(reference(tmp_path), recipe, skip)
+    with engine(tmp_path, f"lowprec_{recipe}", additional_config={"lowprec_skip": skip}) as llm:
+        assert_same_layers(llm, model)
+        assert_same_tokens(llm, model)
+
+
+def test_kv_scales_reach_the_fp8_cache(tmp_path):
+    checkpoint = sample("modelopt-fp8-kv", tmp_path)
+    model = reference(checkpoint.path)
+    with engine(checkpoint.path) as llm:
+        assert_same_kv_scales(llm, model)
+        tokens = generated(llm, PROMPTS[0])
+    assert_follows(model, PROMPTS[0], *tokens, past_key_values=lowprec.fp8_cache(model))
+
+
+def assert_same_kv_scales(llm, model):
+    from vllm.model_executor.layers.attention import Attention
+
+    layers = [each for each in model_of(llm).modules() if isinstance(each, Attention)]
+    for layer, block in zip(layers, model.model.layers, strict=True):
+        scales = block.self_attn.kv_scales
+        assert layer.kv_cache_dtype.startswith("fp8")
+        assert layer._k_scale.flatten().equal(scales.k_scale) and layer._v_scale.flatten().equal(
+            scales.v_scale
+        )
+
+
+@pytest.mark.parametrize("per_head", [False, True])
+def test_the_kv_scales_that_save_writes_turn_the_fp8_cache_on(per_head, tmp_path, monkeypatch):
+    from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend
+
+    model = lowprec.quantize_model(toy(), "fp8_w8a8", calibration=calibration(), kv_cache="fp8")
+    if per_head:
+        monkeypatch.setattr(CPUAttentionBackend, "supports_per_head_quant_scales", lambda: True)
+        for block in model.model.layers:
+            block.self_attn.kv_scales = type(block.self_attn.kv_scales)(torch.rand(2), torch.rand(2))
+    lowprec.save(model, tmp_path)
+    with engine(tmp_path) as llm:
+        assert_same_kv_scales(llm, reference(tmp_path))
+
+
+class TestAfterStartUp:
+    @pytest.fixture(scope="class")
+    def started(self, tmp_path_factory):
+        folder = tmp_path_factory.mktemp("model")
+        recipes = {"self_attn": "nvfp4_w4a16", "mlp": "fp8_w8a8_block"}
+        lowprec.save(lowprec.quantize_model(toy(), recipes), folder)
+        lines = []
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(
+                logging.getLogger("vllm.lowprec"), "handle", lambda each: lines.append(each.getMessage())
+            )
+            lowprec.reload()
+            with engine(folder) as llm:
+                yield llm, reference(folder), lines
+
+    def test_no_request_plans_a_kernel(self, started):
+        from lowprec.envconfig import state
+
+        plans = set(state.current().plans)
+        for length in (1, 3, 33):
+            generated(started[0], list(range(length)))
+        assert plans and set(state.current().plans) == plans
+
+    def test_one_line_names_the_backends(self, started):
+        (line,) = started[2]
+        assert "4 linear layers (nvfp4 weights, 16-bit input) on " in line
+        assert "4 linear layers (fp8_block weights, dynamic fp8_group input) on " in line
+        assert ("reference" in line) == ON_CPU
+
+    def test_the_weights_take_the_memory_of_the_checkpoint(self, started):
+        llm, model, _ = started
+
+        def size(tensors):
+            return sum(each.untyped_storage().nbytes() for each in tensors)
+
+        assert size(model_of(llm).parameters()) <= size(model.parameters())
+
+    def test_the_layouts_are_in_the_key_of_the_compile_cache(self, started):
+        assert "lowprec_layers" in str(started[0].llm_engine.vllm_config.compile_factors())
+
+
+@pytest.mark.skipif(torch.float32 != DTYPE, reason="the tolerance of 16 bits would hide the adapter")
+def test_a_lora_adapter_runs_over_the_quantized_layers(tmp_path):
+    import peft
+    from vllm.lora.request import LoRARequest
+
+    lowprec.save(lowprec.quantize_model(toy(), "nvfp4_w4a16"), tmp_path / "base")
+    config = peft.LoraConfig(
+        r=8, target_modules=["q_proj", "v_proj", "up_proj", "down_proj"], init_lora_weights=False
+    )
+    adapted = peft.get_peft_model(reference(tmp_path / "base"), config).eval()
+    adapted.save_pretrained(tmp_path / "adapter")
+    with engine(tmp_path / "base", enable_lora=True, max_lora_rank=8) as llm:
+        request = LoRARequest("adapter", 1, str(tmp_path / "adapter"))
+        assert generated(llm, PROMPTS[0], lora_request=request) != generated(llm, PROMPTS[0])
+        assert_same_tokens(llm, adapted, lora_request=request)
