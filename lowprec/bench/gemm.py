@@ -31,7 +31,7 @@ from lowprec.tensor import QuantizedTensor
 SHAPES = ((6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336))
 ROWS = (1, 16, 64, 256, 4096)
 
-_HUMMING_RECIPES = ("nvfp4_w4a16", "fp8_w8a8", "fp8_w8a8_block")
+_HUMMING_RECIPES = ("nvfp4_w4a16", "fp8_w8a8", "fp8_w8a8_block", "mxfp4_w4a16", "mxfp4_w4a8_token")
 
 
 def _torch_can_run(a: QuantizedTensor, w: QuantizedTensor) -> bool:
@@ -52,7 +52,7 @@ def results(recipe: str, n: int, k: int, rows: Sequence[int]) -> Iterator[GemmRe
     weights = [ops.prepare(copy.deepcopy(w)) for _ in range(copies_past_cache(w.nbytes))]
     humming_fits = recipe in _HUMMING_RECIPES and n % FP8_BLOCK == 0 and k % FP8_BLOCK == 0
     has_humming = humming_fits and peers.humming_version() and real_target(w.device).sm
-    humming = peers.humming_layers(w, len(weights)) if has_humming else []
+    humming = peers.humming_layers(w, format, len(weights)) if has_humming else []
     exact_weight = w.dequantize().double()
     for m in rows:
         x = gaussian(m, k)

@@ -13,7 +13,6 @@ import torch
 from lowprec.bench.results import BF16, OURS, Comparison, checked_error, gaussian
 from lowprec.bench.timing import REPLAYS, median_microseconds
 from lowprec.envconfig.state import override
-from lowprec.nn import Linear
 from lowprec.ops import explain
 from lowprec.ptq.convert import quantize_model
 
@@ -30,13 +29,25 @@ _LLAMA_3_8B = {
     "num_key_value_heads": 8,
     "vocab_size": 128256,
 }
+# Half of Qwen3-30B-A3B's 48 blocks, which with its quantized copy takes as much memory as Llama.
+_QWEN3_30B = {
+    "hidden_size": 2048,
+    "moe_intermediate_size": 768,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "num_hidden_layers": 24,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 4,
+    "head_dim": 128,
+    "vocab_size": 151936,
+}
 
 
-def checked_layer(case: str, layer: Linear, x: torch.Tensor) -> tuple[str | None, float]:
+def checked_layer(case: str, layer: torch.nn.Module, *inputs: torch.Tensor) -> tuple[str | None, float]:
     with override(lowprec_backend="reference"):
-        expected = layer(x).double()
-    error = max(checked_error(OURS, case, layer(x), expected) for _ in range(3))
-    return explain(layer, x).backend, error
+        expected = layer(*inputs).double()
+    error = max(checked_error(OURS, case, layer(*inputs), expected) for _ in range(3))
+    return explain(layer, *inputs).backend, error
 
 
 def cannot_decode() -> str | None:
@@ -93,3 +104,22 @@ def decodes() -> Iterator[list[Comparison]]:
             Comparison(case, (case,), backend, times, error),
             Comparison(eager, (eager,), backend, _generate_times({OURS: model, BF16: original}), error),
         ]
+
+
+def expert_decodes() -> Iterator[Comparison]:
+    """bf16 runs on `batched_mm`, which is what `generate` chooses to decode on a GPU."""
+    from transformers import AutoModelForCausalLM, Qwen3MoeConfig
+
+    def built() -> Any:
+        with torch.device("cuda"):
+            return AutoModelForCausalLM.from_config(
+                Qwen3MoeConfig(**_QWEN3_30B), dtype=torch.bfloat16, experts_implementation="batched_mm"
+            ).eval()
+
+    case = f"Qwen3-30B decode, {_QWEN3_30B['num_hidden_layers']} blocks, {RECIPES[0]}"
+    model = quantize_model(built(), RECIPES[0], method="nearest")
+    experts = model.model.layers[-1].mlp.experts
+    weights, ids = gaussian(1, model.config.num_experts).softmax(-1).topk(model.config.num_experts_per_tok)
+    backend, error = checked_layer(case, experts, gaussian(1, model.config.hidden_size), ids, weights)
+    times = median_microseconds({OURS: [_decode_step(model)], BF16: [_decode_step(built())]})
+    yield Comparison(case, (case,), backend, times, error)

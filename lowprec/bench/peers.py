@@ -40,30 +40,59 @@ def humming_version() -> str | None:
         return None
 
 
-def humming_layers(w: QuantizedTensor, copies: int) -> list[Any]:
-    """Humming layers that hold the codes and scales of `w`. Those in FP8 quantize their input."""
+def _humming_weights(w: QuantizedTensor) -> dict[str, Any]:
+    if w.format.spec.family == "fp8":
+        blocks = {"group_size": w.group_size, "group_size_n": w.group_size} if w.group_size else {}
+        return {"dtype": "float8e4m3"} | blocks
+    scales = {"scale_dtype": "float8e8m0"}
+    if w.global_scale is not None:
+        scales = {"scale_dtype": "float8e4m3", "scale_2_type": "tensor"}
+    return {"dtype": "float4e2m1", "group_size": w.group_size} | scales
+
+
+def humming_layers(w: QuantizedTensor, activations: Format | None, copies: int = 1) -> list[Any]:
+    """Humming layers that hold the codes and scales of `w`, a matrix or a stack, and quantize their input."""
     from humming.layer import HummingLayer
 
+    *experts, n, k = w.shape
     parts = {"weight": w.data.view(torch.int32), "weight_scale": w.scale}
-    weights: dict[str, Any] = {"dtype": "float8e4m3"}
-    inputs = weights | {"group_size": w.group_size or 0}
     if w.global_scale is not None:
-        weights = {
-            "dtype": "float4e2m1",
-            "scale_dtype": "float8e4m3",
-            "group_size": 16,
-            "scale_2_type": "tensor",
-        }
-        parts["weight_scale_2"] = 1 / w.global_scale[None]
-        inputs = {}
-    elif w.group_size:
-        weights |= {"group_size": w.group_size, "group_size_n": w.group_size}
-    layer = HummingLayer(*w.shape, weight_config=weights, input_config=inputs, torch_dtype=torch.bfloat16).to(
-        w.device
+        parts["weight_scale_2"] = 1 / w.global_scale.view(*experts, 1)
+    inputs = (
+        {}
+        if activations is None
+        else {"dtype": "float8e4m3", "group_size": activations.spec.block_columns or 0}
     )
+    # Its tiles need that of widths such as gpt-oss's 2880.
+    stacked = (
+        {"num_experts": experts[0], "pad_n_to_multiple": 256, "pad_k_to_multiple": 128} if experts else {}
+    )
+    layer = HummingLayer(
+        n, k, weight_config=_humming_weights(w), input_config=inputs, torch_dtype=torch.bfloat16, **stacked
+    ).to(w.device)
     layer.load_from_tensors(parts)
     layer.transform()
     return [layer, *(_with_own_weights(layer) for _ in range(copies - 1))]
+
+
+def humming_routed(layer: Any, ids: torch.Tensor, slots_a_row: int) -> Callable[[torch.Tensor], torch.Tensor]:
+    """A stack's GEMM for each slot of `ids`. Its routing tables are made here, and so are not timed."""
+    from humming.testing.data import generate_moe_tensors
+    from humming.tune import get_heuristics_config
+
+    tuning = get_heuristics_config(layer.humming_config, ids.numel(), gemm_type="indexed")
+    _, _, order, experts, padded = generate_moe_tensors(
+        ids, layer.num_experts, "indexed", tuning["block_shape"][0]
+    )
+    return partial(
+        layer,
+        sorted_ids=order,
+        expert_ids=experts,
+        num_tokens_padded=padded,
+        top_k=slots_a_row,
+        compute_config={"gemm_type": "indexed"},
+        tuning_config=tuning,
+    )
 
 
 def _with_own_weights(layer: torch.nn.Module) -> torch.nn.Module:

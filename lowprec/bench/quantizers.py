@@ -22,6 +22,8 @@ from lowprec.tensor import QuantizedTensor
 
 SIDE = 8192
 _FUSED = "silu_mul, "
+_GELU = "gelu_mul, "
+_NORM = "rms_norm, "
 # The GPU's exp may differ from torch's in the last place, and so move a rare code.
 _FUSED_BYTES_OFF = 1e-3
 
@@ -51,6 +53,11 @@ CASES: dict[str, dict[str, Any]] = {
     f"{_FUSED}fp8_group": {"format": "fp8_group"},
     f"{_FUSED}mxfp4": {"format": "mxfp4"},
     f"{_FUSED}mxfp8": {"format": "mxfp8"},
+    f"{_GELU}fp8_token": {"format": "fp8_token", "approximate": "tanh"},
+    f"{_NORM}fp8_token": {"format": "fp8_token"},
+    f"{_NORM}fp8_group": {"format": "fp8_group"},
+    f"{_NORM}nvfp4, scale given": {"format": "nvfp4", "global_scale": 100.0},
+    f"{_NORM}mxfp4": {"format": "mxfp4"},
 }
 
 
@@ -60,15 +67,24 @@ def _check_bytes(case: str, call: Callable[[], QuantizedTensor]) -> QuantizedTen
     q = call()
     for ours, theirs in ((q.data, expected.data), (q.scale, expected.scale)):
         share_off = (ours.view(torch.uint8) != theirs.view(torch.uint8)).count_nonzero() / ours.nbytes
-        if share_off > (_FUSED_BYTES_OFF if case.startswith(_FUSED) else 0):
+        if share_off > (_FUSED_BYTES_OFF if case.startswith((_FUSED, _GELU)) else 0):
             raise LowprecError(
                 f"Quantizing {case} gave other bytes than the reference backend; nothing was timed."
             )
     return q
 
 
+def _operation(case: str) -> tuple[Callable[..., Any], int]:
+    """And how many values it reads for each that it quantizes."""
+    if case.startswith(_NORM):
+        return partial(ops.rms_norm_quantize, weight=gaussian(SIDE), eps=1e-6), 1
+    if case.startswith(_GELU):
+        return ops.gelu_mul_quantize, 2
+    return (ops.silu_mul_quantize, 2) if case.startswith(_FUSED) else (ops.quantize, 1)
+
+
 def _quantizer(case: str, given: dict[str, Any]) -> QuantizeResult:
-    operation, halves = (ops.silu_mul_quantize, 2) if case.startswith(_FUSED) else (ops.quantize, 1)
+    operation, halves = _operation(case)
     shape = (SIDE, halves * SIDE)
     inputs = [gaussian(*shape) for _ in range(copies_past_cache(2 * shape[0] * shape[1]))]
     destination = torch.empty_like(inputs[0])

@@ -53,8 +53,8 @@ class Comparison:
     share_of_copy: float | None = None
 
 
-def gaussian(*shape: int) -> torch.Tensor:
-    return torch.randn(shape, device="cuda", dtype=torch.bfloat16)
+def gaussian(*shape: int, device: torch.device | str = "cuda") -> torch.Tensor:
+    return torch.randn(shape, device=device, dtype=torch.bfloat16)
 
 
 def checked_error(name: str, case: str, result: Any, expected: torch.Tensor, allowance: float = 0.0) -> float:

@@ -1,0 +1,19 @@
+"""The rivals of the experts' benchmark compute one thing. Only a GPU times them."""
+
+import pytest
+import torch
+
+import lowprec
+from lowprec.accuracy.experts import skewed
+from lowprec.bench import experts
+from tests.helpers.support import DEVICE
+
+
+@pytest.mark.parametrize("recipe", sorted({case.recipe for case in experts.CASES}))
+def test_the_bf16_peer_agrees_and_a_wrong_one_is_not_timed(recipe):
+    layer = experts.Layer(experts.Case("tiny", recipe, 4, 2, 256, 128), torch.empty(0, device=DEVICE).device)
+    rivals, _ = layer.checked_rivals("tiny", 9, skewed)
+    assert {"lowprec", "bf16"} <= rivals.keys() and lowprec.explain(rivals["lowprec"][0]).backend
+    layer.floats[1] *= 2
+    with pytest.raises(lowprec.LowprecError, match="bf16 has a row error"):
+        layer.checked_rivals("tiny", 9, skewed)
