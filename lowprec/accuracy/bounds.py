@@ -14,8 +14,8 @@ COARSE_FP8_ERROR = 1.6e-2
 EXPERTS_ROUNDINGS = 2
 # Such a rounding can move a quantized activation to its next code. That is the error of a usual row,
 USUAL_RECODED_ERROR = 1.5e-2
-# and of any row, by the activations' bits: at worst, all of it is quantized anew.
-RECODED_ERROR = {8: 6e-2, 4: 0.25}
+# and of any row, by the activations' bits: a whole step, in a value that outweighs the rest.
+RECODED_ERROR = {8: 1 / 8, 4: 1 / 2}
 ATTENTION_ERROR = 1e-2
 # Queries and probabilities each lose up to 1/16.
 FP8_ATTENTION_ERROR = 0.12

@@ -9,11 +9,13 @@ import torch.nn.functional as F
 
 from lowprec import ops
 from lowprec.accuracy import experts as routers
+from lowprec.accuracy.bounds import GEMM_ERROR, RECODED_ERROR
 from lowprec.backends.reference.experts import Sorting
 from lowprec.bench import peers
 from lowprec.bench.results import BF16, HUMMING, OURS, Comparison, checked_error, gaussian
 from lowprec.bench.timing import median_microseconds
 from lowprec.envconfig.state import override
+from lowprec.formats import Format
 from lowprec.formats.recipes import RECIPES
 from lowprec.interfaces import Routing
 from lowprec.joining import stack
@@ -42,9 +44,6 @@ TOKENS = (1, 16, 256, 4096)
 _SKEWED_TOKENS = 256
 # Calls take turns among these, so that a few tokens' experts leave the cache.
 _ROUTINGS = 12
-# Three roundings to bfloat16, and the quantized activations that those can move to another code.
-_ROUNDINGS = 5e-3
-_RECODED = 6e-2
 _BF16_BYTES = 2**33
 
 Call = Callable[[], torch.Tensor]
@@ -57,6 +56,11 @@ def _silu_mul(x: torch.Tensor) -> torch.Tensor:
 
 def _weighted_sum(slots: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
     return (slots.unflatten(0, weights.shape) * weights[..., None]).sum(1).to(slots.dtype)
+
+
+def allowance_for(activations: Format | None) -> float:
+    """A layer rounds three times, which can also move a quantized activation to its next code."""
+    return GEMM_ERROR[torch.bfloat16] if activations is None else RECODED_ERROR[activations.spec.element.bits]
 
 
 class Layer:
@@ -112,7 +116,7 @@ class Layer:
             rivals[BF16] = [partial(self._bf16, x, each) for each in routings]
         with override(lowprec_backend="reference"):
             expected = rivals[OURS][0]().double()
-        allowance = _ROUNDINGS if self.activations is None else _RECODED
+        allowance = allowance_for(self.activations)
         errors = {
             rival: checked_error(rival, name, calls[0](), expected, allowance)
             for rival, calls in rivals.items()

@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
+from lowprec.bench import experts
 from lowprec.bench.results import OTHER_ROUNDING, OURS, Comparison, checked_error
 from lowprec.bench.timing import copies_past_cache, copy_bytes_per_microsecond, median_microseconds
 from lowprec.envconfig.state import override
-from lowprec.ops import explain
+from lowprec.ops import explain, moe
 from lowprec.ops.operation import Example, Operation
 from lowprec.tensor import QuantizedTensor
 
@@ -33,7 +34,9 @@ def _comparison(operation: Operation, example: Example) -> Comparison:
     with override(lowprec_backend="reference"):
         expected = _values((run(*theirs), theirs))
     pairs = zip(_values((result, ours)), expected, strict=True)
-    error = max(checked_error(OURS, case, *pair, OTHER_ROUNDING) for pair in pairs)
+    is_moe = operation.function is moe
+    allowance = experts.allowance_for(example.kwargs["activations"]) if is_moe else OTHER_ROUNDING
+    error = max(checked_error(OURS, case, *pair, allowance) for pair in pairs)
     moved = sum(each.nbytes for each in pytree.tree_leaves((result, ours)) if isinstance(each, torch.Tensor))
     calls = [partial(run, *_cloned(ours)) for _ in range(copies_past_cache(moved))]
     times = median_microseconds({OURS: calls})
