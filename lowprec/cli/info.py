@@ -84,11 +84,14 @@ def _shortest(cases: dict[str, str], backend: str) -> str:
     """The backend's cases. Those that begin alike, as a recipe's do, are named once if it has them all."""
     if set(cases.values()) == {backend}:
         return "all"
-    shared = {case.partition(",")[0] for case, winner in cases.items() if winner != backend}
-    own = (case for case, winner in cases.items() if winner == backend)
-    return "; ".join(
-        dict.fromkeys(case if (start := case.partition(",")[0]) in shared else start for case in own)
-    )
+    groups = defaultdict(list)
+    for case in cases:
+        groups[case.partition(",")[0]].append(case)
+    names = []
+    for start, group in groups.items():
+        own = [case for case in group if cases[case] == backend]
+        names += [start] if own == group and len(group) > 1 else own
+    return "; ".join(names)
 
 
 def _winners(rows: list[dict[str, Any]]) -> Table:
