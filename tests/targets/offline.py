@@ -28,6 +28,7 @@ from lowprec.tensor import rearranged
 from tests.helpers.support import prepared
 from tests.targets.hazards import disassemble, overwritten_operands
 from tests.targets.offline_attention import attention_cases
+from tests.targets.offline_experts import experts_cases
 from tests.targets.offline_tiles import table_cases
 from tests.targets.operands import SIDE, empty
 from tests.targets.resources import spilled_registers
@@ -132,7 +133,11 @@ def main(arch, *patterns):
     with lowprec.testing.pretend(arch) as target:
         triton.runtime.driver.set_active(Driver(target))
         for name, plan, arguments in itertools.chain(
-            cases(target), table_cases(target), fused_cases(target), attention_cases(target)
+            cases(target),
+            table_cases(target),
+            fused_cases(target),
+            attention_cases(target),
+            experts_cases(target),
         ):
             if not any(fnmatchcase(name, pattern) for pattern in patterns or "*"):
                 continue

@@ -76,7 +76,7 @@ _RDNA = ChipTiles(
 _SM100 = ChipTiles(
     {
         Kind.FP8: (Shape(256, 128, 128, 8, 4), Shape(128, 128, 128, 8, 4), Shape(64, 64, 128, 4, 5)),
-        Kind.FP8_GROUPS: (Shape(64, 128, 128, 4, 3), Shape(64, 64, 128, 4, 5)),
+        Kind.FP8_GROUPS: (Shape(64, 128, 128, 8, 3), Shape(64, 64, 128, 8, 5)),
         Kind.DECODED: (Shape(256, 128, 64, 8, 3), Shape(128, 128, 128, 8, 3), Shape(64, 64, 128, 4, 4)),
         Kind.DECODED_IN_PARTS: (Shape(64, 128, 64, 8, 3), Shape(64, 64, 64, 4, 3)),
         Kind.BLOCK_SCALED: (Shape(128, 128, 256, 8, 3),),
