@@ -4,9 +4,10 @@ from typing import Any, NamedTuple
 
 from lowprec.backends import reference, torch_mm, triton
 from lowprec.backends.amd.aiter import attention as aiter_attention
+from lowprec.backends.amd.aiter import experts as aiter_experts
 from lowprec.backends.amd.aiter import gemm as aiter_gemm
 from lowprec.backends.amd.aiter import quantize as aiter_quantize
-from lowprec.backends.nvidia import flashinfer, hopper
+from lowprec.backends.nvidia import flashinfer, flashinfer_experts, hopper
 from lowprec.interfaces import Implementation
 
 REFERENCE = "reference"
@@ -20,9 +21,16 @@ class Backend(NamedTuple):
 
 
 BACKENDS = {
-    "flashinfer": Backend((flashinfer.FlashInferQuantizer(), flashinfer.FlashInferMM())),
+    "flashinfer": Backend(
+        (flashinfer.FlashInferQuantizer(), flashinfer.FlashInferMM(), flashinfer_experts.FlashInferMoE())
+    ),
     "aiter": Backend(
-        (aiter_quantize.AiterQuantizer(), aiter_gemm.AiterMM(), aiter_attention.AiterAttention())
+        (
+            aiter_quantize.AiterQuantizer(),
+            aiter_gemm.AiterMM(),
+            aiter_attention.AiterAttention(),
+            aiter_experts.AiterMoE(),
+        )
     ),
     "hopper": Backend((hopper.HopperMM(),)),
     "torch": Backend((torch_mm.TorchMM(),)),

@@ -93,7 +93,9 @@ class Settings(BaseSettings):
     vllm_rocm_use_aiter_linear: Switch = True
     vllm_rocm_use_aiter_mha: Switch = True
     vllm_rocm_use_aiter_fp8bmm: Switch = True
+    vllm_rocm_use_aiter_moe: Switch = True
     vllm_rocm_fp8_padding: Switch = True
+    vllm_rocm_moe_padding: Switch = True
     vllm_rocm_fp8_mfma_page_attn: Switch = False
 
     @model_validator(mode="before")

@@ -10,7 +10,7 @@ from lowprec.accuracy import values as v
 from lowprec.accuracy.comparisons import most_rows_close, rows_close
 from lowprec.backends.known_answers.operands import SIDE, floats, moved, operand_of
 from lowprec.backends.reference import experts as reference
-from lowprec.formats.layouts import LINEAR
+from lowprec.formats.layouts import AITER_TILES, LINEAR
 from lowprec.interfaces import GroupedProblem, MoEProblem, Projection, QuantizeProblem, Routing
 from lowprec.tensor import QuantizedTensor, rearranged
 
@@ -88,6 +88,9 @@ def _check_layer(plan: Any, problem: MoEProblem) -> None:
         rows_close(actual, expected, bounds.KNOWN_ANSWER_ERROR)
         return
     recoded = bounds.RECODED_ERROR[problem.down.a.spec.element.bits]
+    if problem.down.w.layout == AITER_TILES:
+        # AITER rounds the input and the activation by scales of its own, and three such errors add up.
+        recoded *= 3
     rows_close(actual, expected, recoded)
     most_rows_close(actual, expected, recoded / 2)
 

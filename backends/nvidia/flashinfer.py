@@ -47,16 +47,16 @@ _PADS_COLUMNS_SINCE = (0, 6, 8)
 _FORGETS_ROW_PADDING = "flashinfer forgets row padding"
 
 
-def _library() -> Any:
+def package() -> Any:
     return importlib.import_module(NAME)
 
 
-def _unavailable(function: str) -> list[str]:
+def unavailable(function: str) -> list[str]:
     """Asked last, because the import takes seconds."""
     if state.is_assumed(NAME):
         return []
     try:
-        library = _library()
+        library = package()
     except Exception as error:
         if isinstance(error, ModuleNotFoundError) and error.name == NAME:
             return ["the flashinfer package is not installed; lowprec's flashinfer extra brings it"]
@@ -80,7 +80,7 @@ def _after_barrier_kernel(scale: torch.Tensor) -> torch.Tensor:
 
 class _Quantize:
     def __init__(self, problem: QuantizeProblem) -> None:
-        library = _library()
+        library = package()
         snapshot = state.current()
         self.function = library.nvfp4_quantize
         self.quirks = snapshot.findings.quirks
@@ -151,7 +151,7 @@ class FlashInferQuantizer(_FlashInferKernel, Quantizer):
             (problem.format is Format.NVFP4, "it quantizes only to nvfp4"),
             (problem.dtype.itemsize == 2, "its quantizer takes only 16-bit input"),
             (_is_asked_for(problem, settings), "a vendor's quantizer runs only if LOWPREC_BACKEND names it"),
-        ) or _unavailable("nvfp4_quantize")
+        ) or unavailable("nvfp4_quantize")
 
     def plan(self, problem: QuantizeProblem) -> QuantizePlan:
         return _Quantize(problem)
@@ -216,13 +216,13 @@ class FlashInferMM(_FlashInferKernel, ScaledMM):
         if target.vendor != "nvidia":
             return [f"its kernels are for NVIDIA GPUs, not {target.arch}"]
         if problem.format in _MX_FUNCTIONS:
-            return _mx_limits(problem) or _unavailable(_MX_FUNCTIONS[problem.format])
+            return _mx_limits(problem) or unavailable(_MX_FUNCTIONS[problem.format])
         if problem.is_w4a4:
             reasons = fp4_mma_limits(problem) + unmet(
                 (not problem.batched, "it has no batched NVFP4 GEMM"),
                 (problem.n % 32 == 0 and problem.k % 32 == 0, "N and K are not multiples of 32"),
             )
-            return reasons or _unavailable("mm_fp4")
+            return reasons or unavailable("mm_fp4")
         if not problem.a.format == problem.w.format == Format.FP8_TENSOR:
             return ["it multiplies only nvfp4, mxfp4, mxfp8 or fp8_tensor, each by itself"]
         asked_for = _is_asked_for(problem, settings)
@@ -235,10 +235,10 @@ class FlashInferMM(_FlashInferKernel, ScaledMM):
             (problem.n % 16 == 0 and problem.k % 16 == 0, "N and K are not multiples of 16"),
             (problem.batched or asked_for, "torch has the same kernel with no build"),
             (sums_well or asked_for, f"on {target.arch} it loses accuracy as K grows"),
-        ) or _unavailable("bmm_fp8")
+        ) or unavailable("bmm_fp8")
 
     def plan(self, problem: MMProblem) -> MMPlan:
-        library = _library()
+        library = package()
         if problem.format in _MX_FUNCTIONS:
             gemm = partial(_mm_mx, getattr(library, _MX_FUNCTIONS[problem.format]))
         elif problem.is_w4a4:

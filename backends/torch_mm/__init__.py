@@ -232,6 +232,8 @@ class TorchMM(VendorKernel, ScaledMM):
         if target.vendor != "amd" or not w.format.spec.follows_chip or torch.compiler.is_compiling():
             return None
         linear = rearranged(w, LINEAR)
+        if len(w.shape) == 3 and not state.settings().vllm_rocm_moe_padding:
+            return linear
         data = padded(linear.data, target, state.settings())
         return linear if data is linear.data else replace(linear, data=data)
 

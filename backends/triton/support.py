@@ -23,7 +23,7 @@ _OWN_PTXAS = "TRITON_PTXAS_BLACKWELL_PATH"
 _NEWEST_TRITON = (3, 9)
 _INTERPRETS_DOT_SCALED_SINCE = (3, 8)
 # Gluon is experimental. Our kernel has run on the first of these, and compiles on the others.
-_GLUON_VERSIONS = ((3, 6), (3, 7), (3, 8))
+_GLUON_VERSIONS = ((3, 6), (3, 7), (3, 8), (3, 9))
 _MOST_ROWS_PACKED = 256
 # Hopper decodes a prepared weight beside its tensor cores at nearly no cost.
 _MOST_ROWS_PREPARED = 2048

@@ -13,7 +13,8 @@ LINEAR = "linear"
 SWIZZLED = "128x4"  # what Blackwell's tensor cores read
 PREPARED = "prepared"
 AITER_TILES = "prepared_for_aiter"  # the one other layout of FP8
-PRIVATE_LAYOUTS = (PREPARED, AITER_TILES)
+UP_FIRST = "prepared_for_flashinfer"  # of a stack of experts
+PRIVATE_LAYOUTS = (PREPARED, AITER_TILES, UP_FIRST)
 SCALE_TILE_COLUMNS = 4
 FRAGMENT_ROWS = 16
 FRAGMENT_COLUMNS = 64
@@ -149,18 +150,37 @@ class CodeTiles(Layout):
     """FP8 codes in tiles of 16 by 16, each row by row, as AITER's `shuffle_weight` leaves them."""
 
     def _permute(self, data: torch.Tensor, scale: torch.Tensor, back: bool) -> Parts:
-        tiles = (data.shape[0] // 16, 16, data.shape[1] // 16, 16)
+        tiles = (math.prod(data.shape[:-1]) // 16, 16, data.shape[-1] // 16, 16)
         return _reorder(data, tiles, (0, 2, 1, 3), back), scale
 
 
+class SwappedHalves(Layout):
+    """Each matrix of a stack with its second half of rows first, and its scales in whole tiles of 128x4.
+
+    FlashInfer wants an expert's up rows before its gate rows. `prepare` cannot tell gate_up from down, so it
+    swaps both, and the adapter swaps the halves of the result back.
+    """
+
+    def _permute(self, data: torch.Tensor, scale: torch.Tensor, back: bool) -> Parts:
+        def swapped(part: torch.Tensor) -> torch.Tensor:
+            return part.roll(part.shape[-2] // 2, -2)
+
+        def tiled(part: torch.Tensor) -> torch.Tensor:
+            return _SWIZZLE.reorder(part.flatten(0, -2), back).view(part.shape)
+
+        return swapped(data), swapped(tiled(scale)) if back else tiled(swapped(scale))
+
+
+_SWIZZLE = TiledScales((4, 32), (1, 0))
 LAYOUTS: dict[str, Layout] = {
     LINEAR: Layout(),
-    SWIZZLED: TiledScales((4, 32), (1, 0)),
+    SWIZZLED: _SWIZZLE,
     "8x4": TiledScales((8,), (0,)),
     "128x4_shuffled": ShuffledRows((4, 32), (1, 0)),
     # From a vLLM branch, and for interchange only: sm_103 itself reads 128x4.
     "sm103": TiledScales((8, 4, 4), (1, 0, 2)),
     PREPARED: Fragments(),
     AITER_TILES: CodeTiles(),
+    UP_FIRST: SwappedHalves(),
 }
 PUBLIC_LAYOUTS = tuple(name for name in LAYOUTS if name not in PRIVATE_LAYOUTS)

@@ -13,13 +13,15 @@ class Budget(NamedTuple):
     exact: bool = True
     # The error of a batched `linear`, if that quantizes its input by a rule of its own.
     batched_linear_error: float | None = None
+    # The error of a layer of experts, if that quantizes its activations by a rule of its own.
+    experts_error: float | None = None
     # Times the usual time limit, for a library that builds a kernel for minutes at its first use.
     patience: int = 1
 
 
 VENDORS = {
-    flashinfer.NAME: Budget(exact=False, patience=15),
-    package.NAME: Budget(exact=False, batched_linear_error=0.1, patience=15),
+    flashinfer.NAME: Budget(exact=False, experts_error=0.25, patience=15),
+    package.NAME: Budget(exact=False, batched_linear_error=0.1, experts_error=0.15, patience=15),
     "torch": Budget(exact=False),
 }
 

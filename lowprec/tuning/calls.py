@@ -10,7 +10,7 @@ from lowprec.accuracy import bounds
 from lowprec.backends import REFERENCE
 from lowprec.dispatch import implementations_of
 from lowprec.formats.recipes import RECIPES, Recipe
-from lowprec.interfaces import ScaledMM, row_bucket
+from lowprec.interfaces import MoE, ScaledMM, row_bucket
 from lowprec.interfaces.tuning import Tunable
 from lowprec.joining import stack
 from lowprec.ops.operation import Operation
@@ -101,7 +101,8 @@ class ExampleCall(NamedTuple):
     def build(self, device: torch.device) -> Built:
         operation = _operation(self.operation)
         _, args, kwargs = next(each for each in operation.examples(device) if each.label == self.label)
-        return Built(operation, args, kwargs, _bound_of(kwargs))
+        bound = _bound_of(kwargs) if operation.interface is MoE else bounds.KNOWN_ANSWER_ERROR
+        return Built(operation, args, kwargs, bound)
 
 
 Call = LinearCall | ExpertsCall | ExampleCall
@@ -109,7 +110,8 @@ Call = LinearCall | ExpertsCall | ExampleCall
 
 def _bound_of(options: dict[str, Any]) -> float:
     """A value that is quantized between two GEMMs may round the other way."""
-    return bounds.REQUANTIZED_ERROR if options.get("activations") else bounds.KNOWN_ANSWER_ERROR
+    format = options.get("activations")
+    return bounds.RECODED_ERROR[format.spec.element.bits] if format else bounds.KNOWN_ANSWER_ERROR
 
 
 def at_rows(layers: Sequence[LinearCall | ExpertsCall], rows: Sequence[int]) -> Iterator[Call]:

@@ -115,7 +115,7 @@ def _compare(actual: torch.Tensor, expected: torch.Tensor, bound: float) -> None
     if not (error := row_errors(actual, expected).max().item()) <= bound:
         raise Mismatch(f"a row has a relative error of {error:.2g}, and {bound:.2g} is allowed")
     sizes = expected.abs().maximum(expected.square().mean(-1, keepdim=True).sqrt())
-    if wrong := int(((actual - expected).abs() > _ONE_VALUE * bound * sizes).sum()):
+    if wrong := int(((actual - expected).abs() > min(_ONE_VALUE * bound, 1) * sizes).sum()):
         raise Mismatch(f"{wrong} of {actual.numel()} values are far from the reference's")
 
 

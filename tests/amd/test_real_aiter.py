@@ -14,6 +14,7 @@ import lowprec
 from lowprec.backends.amd.aiter import package
 from tests.amd.support import BATCHED, kernels, quantized
 from tests.helpers import paged
+from tests.helpers.fused_experts import layer
 from tests.helpers.support import FP16, ROW_ERROR, gaussian, needs_triton, operands, triton_version, uneven
 
 MISSING = package.not_installed()
@@ -31,6 +32,7 @@ FILES = {
     "gemm_a8w8_blockscale": "gemm_op_a8w8.py",
     "flash_attn_varlen_func": "mha.py",
     "paged_attention_v1": "attention.py",
+    "fused_moe": "../fused_moe.py",
     "gemm_afp4wfp4": "triton/gemm/basic/gemm_afp4wfp4.py",
     BATCHED: f"triton/gemm/batched/{BATCHED}.py",
 }
@@ -76,6 +78,7 @@ def test_every_call_of_the_adapter_binds_to_the_real_signature(aiter, become):
     lowprec.linear(x[None], quantized(uneven(1, 16, 256), "fp8_tensor"), activations="fp8_group")
     for query_lens in (None, [2]):
         paged.batch([5], query_lens).run()
+    lowprec.moe(**layer("fp8_w8a8"))
     become("gfx950")
     mxfp4 = quantized(x, "mxfp4")
     lowprec.scaled_mm(mxfp4, mxfp4)

@@ -9,6 +9,8 @@ DEFAULTS = {
     "vllm_rocm_use_aiter_linear": True,
     "vllm_rocm_use_aiter_mha": True,
     "vllm_rocm_use_aiter_fp8bmm": True,
+    "vllm_rocm_use_aiter_moe": True,
     "vllm_rocm_fp8_padding": True,
+    "vllm_rocm_moe_padding": True,
     "vllm_rocm_fp8_mfma_page_attn": False,
 }

@@ -85,7 +85,7 @@ def test_only_a_reload_reads_the_environment_and_it_says_what_changed(environmen
 
 
 def test_an_unknown_name_of_ours_warns_and_one_of_vllm_does_not(environment):
-    environment("VLLM_ROCM_USE_AITER_MOE", "banana")
+    environment("VLLM_ROCM_USE_AITER_MLA", "banana")
     lowprec.reload()
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("LOWPREC_BACKND", "triton")

@@ -107,6 +107,54 @@ class FlashInfer(types.ModuleType):
         return (decode_mx(a, a_descale) @ decode_mx(b.T, b_descale).T).to(out_dtype)
 
     @recorded
+    def cutlass_fused_moe(
+        self,
+        input,
+        token_selected_experts,
+        token_final_scales,
+        fc1_expert_weights,
+        fc2_expert_weights,
+        output_dtype,
+        quant_scales,
+        *,
+        output,
+        enable_pdl=None,
+        use_fused_finalize=True,
+    ):
+        given = (input, token_selected_experts, token_final_scales, fc1_expert_weights, fc2_expert_weights)
+        assert [each.dtype for each in given] == [output_dtype, torch.int32, FP32, torch.int64, torch.int64]
+        assert all(each.is_contiguous() for each in (*given, *quant_scales)) and output_dtype in (BF16, FP16)
+        assert not use_fused_finalize, "that adds by atomics"
+        experts = len(fc1_expert_weights)
+
+        def project(row, expert, weights, act_global, block_scales, multipliers):
+            assert act_global.shape in ((), (experts,)) and multipliers.shape == (experts,)
+            assert block_scales.dtype == torch.int32 and block_scales.shape[:2] == weights.shape[:2]
+            # It does not mark NaN or Inf.
+            q = nvfp4.quantize(row.nan_to_num(0)[None], act_global.expand(experts)[expert], LINEAR)
+            values = e2m1(q.data) * q.scale.float().repeat_interleave(16, 1)
+            return (
+                decode(weights[expert].view(torch.uint8), block_scales[expert].view(torch.uint8)) @ values[0]
+            ) * multipliers[expert]
+
+        for token, ids in enumerate(token_selected_experts.tolist()):
+            total = torch.zeros_like(input[token], dtype=FP32)
+            for slot, expert in enumerate(ids):
+                # Its sort finds only the first slot of an id.
+                if 0 <= expert < experts and ids.index(expert) == slot:
+                    up, gate = (
+                        project(input[token], expert, fc1_expert_weights, *quant_scales[:3])
+                        .to(output_dtype)
+                        .float()
+                        .chunk(2)
+                    )
+                    hidden = (F.silu(gate) * up).to(output_dtype)
+                    total += token_final_scales[token, slot] * project(
+                        hidden, expert, fc2_expert_weights, *quant_scales[3:]
+                    )
+            output[token] = total
+
+    @recorded
     def bmm_fp8(self, A, B, A_scale, B_scale, *, dtype, backend):
         assert backend == "cublas" and dtype in (BF16, FP16)
         assert (

@@ -11,6 +11,7 @@ from lowprec.backends import known_answers
 from lowprec.backends.nvidia.flashinfer import FlashInferQuantizer
 from lowprec.ops import quantization
 from lowprec.platform import real_target
+from tests.helpers.fused_experts import layer
 from tests.helpers.support import (
     BF16,
     DEVICE,
@@ -58,7 +59,10 @@ def test_the_adapters_calls_fit_the_real_signatures(real, flashinfer, become, mo
             q = lowprec.quantize(x, "nvfp4", layout=layout)
         for operand in (q, fp8, *mx):
             lowprec.scaled_mm(operand, operand)
-    assert {name for name, *_ in flashinfer.calls} == {"nvfp4_quantize", "mm_fp4", "mm_mxfp8", "bmm_fp8"}
+        with lowprec.override(lowprec_spark_fence="off"):
+            lowprec.moe(**layer("nvfp4_w4a4"))
+    functions = {"nvfp4_quantize", "mm_fp4", "mm_mxfp8", "bmm_fp8", "cutlass_fused_moe"}
+    assert {name for name, *_ in flashinfer.calls} == functions
     for name, arguments, options in flashinfer.calls:
         bound = inspect.signature(getattr(real, name)).bind(*arguments, **options)
         assert (

@@ -26,9 +26,11 @@ from lowprec.formats.recipes import RECIPES
 from lowprec.ops import dequantization, gemm_problems, quantization
 from lowprec.tensor import rearranged
 from tests.helpers.support import prepared
+from tests.targets.chips import OWN_TILES
 from tests.targets.hazards import disassemble, overwritten_operands
 from tests.targets.offline_attention import attention_cases
 from tests.targets.offline_experts import experts_cases
+from tests.targets.offline_fused import fused_quantize_cases
 from tests.targets.offline_tiles import table_cases
 from tests.targets.operands import SIDE, empty
 from tests.targets.resources import spilled_registers
@@ -123,6 +125,14 @@ def fused_cases(target):
     )
 
 
+def every_case(target):
+    groups = [cases, table_cases, fused_cases, attention_cases]
+    # To save time: the other chips share their tiles with one of these.
+    if target.arch in ("sm_90", *OWN_TILES):
+        groups += [experts_cases, fused_quantize_cases]
+    return itertools.chain.from_iterable(group(target) for group in groups)
+
+
 def main(arch, *patterns):
     report, kernels = {}, []
 
@@ -132,13 +142,7 @@ def main(arch, *patterns):
     triton.JITFunction.__getitem__ = compile_only
     with lowprec.testing.pretend(arch) as target:
         triton.runtime.driver.set_active(Driver(target))
-        for name, plan, arguments in itertools.chain(
-            cases(target),
-            table_cases(target),
-            fused_cases(target),
-            attention_cases(target),
-            experts_cases(target),
-        ):
+        for name, plan, arguments in every_case(target):
             if not any(fnmatchcase(name, pattern) for pattern in patterns or "*"):
                 continue
             plan(*arguments)

@@ -51,8 +51,7 @@ def test_kernels_compile_to_the_right_instructions_and_fit(arch):
     assert {name: case["shared"] for name, case in report.items() if case["shared"] > shared_memory} == {}
     assert {name: case["hazards"] for name, case in report.items() if case["hazards"]} == {}
     if arch in OWN_TILES:
-        spills = {name: case["spills"] for name, case in report.items() if "attention" not in name}
-        assert {name: count for name, count in spills.items() if count} == {}
+        assert {name: case["spills"] for name, case in report.items() if case["spills"]} == {}
     if arch == "sm_121" and triton_version() < (3, 8):
         narrow += f"|{MMA_16}"  # 3.6 does not know that this chip has an FP8 unit, and widens exactly
     for name, case in report.items():

@@ -8,6 +8,7 @@ import torch
 import lowprec
 from lowprec.backends import tuned
 from lowprec.backends.triton import TritonMM
+from lowprec.backends.triton.experts.backend import TritonMoE
 from lowprec.formats.recipes import RECIPES
 from lowprec.platform import real_target
 from lowprec.testing.chips import can_run_kernels_of, default_device, with_kernels_of
@@ -90,21 +91,24 @@ def test_no_tile_sums_more_coarsely_or_crosses_a_group_of_scales():
 
 @needs_triton
 @pytest.mark.parametrize(
-    ("chip", "recipe", "rows"),
+    ("chip", "call"),
     [
-        pytest.param("sm_90", "nvfp4_w4a16", 3, marks=pytest.mark.slow),
-        ("gfx942", "fp8_w8a8_block", 19),
-        ("gfx950", "mxfp4_w4a4", 40),
+        pytest.param("sm_90", LinearCall(NVFP4, 48, 320, rows=3), marks=pytest.mark.slow),
+        ("gfx942", LinearCall(RECIPES["fp8_w8a8_block"], 48, 320, rows=19)),
+        ("gfx950", LinearCall(RECIPES["mxfp4_w4a4"], 48, 320, rows=40)),
+        pytest.param("gfx942", ExpertsCall(FP8, 2, 64, 64, 2, rows=20), marks=pytest.mark.slow),
+        pytest.param("sm_90", ExpertsCall(NVFP4, 3, 64, 64, 2, rows=1), marks=pytest.mark.slow),
     ],
+    ids=str,
 )
-def test_real_tiles_reach_the_kernel_through_dispatch_and_pass_the_check(chip, recipe, rows, monkeypatch):
+def test_real_tiles_reach_the_kernel_through_dispatch_and_pass_the_check(chip, call, monkeypatch):
     device = default_device()
     if real_target(device).arch != chip and not can_run_kernels_of(chip):
         pytest.skip(f"this machine cannot run the kernels of {chip}")
-    planned, plan_with = [], TritonMM.plan_with
-    monkeypatch.setattr(TritonMM, "plan_with", lambda *given: planned.append(given[2]) or plan_with(*given))
-    call = LinearCall(RECIPES[recipe], 48, 320, rows=rows)
-    with with_kernels_of(chip), lowprec.override(lowprec_backend="scaled_mm=triton,quantize=reference"):
+    kind, operation = (TritonMM, "scaled_mm") if isinstance(call, LinearCall) else (TritonMoE, "moe")
+    planned, plan_with = [], kind.plan_with
+    monkeypatch.setattr(kind, "plan_with", lambda *given: planned.append(given[2]) or plan_with(*given))
+    with with_kernels_of(chip), lowprec.override(lowprec_backend=f"{operation}=triton,quantize=reference"):
         trials._built.cache_clear()
         survey = trials.survey(call, device)
         # Those with two stages fit any shared memory.

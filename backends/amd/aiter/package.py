@@ -17,7 +17,7 @@ from lowprec.interfaces import unmet
 from lowprec.platform import Target
 
 NAME = "aiter"
-LINEAR, FP8BMM, MHA = (f"vllm_rocm_use_aiter_{part}" for part in ("linear", "fp8bmm", "mha"))
+LINEAR, FP8BMM, MHA, MOE = (f"vllm_rocm_use_aiter_{part}" for part in ("linear", "fp8bmm", "mha", "moe"))
 # Its CK and assembly kernels are for these, and its quantizers and Triton kernels for one more.
 MFMA_CHIPS = ("gfx942", "gfx950")
 CHIPS = (*MFMA_CHIPS, "gfx1250")

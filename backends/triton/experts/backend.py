@@ -1,8 +1,9 @@
 """The `triton` backend's experts. Their kernels are imported when a plan is made."""
 
 from lowprec.backends.triton.base import TritonKernel
-from lowprec.backends.triton.experts.tiles import MOST_EXPERTS
-from lowprec.backends.triton.gemm.tiles import SMALLEST_BLOCK_K
+from lowprec.backends.triton.experts.tiles import MOST_EXPERTS, Tiling
+from lowprec.backends.triton.experts.tuning import TunableExperts
+from lowprec.backends.triton.gemm.tiles import SMALLEST_BLOCK_K, Tile
 from lowprec.backends.triton.support import cannot_launch
 from lowprec.envconfig.settings import Settings
 from lowprec.interfaces import GroupedMM, GroupedPlan, GroupedProblem, MoE, MoEPlan, MoEProblem, unmet
@@ -20,7 +21,7 @@ def _limits(problem: GroupedProblem) -> list[str]:
     )
 
 
-class _ExpertsKernel(TritonKernel):
+class _ExpertsKernel(TritonKernel, TunableExperts):
     def needs_known_answer(self, problem: GroupedProblem | MoEProblem) -> bool:
         """These kernels have run only in the interpreter."""
         return problem.device.type != "cpu"
@@ -42,6 +43,14 @@ class TritonGroupedMM(_ExpertsKernel, GroupedMM):
 
         return Grouped(problem)
 
+    def tilings(self, problem: GroupedProblem) -> list[tuple[GroupedProblem, Tiling]]:
+        from lowprec.backends.triton.experts.grouped import tiling_for
+
+        return [(problem, tiling_for(problem))]
+
+    def plan_with(self, problem: GroupedProblem, tile: Tile) -> GroupedPlan:
+        return self.plan(*self.tiled(problem, tile))
+
 
 class TritonMoE(_ExpertsKernel, MoE):
     def why_not(self, problem: MoEProblem, settings: Settings) -> list[str]:
@@ -61,3 +70,12 @@ class TritonMoE(_ExpertsKernel, MoE):
         from lowprec.backends.triton.experts.layer import FusedMoE
 
         return FusedMoE(problem)
+
+    def tilings(self, problem: MoEProblem) -> list[tuple[GroupedProblem, Tiling]]:
+        from lowprec.backends.triton.experts.layer import tilings_for
+
+        return list(zip((problem.gate_up, problem.down), tilings_for(problem), strict=True))
+
+    def plan_with(self, problem: MoEProblem, tile: Tile) -> MoEPlan:
+        gate_up, down = self.tiled(problem, tile)
+        return self.plan(problem._replace(gate_up=gate_up, down=down))

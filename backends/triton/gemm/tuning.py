@@ -20,7 +20,7 @@ _MOST_PROGRAMS_PER_SM = 4
 _DEEPEST_COARSE_STEP = 128
 
 
-def _as_fed(problem: MMProblem) -> MMProblem:
+def as_fed(problem: MMProblem) -> MMProblem:
     from lowprec.backends.triton.gemm.feeds import fed_operand
 
     return problem._replace(a=fed_operand(problem))
@@ -70,24 +70,29 @@ def _is_sensible(problem: MMProblem, tile: Tile) -> bool:
     )
 
 
+def sensible_tiles(problem: MMProblem, is_block_scaled: bool) -> list[Tile]:
+    """`problem.a` is what the kernel reads."""
+    if is_block_scaled:
+        every = _whole(problem, tiles.fewest_block_scaled_rows(problem.target), (128, 256, 512), False)
+    else:
+        whole = _whole(problem, _SIDES[0], (64, 128, 256), tiles.uses_fp8_mma(problem))
+        every = itertools.chain(whole, _sliced(problem))
+    return [tile for tile in every if _is_sensible(problem, tile)]
+
+
 class TunableGemm(Tunable):
     def tiles(self, problem: MMProblem) -> list[Tile]:
         if problem.batched:
             return []
-        if uses_block_scaled_mma(problem):
-            every = _whole(problem, tiles.fewest_block_scaled_rows(problem.target), (128, 256, 512), False)
-        else:
-            problem = _as_fed(problem)
-            whole = _whole(problem, _SIDES[0], (64, 128, 256), tiles.uses_fp8_mma(problem))
-            every = itertools.chain(whole, _sliced(problem))
-        return [tile for tile in every if _is_sensible(problem, tile)]
+        is_block_scaled = uses_block_scaled_mma(problem)
+        return sensible_tiles(problem if is_block_scaled else as_fed(problem), is_block_scaled)
 
     def likely_tiles(self, problem: MMProblem) -> list[Tile]:
         """This chip's own, and what each other chip's rules would choose."""
         if uses_block_scaled_mma(problem):
             chosen = [tiles.block_scaled_tile(problem)]
         else:
-            fed = _as_fed(problem)
+            fed = as_fed(problem)
             others = (tiles.tile_by_rules(fed, table) for table in (None, *EVERY_CHIPS_TILES))
             chosen = [tiles.choose_tile(fed), *others]
         allowed = set(self.tiles(problem))
