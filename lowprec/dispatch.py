@@ -160,7 +160,7 @@ def choose(problem: Problem, snapshot: state.Snapshot, unchecked: Collection[str
 
 def rivals(problem: Problem, snapshot: state.Snapshot, unchecked: Collection[str] = ()) -> list[str]:
     """The backends that speed may choose among. A quantizer has none, since another's bytes may differ."""
-    if hasattr(problem, "result"):
+    if problem.operation.endswith("quantize"):
         return []
     found = implementations_of(problem.operation)
     return [

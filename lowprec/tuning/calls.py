@@ -130,8 +130,9 @@ def _has_choices(operation: Operation) -> bool:
 def examples(recipes: Sequence[str]) -> Iterator[Call]:
     """Of each operation but the GEMM, which has calls of its own, and the quantizers, which are not tuned."""
     for operation in filter(_has_choices, ops.OPERATIONS):
-        for label, args, kwargs in () if operation.interface is ScaledMM else operation.examples("meta"):
+        if operation.interface is ScaledMM or operation.name.endswith("quantize"):
+            continue
+        for label, *_ in operation.examples("meta"):
             recipe = label.partition(",")[0]
-            is_wanted = recipe in recipes or recipe not in RECIPES
-            if is_wanted and not hasattr(operation.describe(*args, **kwargs), "result"):
+            if recipe in recipes or recipe not in RECIPES:
                 yield ExampleCall(operation.name, label)
