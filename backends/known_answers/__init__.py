@@ -17,6 +17,7 @@ from lowprec.interfaces import (
     Implementation,
     MMProblem,
     MoEProblem,
+    NormProblem,
     Problem,
     QuantizeProblem,
     WriteKVProblem,
@@ -28,6 +29,7 @@ _MODULES = {
     GroupedProblem: experts,
     MoEProblem: experts,
     QuantizeProblem: quantize,
+    NormProblem: quantize,
     AttentionProblem: attention,
     WriteKVProblem: write_kv,
 }

@@ -39,7 +39,7 @@ def fp8_dtype() -> torch.dtype:
 @_never_traced
 def is_aiter_found_and_supported() -> bool:
     """Whatever the flags say."""
-    return not (package.wrong_chip(_target()) or package.not_installed())
+    return not (package.wrong_chip(_target(), package.CHIPS) or package.not_installed())
 
 
 @_never_traced
