@@ -114,7 +114,7 @@ class BindableNorm(ABC):
     @abstractmethod
     def readable(
         self, x: torch.Tensor, weight: torch.Tensor, residual: Part, static_scale: Part
-    ) -> tuple[Any, ...]:
+    ) -> tuple[torch.Tensor, torch.Tensor, Part, Part]:
         """The arguments, or copies where the kernel cannot read them in place."""
 
     @abstractmethod
@@ -128,7 +128,7 @@ class BindableNorm(ABC):
     ) -> tuple[QuantizedTensor, Part]:
         with made_current(x.device):
             readable = self.readable(x, weight, residual, static_scale)
-            run, result = self.bind_readable(*readable, eps=eps)  # type: ignore[misc]
+            run, result = self.bind_readable(*readable, eps)
             data, scale, global_scale, summed = run(*readable)
         return replace(result, data=data, scale=scale, global_scale=global_scale), summed
 

@@ -8,8 +8,9 @@ from lowprec.activations import Activation
 _GELU_FORMS = {"gelu": "none", "gelu_tanh": "tanh"}
 
 
-def _halves(x: torch.Tensor) -> tuple[torch.Tensor, ...]:
-    return x.float().unflatten(-1, (2, x.shape[-1] // 2)).unbind(-2)
+def _halves(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    gate, up = x.float().unflatten(-1, (2, x.shape[-1] // 2)).unbind(-2)
+    return gate, up
 
 
 def _factors(

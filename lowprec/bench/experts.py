@@ -106,7 +106,7 @@ class Layer:
         routings = [
             Routing(router(tokens, case.top_k, case.experts).to(x.device), weights) for _ in range(_ROUTINGS)
         ]
-        ours = partial(ops.moe, x, *self.stacks)
+        ours: Any = partial(ops.moe, x, self.stacks[0], self.stacks[1])
         rivals: dict[str, list[Call]] = {
             OURS: [partial(ours, *each, activations=self.activations) for each in routings]
         }

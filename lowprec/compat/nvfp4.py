@@ -18,7 +18,7 @@ from lowprec.formats.layouts import LAYOUTS, LINEAR, SCALE_TILE_COLUMNS, SWIZZLE
 from lowprec.formats.nvfp4 import global_scale_for
 from lowprec.ops import quantization
 from lowprec.ops.library import define
-from lowprec.ops.quantize_requests import Request, checked_request
+from lowprec.ops.quantize_requests import REQUEST_SCHEMA, Request, checked_request
 from lowprec.platform import target_of
 from lowprec.tensor import QuantizedTensor
 
@@ -213,13 +213,13 @@ def _trtllm_fake(x: torch.Tensor, *arguments: Any) -> Pair:
 
 define(
     "quantize_for_trtllm",
-    f"(Tensor x, {quantization.REQUEST_SCHEMA}) -> (Tensor, Tensor)",
+    f"(Tensor x, {REQUEST_SCHEMA}) -> (Tensor, Tensor)",
     _trtllm_body,
     _trtllm_fake,
 )
 define(
     "quantize_fenced",
-    f"(Tensor x, {quantization.REQUEST_SCHEMA}) -> Tensor[]",
+    f"(Tensor x, {REQUEST_SCHEMA}) -> Tensor[]",
     _fenced_body,
     quantization.quantize_fake,
 )

@@ -40,7 +40,7 @@ def _arguments(
     validation.check_device("weight", weight.device, "x", x.device)
     if weight.shape != x.shape[-1:]:
         raise ArgumentError(f"weight has shape {tuple(weight.shape)}, but x needs {tuple(x.shape[-1:])}.")
-    if isinstance(eps, bool) or not isinstance(eps, (int, float, Real)) or not 0 <= eps < math.inf:
+    if isinstance(eps, bool) or not isinstance(eps, (int, float, Real)) or eps < 0 or not eps < math.inf:
         raise ArgumentError(f"eps must be a finite number that is not negative, not {eps!r}.")
     if residual is not None:
         _check_residual(x, residual)
@@ -60,8 +60,8 @@ def _bind(options: tuple[Any, ...], *tensors: Any) -> Callable[..., tuple[Any, .
     if isinstance(plan, BindableNorm) and are_views(readable := plan.readable(*tensors), tensors):
         return plan.bind_readable(*readable, eps)[0]
 
-    def run(*tensors: Any) -> tuple[Any, ...]:
-        q, summed = plan(*tensors, eps)
+    def run(x: Any, weight: Any, residual: Any, given: Any) -> tuple[Any, ...]:
+        q, summed = plan(x, weight, residual, given, eps)
         return *parts_of(q), summed
 
     return run

@@ -174,7 +174,7 @@ class FusedNorm(BindableNorm):
 
     def readable(
         self, x: torch.Tensor, weight: torch.Tensor, residual: Part, static_scale: Part
-    ) -> tuple[Any, ...]:
+    ) -> tuple[torch.Tensor, torch.Tensor, Part, Part]:
         return (
             as_rows(x).view(x.shape),
             weight.contiguous(),

@@ -144,15 +144,19 @@ def _fake(text: str, *tensors: Any) -> torch.Tensor:
     return a.new_empty((rows, (options.w.shape or w.shape)[1]), dtype=options.out_dtype)
 
 
+def _weight(text: str, data: Any, scale: Any, global_scale: Any) -> QuantizedTensor:
+    return unpacked(decoded(text).w, data, scale, global_scale, torch.float32)
+
+
 def _input_gradient(text: str, gradient: torch.Tensor, offsets: torch.Tensor, *parts: Any) -> torch.Tensor:
     with made_current(gradient.device):
-        return gradients.input_gradient(gradient, unpacked(decoded(text).w, *parts, gradient.dtype), offsets)
+        return gradients.input_gradient(gradient, _weight(text, *parts), offsets)
 
 
 def _fake_input_gradient(
     text: str, gradient: torch.Tensor, offsets: torch.Tensor, *parts: Any
 ) -> torch.Tensor:
-    return gradient.new_empty(gradient.shape[0], unpacked(decoded(text).w, *parts, gradient.dtype).shape[-1])
+    return gradient.new_empty(gradient.shape[0], _weight(text, *parts).shape[-1])
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:

@@ -181,6 +181,8 @@ def _batched(w4a4: ScaledMM, tensor: ScaledMM, block: ScaledMM) -> Iterator[Case
     yield replace(block, shape=(3, 70, 130, 200), bias=True)
     yield _as_linear(w4a4, shape=(3, 20, 35, _RAGGED_K))
     yield replace(w4a4, shape=(3, _FEW_ROWS, 40, 208), bias=True)
+    for m in (_FEW_ROWS, 20):
+        yield replace(w4a4, a_format=None, shape=(3, m, 32, 128))
     grouped = _as_linear(tensor, a_format=Format.FP8_GROUP)
     yield replace(grouped, shape=(3, 2, 72, 512))
     yield replace(grouped, shape=(3, 37, 72, 128), bias=True, view=v.transposed)
