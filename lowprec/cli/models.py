@@ -50,7 +50,7 @@ def _load(kind: str, name: str, **options: Any) -> Any:
         return getattr(transformers, kind).from_pretrained(source, trust_remote_code=False, **options)
 
 
-def _config_folder(name: str) -> Path:
+def config_folder(name: str) -> Path:
     """The model's folder, or the hub's snapshot with its configs."""
     if folder := local_folder(name):
         return folder
@@ -62,12 +62,12 @@ def _config_folder(name: str) -> Path:
 
 
 def is_quantized(name: str) -> bool:
-    folder = _config_folder(name)
+    folder = config_folder(name)
     return declares_quantization(folder, read_config(folder))
 
 
 def config_of(name: str) -> Any:
-    read_config(_config_folder(name))  # its limits come before transformers' loops
+    read_config(config_folder(name))  # its limits come before transformers' loops
     return _load("AutoConfig", name)
 
 
@@ -92,7 +92,7 @@ def original(name: str, device: torch.device, to_save: bool = False) -> Any:
             f"{name} lacks {len(missing)} weights of a {type(model).__name__}, such as {missing[0]}."
         )
     unused = sorted(loading["unexpected_keys"])
-    if unused and to_save and not weight_files(_config_folder(name)):
+    if unused and to_save and not weight_files(config_folder(name)):
         raise ArgumentError(
             f"{name} has tensors that transformers does not load, such as {unused[0]}, and only those in "
             "safetensors files can be carried over; convert it first."

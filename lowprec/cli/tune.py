@@ -69,7 +69,7 @@ def _chosen_calls(
     sizes = [parse_shape(text) for text in shapes] or (() if model else SHAPES)
     if ranks > 1 and not model:
         raise ArgumentError("--tensor-parallel divides a model's layers, so it needs a model.")
-    found = layers.layers_of(models._config_folder(model), recipes, ranks) if model else []
+    found = layers.layers_of(models.config_folder(model), recipes, ranks) if model else []
     if model and not found:
         raise ArgumentError(f"{model} has no layer that would be quantized.")
     usual = [parse_recipe(name) for name in _USUAL_RECIPES]
