@@ -19,6 +19,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import lowprec
+from lowprec.ptq.own_text import own_text
 
 WINDOW = 512
 REFERENCE = "\n".join(topics.values())
@@ -38,7 +39,8 @@ def windows(text: str, tokenizer: Any, count: int) -> list[torch.Tensor]:
 def quantized(original: Any, row: str, calibration: list[torch.Tensor]) -> Any:
     name, method, source = (*row.split(":"), "", "")[:3]
     model = copy.deepcopy(original)
-    batches = source or calibration
+    # As calibration="self" does, but with as many tokens as the other rows get.
+    batches = own_text(model, sum(each.numel() for each in calibration)) if source else calibration
     recipe = lowprec.choose_recipes(model, batches, float(name)) if name[0].isdigit() else name
     is_calibrated = source or method in ("gptq", "refine")
     return lowprec.quantize_model(

@@ -1,6 +1,9 @@
 """`lowprec.compare`."""
 
 import copy
+import runpy
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -98,3 +101,13 @@ def test_a_model_that_was_quantized_in_place_is_not_compared_with_itself():
     model = stack()
     with pytest.raises(ValueError, match="deepcopy"):
         lowprec.compare(model, lowprec.quantize_model(model, "fp8_w8a16"), [torch.ones(2, 32)])
+
+
+def test_the_example_scores_each_row_on_each_text(folder, text, monkeypatch, capsys):
+    script = str(Path(__file__).parents[2] / "examples/quality.py")
+    options = ["--model", folder, "--files", text, "--tokens", "64", "--calibration-tokens", "64"]
+    monkeypatch.setattr(sys, "argv", [script, "nvfp4_w4a16:nearest", "9:refine:self", *options])
+    runpy.run_path(script, run_name="__main__")
+    header, *rows = (line.strip("| ").split(" | ") for line in capsys.readouterr().out.splitlines())
+    assert header[:4] == ["Row", "reference", "text.txt", "Mean"]
+    assert float(rows[0][3]) > float(rows[1][3])
