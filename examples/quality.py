@@ -78,7 +78,7 @@ def main() -> None:
         if has_gpu:
             costs.append(f"{(torch.cuda.max_memory_allocated() - held) / 2**30:.1f}")
         kls = [lowprec.compare(original, model, batches, layers=False).kl or 0.0 for batches in scored]
-        cells = [f"{kl:.4f}" for kl in (*kls, sum(kls) / len(kls))]
+        cells = [f"{kl:#.3g}" for kl in (*kls, sum(kls) / len(kls))]
         print("|", " | ".join([row, *cells, *costs]), "|", flush=True)
         del model
 

@@ -168,6 +168,10 @@ class _Filling:
             name, form, like, stored, self._place(like, stored[0]["qweight.data"])
         )
         experts.origin = origin
+        is_trainable = any(each.requires_grad for each in old.parameters())
+        for projection in (experts.gate_up, experts.down):
+            if projection.bias is not None:
+                projection.bias.requires_grad_(is_trainable)
         return experts
 
     def new_experts(self, builder: LayerBuilder) -> dict[str, Experts]:

@@ -12,7 +12,7 @@ from lowprec.log import log
 from lowprec.nn import other_tools
 from lowprec.nn.kv_scales import attention_layers
 from lowprec.nn.selection import DEFAULT_SKIP, LayerSelection, check_model
-from lowprec.ops.quantization import METHODS
+from lowprec.ops.quantize_requests import METHODS
 from lowprec.ptq.blockwise import BlockByBlock
 from lowprec.ptq.calibration import batches_of, evaluating
 from lowprec.ptq.conversion import Conversion

@@ -320,3 +320,11 @@ def test_an_adapter_on_the_experts_keeps_them_float_and_is_refused_by_quantized_
     model.save_pretrained(tmp_path)
     with pytest.warns(RuntimeWarning), pytest.raises(lowprec.LowprecError, match="adapter on the experts"):
         peft.PeftModel.from_pretrained(lowprec.quantize_model(tiny_mixture(), "fp8_w8a16"), tmp_path)
+
+
+@pytest.mark.parametrize("is_trainable", [False, True])
+def test_load_into_leaves_the_experts_biases_as_trainable_as_they_were(is_trainable):
+    state = lowprec.quantize_model(OneLayer("GptOss"), "nvfp4_w4a16").state_dict()
+    model = lowprec.load_into(OneLayer("GptOss").requires_grad_(is_trainable), state)
+    (experts,) = (each for each in model.modules() if isinstance(each, Experts))
+    assert experts.gate_up.bias.requires_grad == experts.down.bias.requires_grad == is_trainable
