@@ -200,6 +200,9 @@ class MoE(_ExpertsCase):
         if self.a_format is None:
             rows_close(result, expected, self._bound(budget) * bounds.EXPERTS_ROUNDINGS)
             return
+        if budget.experts_error is not None:
+            rows_close(result, expected, budget.experts_error)
+            return
         rows_close(result, expected, bounds.RECODED_ERROR[self.a_format.spec.element.bits])
         # One token has no usual row, and a dynamic tensor scale can recode all rows at once.
         if self.shape[0] > 2 and (self.static or not self.a_format.spec.has_tensor_scale):

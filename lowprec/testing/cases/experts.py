@@ -20,6 +20,8 @@ _FEW_TOKENS = (5, 2, 3, 64, 64)
 _MANY_TOKENS = (90, 2, 3, 64, 64)
 # As gpt-oss, which no 128 divides, with the largest tiles and a sort in several chunks.
 _LARGE = (1100, 4, 4, 2880, 320)
+# The vendors' fused experts take only such sizes.
+_VENDORS = (40, 3, 8, 256, 256)
 _GPT_OSS = SwiGLU(1.702, 1.5, 1.0)
 
 
@@ -63,6 +65,9 @@ def _of_options(layers: dict[str, MoE]) -> Iterator[Case]:
     )
     # Gate and up share a block of scales.
     yield replace(layers["fp8_w8a8_block"], shape=(20, 2, 2, 200, 160), faults=("crossed-group",))
+    for name in ("fp8_w8a8", "fp8_w8a8_block", "nvfp4_w4a4"):
+        fused = replace(layers[name], shape=_VENDORS, static=name == "nvfp4_w4a4")
+        yield from (replace(fused, router=router) for router in (experts.skewed, experts.partly_skipped))
 
 
 def cases(target: Target) -> Iterator[Case]:
