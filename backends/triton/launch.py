@@ -51,11 +51,14 @@ def _through_jit(kernel: Any, grid: tuple[int, ...], *positional: Any, **named: 
         ) from error
 
 
-def launch(kernel: Any, grid: tuple[int, ...], target: Target, *positional: Any, **named: Any) -> None:
-    """Run on the first tensor's device, in its current stream. Triton would use the current device."""
+def launch(kernel: Any, grid: tuple[int, ...], target: Target, *positional: Any, **named: Any) -> Any:
+    """Run on the first tensor's device, in its current stream. Triton would use the current device.
+
+    Returns the compiled kernel, or None in the interpreter.
+    """
     first = next(each for each in (*positional, *named.values()) if isinstance(each, torch.Tensor))
     with made_current(first.device):
-        _through_jit(kernel, grid, *positional, **_FUSION | named, **_chip_options(target))
+        return _through_jit(kernel, grid, *positional, **_FUSION | named, **_chip_options(target))
 
 
 def _private_launcher(compiled: Any) -> tuple[Callable[..., None], tuple[Any, ...]] | None:
