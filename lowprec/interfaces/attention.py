@@ -1,5 +1,6 @@
 """The interfaces of the paged KV cache."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
@@ -90,6 +91,24 @@ class Sequences(NamedTuple):
 
 WriteKVPlan = Callable[[torch.Tensor, torch.Tensor, Cache, torch.Tensor], None]
 AttentionPlan = Callable[..., Any]
+
+
+def tensors_of(*arguments: Any, **options: Any) -> list[torch.Tensor]:
+    """Those among a plan's arguments, in their order, with the cache and the sequences spread out."""
+    spread = (
+        part
+        for each in (*arguments, *options.values())
+        for part in (each if isinstance(each, tuple) else (each,))
+    )
+    return [part for part in spread if isinstance(part, torch.Tensor)]
+
+
+class BindablePlan(ABC):
+    """A WriteKVPlan or an AttentionPlan that can also be bound, as `lowprec.binding` describes."""
+
+    @abstractmethod
+    def bind(self, *arguments: Any, **options: Any) -> Callable[..., Any] | None:
+        """A function of `tensors_of` a call like this one, or None. Binding may make the call."""
 
 
 class KVWriter(Implementation[WriteKVProblem, WriteKVPlan]):

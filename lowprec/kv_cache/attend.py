@@ -10,6 +10,7 @@ from lowprec.kv_cache.paged_cache import NewTokens
 from lowprec.kv_cache.store import KVStore, keep_address
 from lowprec.ops import attention
 from lowprec.ops.attention_problems import checked_options
+from lowprec.ops.attention_step import decode
 
 _UNSUPPORTED_OPTIONS = ("position_bias", "head_mask")
 
@@ -67,13 +68,16 @@ def attend(
     )
     step = tokens.layer.history.step(mask, window, tokens.key)
     store = _store_for(module, tokens, step.sequences.block_tables.numel())
+    key, value, cache = _packed(tokens.key), _packed(tokens.value), store.cache
+    if new == 1:
+        # A layer that shares keys writes them again, which changes nothing.
+        out = decode(query, key, value, cache, step.slots, step.sequences, checked, store.grows_scales)
+        return out.view(batch, new, heads, -1)
     if not tokens.is_stored:
-        attention.append(
-            _packed(tokens.key), _packed(tokens.value), store.cache, step.slots, store.grows_scales
-        )
+        attention.append(key, value, cache, step.slots, store.grows_scales)
         tokens.is_stored = True
     if step.order is None:
-        out = attention.attend(query, store.cache, step.sequences, checked)
+        out = attention.attend(query, cache, step.sequences, checked)
     else:
-        out = attention.attend(query[step.order], store.cache, step.sequences, checked)[step.inverse_order]
+        out = attention.attend(query[step.order], cache, step.sequences, checked)[step.inverse_order]
     return out.view(batch, new, heads, -1)

@@ -15,7 +15,7 @@ def _obstacles(model: Any, has_fixed_length: bool) -> list[str]:
     config = model.config.get_text_config()
     others = set(getattr(config, "layer_types", None) or ()) - _ATTENTION_LAYERS
     # Such a model passes all that its attention needs as arguments.
-    takes_any_attention = model._supports_sdpa or model._supports_flex_attn
+    takes_any_attention = model._supports_sdpa or model._supports_flex_attn or model._supports_flash_attn
     has_latents = getattr(config, "kv_lora_rank", None)
     # With a fixed length, `generate` makes the masks before the call, for the model's own attention.
     has_other_masks = has_fixed_length and config._attn_implementation not in ("sdpa", "eager", "lowprec")

@@ -63,8 +63,8 @@ def step_of(visible: torch.Tensor | None, was_real: torch.Tensor, columns: torch
         if starts is not None:
             order = (fresh.int().argsort(dim=1, stable=True) + starts[:-1, None]).flatten()
             inverse_order = order.argsort()
-    # A copy, since a view's alignment would change with the length, and Triton's kernel with it.
-    sequences = Sequences(tables, counts[:, -1].int(), starts)
+    # The last column of `counts` would change its strides with the length, and miss the call cache.
+    sequences = Sequences(tables, is_real.sum(1), starts)
     return Step(is_real, slots.flatten(), sequences, order, inverse_order)
 
 

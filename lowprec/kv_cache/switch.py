@@ -26,6 +26,7 @@ _ATTENTION = "lowprec"
 
 @dataclass
 class _Switch:
+    config: Any
     own_attention: str
     # For each thread that is in a call with an FP8 cache, the outermost module of that call.
     callers: dict[int, Any] = field(default_factory=dict)
@@ -51,9 +52,10 @@ def _enter(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     config = model.config.get_text_config()
     if not torch.compiler.is_compiling():
         with _lock:
-            switch = _switches.setdefault(id(config), _Switch(config._attn_implementation))
-            switch.callers.setdefault(threading.get_ident(), model)
-            config._attn_implementation = {"": _ATTENTION}
+            if id(config) not in _switches:
+                _switches[id(config)] = _Switch(config, config._attn_implementation)
+                config._attn_implementation = {"": _ATTENTION}
+            _switches[id(config)].callers.setdefault(threading.get_ident(), model)
     elif config._attn_implementation != _ATTENTION:
         cache.switched = (model, config._attn_implementation)
         config._attn_implementation = {"": _ATTENTION}
@@ -66,14 +68,13 @@ def _leave(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any], *_: Any) -
         cache.switched = None
     if torch.compiler.is_compiling() or not _switches:
         return
-    config = model.config.get_text_config()
     with _lock:
-        switch = _switches.get(id(config))
-        if switch and switch.callers.get(threading.get_ident()) is model:
-            del switch.callers[threading.get_ident()]
-            if not switch.callers:
-                config._attn_implementation = {"": switch.own_attention}
-                del _switches[id(config)]
+        for switch in list(_switches.values()):
+            if switch.callers.get(threading.get_ident()) is model:
+                del switch.callers[threading.get_ident()]
+                if not switch.callers:
+                    switch.config._attn_implementation = {"": switch.own_attention}
+                    del _switches[id(switch.config)]
 
 
 def _end_call(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any], *_: Any) -> None:

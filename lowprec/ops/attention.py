@@ -92,9 +92,7 @@ def _attend(query: torch.Tensor, *arguments: Any) -> Any:
         result = _empty_result(query, *arguments)
         return (result[0].zero_(), result[1].fill_(-torch.inf)) if options.return_lse else result.zero_()
     plan = plan_for(attention_problem(real_target(query.device), query, cache, sequences, options))
-    extras = {"sinks": options.sinks, "softcap": options.softcap}
-    given = {name: value for name, value in extras.items() if value is not None}
-    return plan(query, cache, sequences, options.softmax_scale, **given)
+    return plan(query, cache, sequences, options.softmax_scale, **options.extras())
 
 
 def attend(query: torch.Tensor, cache: Cache, sequences: Sequences, options: Options) -> Any:

@@ -28,6 +28,11 @@ class Options(NamedTuple):
     softcap: float | None = None
     return_lse: bool = False
 
+    def extras(self) -> dict[str, Any]:
+        """What a plan gets by keyword, and only if it is given."""
+        named = {"sinks": self.sinks, "softcap": self.softcap}
+        return {name: value for name, value in named.items() if value is not None}
+
 
 def check_caches(key_cache: torch.Tensor, value_cache: torch.Tensor, name: str, device: torch.device) -> None:
     """Of any dtype."""

@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 
 from lowprec.backends.common.contiguity import adjacent
+from lowprec.backends.triton.attention.launches import KernelCall, Launches, TritonPlan
 from lowprec.backends.triton.attention.pages import Pages, pages_of, row_of, scale_of
 from lowprec.backends.triton.codecs.numerics import (
     E4M3_MAX,
@@ -15,7 +16,7 @@ from lowprec.backends.triton.codecs.numerics import (
     encode_with_scale,
     finite_magnitude,
 )
-from lowprec.backends.triton.launch import launch, wait_for_previous_kernel
+from lowprec.backends.triton.launch import wait_for_previous_kernel
 from lowprec.formats import FNUZ, next_power_of_2
 from lowprec.interfaces import Cache, WriteKVProblem
 from lowprec.interfaces.attention import GROWN_AMAX
@@ -135,31 +136,35 @@ def _append_kv_kernel(
         _append(value, v_cache, slots, count, PAGE_SIZE, VALUE_SIZE, BLOCK_TOKENS, BLOCK_D, FNUZ, SM)
 
 
-def _tokens(x: torch.Tensor) -> Tokens:
-    x = adjacent(x)
-    return Tokens._make((x, *x.stride()[:2]))
+class AppendKV(TritonPlan):
+    def __init__(self, problem: WriteKVProblem) -> None:
+        super().__init__(problem.target)
+        self.problem = problem
 
-
-def append_kv(
-    problem: WriteKVProblem, key: torch.Tensor, value: torch.Tensor, cache: Cache, slots: torch.Tensor
-) -> None:
-    k_cache, v_cache = pages_of(cache)
-    block_d = next_power_of_2(max(problem.head_size, problem.value_head_size))
-    launch(
-        _append_kv_kernel,
-        (problem.kv_heads, 2),
-        problem.target,
-        slots=slots.contiguous(),
-        count=slots.shape[0],
-        key=_tokens(key),
-        value=_tokens(value),
-        k_cache=k_cache,
-        v_cache=v_cache,
-        PAGE_SIZE=cache.keys.shape[1],
-        HEAD_SIZE=problem.head_size,
-        VALUE_SIZE=problem.value_head_size,
-        BLOCK_TOKENS=max(_VALUES_PER_STEP // block_d, 1),
-        BLOCK_D=block_d,
-        FNUZ=problem.cache_dtype == FNUZ,
-        num_warps=_WARPS,
-    )
+    def launches(self, key: torch.Tensor, value: torch.Tensor, cache: Cache, slots: torch.Tensor) -> Launches:
+        problem = self.problem
+        key = adjacent(key)
+        value = adjacent(value)
+        slots = slots.contiguous()
+        k_cache, v_cache = pages_of(cache)
+        block_d = next_power_of_2(max(problem.head_size, problem.value_head_size))
+        call = KernelCall(
+            _append_kv_kernel,
+            (problem.kv_heads, 2),
+            slots=slots,
+            count=len(slots),
+            key=Tokens._make((key, *key.stride()[:2])),
+            value=Tokens._make((value, *value.stride()[:2])),
+            k_cache=k_cache,
+            v_cache=v_cache,
+            PAGE_SIZE=cache.keys.shape[1],
+            HEAD_SIZE=problem.head_size,
+            VALUE_SIZE=problem.value_head_size,
+            BLOCK_TOKENS=max(_VALUES_PER_STEP // block_d, 1),
+            BLOCK_D=block_d,
+            FNUZ=problem.cache_dtype == FNUZ,
+            num_warps=_WARPS,
+        )
+        return Launches(
+            [call], (key, value, k_cache.codes, v_cache.codes, k_cache.scale, v_cache.scale, slots)
+        )

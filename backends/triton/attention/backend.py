@@ -1,7 +1,5 @@
 """The `triton` backend's attention and KV writer. Their kernels are imported when a plan is made."""
 
-from functools import partial
-
 from lowprec.backends.triton.attention.tiles import LARGEST_HEAD_SIZE, WIDEST_TUNED_HEAD, padded_head_size
 from lowprec.backends.triton.base import TritonKernel
 from lowprec.backends.triton.support import cannot_launch, gluon_is_proven, prefills_in_gluon
@@ -28,10 +26,10 @@ class TritonKVWriter(TritonKernel, KVWriter):
         return is_new and problem.target.vendor is not None
 
     def plan(self, problem: WriteKVProblem) -> WriteKVPlan:
-        from lowprec.backends.triton.attention.append_kv import append_kv
-        from lowprec.backends.triton.attention.write_kv import write_kv
+        from lowprec.backends.triton.attention.append_kv import AppendKV
+        from lowprec.backends.triton.attention.write_kv import WriteKV
 
-        return partial(append_kv if problem.grows_scales else write_kv, problem)
+        return AppendKV(problem) if problem.grows_scales else WriteKV(problem)
 
 
 class TritonAttention(TritonKernel, PagedAttention):

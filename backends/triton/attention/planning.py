@@ -6,6 +6,7 @@ import torch
 
 from lowprec.backends.common.contiguity import adjacent
 from lowprec.backends.triton.attention.kernel import attention_kernel
+from lowprec.backends.triton.attention.launches import KernelCall, Launches, TritonPlan
 from lowprec.backends.triton.attention.merge import merge_kernel
 from lowprec.backends.triton.attention.pages import Pages, pages_of
 from lowprec.backends.triton.attention.scheduler import Batch, Shape
@@ -18,10 +19,10 @@ from lowprec.backends.triton.attention.tiles import (
     padded,
     prefill_tile,
 )
-from lowprec.backends.triton.launch import launch
 from lowprec.backends.triton.support import prefills_in_gluon
 from lowprec.formats import FNUZ, ceil_div, next_power_of_2
 from lowprec.interfaces import AttentionProblem, Cache, Sequences
+from lowprec.interfaces.attention import tensors_of
 
 _MERGED_VALUES = 4096
 _MAX_MERGED_CHUNKS = 256
@@ -61,10 +62,11 @@ class Split(NamedTuple):
     max_balanced_sequences: int | None
 
 
-class Attention:
+class Attention(TritonPlan):
     """Decode tiles take the sequences that fit in one, and prefill tiles the rest."""
 
     def __init__(self, problem: AttentionProblem) -> None:
+        super().__init__(problem.target)
         self.problem = problem
         self.group = problem.heads // problem.kv_heads
         self.decode = Phase(decode_tile(problem), attention_kernel, is_prefill=False)
@@ -72,7 +74,7 @@ class Attention:
         self.has_gluon = is_plain and prefills_in_gluon(problem)
         self.has_native_fp8 = problem.fp8_products and problem.cache_dtype == problem.target.fp8_mma_dtype
 
-    def __call__(
+    def launches(
         self,
         query: torch.Tensor,
         cache: Cache,
@@ -80,7 +82,7 @@ class Attention:
         softmax_scale: float,
         sinks: torch.Tensor | None = None,
         softcap: float | None = None,
-    ) -> Any:
+    ) -> Launches:
         query = adjacent(query)
         tables, kv_lens, starts = sequences
         decode_rows = self.decode.tile.block_m
@@ -97,12 +99,22 @@ class Attention:
         )
         out, lse = self._results(query, has_one_token_each=starts is None)
         outputs = Outputs._make((out, None, None, None if sinks is None else sinks.contiguous(), lse))
-        self._launch(self.decode, len(kv_lens), inputs, outputs)
+        calls = self._calls(self.decode, len(kv_lens), inputs, outputs)
         rows = len(query) * self.group
         if starts is not None and rows > decode_rows:
             prefill = self._prefill(rows, inputs)
-            self._launch(prefill, rows // prefill.tile.block_m + len(kv_lens), inputs, outputs)
-        return out if lse is None else (out, lse)
+            calls += self._calls(prefill, rows // prefill.tile.block_m + len(kv_lens), inputs, outputs)
+        read = (
+            query,
+            k_cache.codes,
+            v_cache.codes,
+            k_cache.scale,
+            v_cache.scale,
+            inputs.sequences,
+            outputs.sinks,
+        )
+        result = out if lse is None else (out, lse)
+        return Launches(calls, tensors_of(*read), result, is_bindable=starts is None and lse is None)
 
     def _results(
         self, query: torch.Tensor, has_one_token_each: bool
@@ -158,7 +170,7 @@ class Attention:
             max_balanced_sequences=split.max_balanced_sequences,
         )
 
-    def _launch(self, phase: Phase, tiles: int, inputs: Inputs, outputs: Outputs) -> None:
+    def _calls(self, phase: Phase, tiles: int, inputs: Inputs, outputs: Outputs) -> list[KernelCall]:
         problem = self.problem
         tables, kv_lens, starts = inputs.sequences
         capacity = tables.shape[1] * problem.page_size
@@ -171,10 +183,9 @@ class Attention:
             parts = log_sums.new_empty(len(log_sums), shape.value_size)
             outputs = outputs._replace(parts=parts, log_sums=log_sums)
         batch = Batch._make((kv_lens, starts, len(kv_lens), len(out), capacity, split.splits))
-        launch(
+        call = KernelCall(
             phase.kernel,
             (split.slots * problem.kv_heads,),
-            problem.target,
             tables=tables,
             table_stride=tables.stride(0),
             query=inputs.query,
@@ -187,18 +198,20 @@ class Attention:
             num_warps=phase.tile.warps,
             num_stages=phase.tile.stages,
         )
-        if needs_merge:
-            self._merge(tiles, split.usual_chunks, batch, outputs, shape)
+        return (
+            [call, self._merge(tiles, split.usual_chunks, batch, outputs, shape)] if needs_merge else [call]
+        )
 
-    def _merge(self, tiles: int, usual_chunks: int, batch: Batch, outputs: Outputs, shape: Shape) -> None:
+    def _merge(
+        self, tiles: int, usual_chunks: int, batch: Batch, outputs: Outputs, shape: Shape
+    ) -> KernelCall:
         rows = shape.kv_heads * shape.valid_rows
         block_chunks = min(max(next_power_of_2(usual_chunks), 4), _MAX_MERGED_CHUNKS)
         block_d = min(shape.block_v, _MERGED_VALUES // block_chunks)
         block_m = min(_MERGED_VALUES // (block_chunks * block_d), next_power_of_2(rows))
-        launch(
+        return KernelCall(
             merge_kernel,
             (tiles, ceil_div(rows, block_m) * ceil_div(shape.value_size, block_d)),
-            self.problem.target,
             **batch._asdict(),
             outputs=outputs,
             S=shape,

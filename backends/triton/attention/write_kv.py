@@ -5,9 +5,10 @@ import triton
 import triton.language as tl
 
 from lowprec.backends.common.contiguity import adjacent
+from lowprec.backends.triton.attention.launches import KernelCall, Launches, TritonPlan
 from lowprec.backends.triton.attention.pages import Pages, pages_of, row_of, scale_of
 from lowprec.backends.triton.codecs.numerics import encode_with_scale
-from lowprec.backends.triton.launch import launch, wait_for_previous_kernel
+from lowprec.backends.triton.launch import wait_for_previous_kernel
 from lowprec.formats import FNUZ, ceil_div, next_power_of_2
 from lowprec.interfaces import Cache, WriteKVProblem
 
@@ -72,32 +73,39 @@ def _write_kv_kernel(
     _store(v, v_cache, page, slot, heads, columns, in_value & is_kept, FNUZ, SM)
 
 
-def write_kv(
-    problem: WriteKVProblem, key: torch.Tensor, value: torch.Tensor, cache: Cache, slots: torch.Tensor
-) -> None:
-    key = adjacent(key)
-    value = adjacent(value)
-    k_cache, v_cache = pages_of(cache)
-    block_d = next_power_of_2(max(problem.head_size, problem.value_head_size))
-    block_heads = min(max(_VALUES_PER_PROGRAM // block_d, 1), next_power_of_2(problem.kv_heads))
-    launch(
-        _write_kv_kernel,
-        (len(key), ceil_div(problem.kv_heads, block_heads)),
-        problem.target,
-        key=key,
-        key_token_stride=key.stride(0),
-        key_head_stride=key.stride(1),
-        value=value,
-        value_token_stride=value.stride(0),
-        value_head_stride=value.stride(1),
-        k_cache=k_cache,
-        v_cache=v_cache,
-        slots=slots.contiguous(),
-        PAGE_SIZE=cache.keys.shape[1],
-        KV_HEADS=problem.kv_heads,
-        HEAD_SIZE=problem.head_size,
-        VALUE_SIZE=problem.value_head_size,
-        BLOCK_HEADS=block_heads,
-        BLOCK_D=block_d,
-        FNUZ=problem.cache_dtype == FNUZ,
-    )
+class WriteKV(TritonPlan):
+    def __init__(self, problem: WriteKVProblem) -> None:
+        super().__init__(problem.target)
+        self.problem = problem
+
+    def launches(self, key: torch.Tensor, value: torch.Tensor, cache: Cache, slots: torch.Tensor) -> Launches:
+        problem = self.problem
+        key = adjacent(key)
+        value = adjacent(value)
+        slots = slots.contiguous()
+        k_cache, v_cache = pages_of(cache)
+        block_d = next_power_of_2(max(problem.head_size, problem.value_head_size))
+        block_heads = min(max(_VALUES_PER_PROGRAM // block_d, 1), next_power_of_2(problem.kv_heads))
+        call = KernelCall(
+            _write_kv_kernel,
+            (len(key), ceil_div(problem.kv_heads, block_heads)),
+            key=key,
+            key_token_stride=key.stride(0),
+            key_head_stride=key.stride(1),
+            value=value,
+            value_token_stride=value.stride(0),
+            value_head_stride=value.stride(1),
+            k_cache=k_cache,
+            v_cache=v_cache,
+            slots=slots,
+            PAGE_SIZE=cache.keys.shape[1],
+            KV_HEADS=problem.kv_heads,
+            HEAD_SIZE=problem.head_size,
+            VALUE_SIZE=problem.value_head_size,
+            BLOCK_HEADS=block_heads,
+            BLOCK_D=block_d,
+            FNUZ=problem.cache_dtype == FNUZ,
+        )
+        return Launches(
+            [call], (key, value, k_cache.codes, v_cache.codes, k_cache.scale, v_cache.scale, slots)
+        )
