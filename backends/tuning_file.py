@@ -27,6 +27,7 @@ _PACKAGES = (
     "flashinfer-python",
     "amd-aiter",
 )
+_Name = Annotated[str, Field(pattern="^[ -~]+$")]
 _Microseconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
 
@@ -37,9 +38,9 @@ class _Data(BaseModel):
 class Choice(_Data):
     """What ran a problem faster than the backend that dispatch would choose for it."""
 
-    problem: str
-    instead_of: str
-    backend: str
+    problem: _Name
+    instead_of: _Name
+    backend: _Name
     tile: dict[str, int | bool] | None  # None: the backend's own
     microseconds: _Microseconds
     microseconds_before: _Microseconds

@@ -182,7 +182,7 @@ def _tuned(
     implementation = implementations_of(problem.operation)[choice.backend]
     tile = None if choice.tile is None else tuned.allowed_tile(implementation, problem, choice.tile)
     if tile is None and choice.tile is not None:
-        warn_once(printable(f"{tuning.path} names a tile that {choice.backend} lacks, for {choice.problem}."))
+        warn_once(f"{printable(tuning.path)} names a tile that {choice.backend} lacks, for {choice.problem}.")
         return usual, None
     losers = usual.rejected | {choice.instead_of: [f"lowprec tune found {choice.backend} faster"]}
     rejected = {name: losers[name] for name in _table if name != choice.backend}

@@ -10,7 +10,7 @@ from lowprec.accuracy import values as v
 from lowprec.accuracy.comparisons import most_rows_close, rows_close
 from lowprec.backends.known_answers.operands import SIDE, floats, moved, operand_of
 from lowprec.backends.reference import experts as reference
-from lowprec.formats.layouts import AITER_TILES, LINEAR
+from lowprec.formats.layouts import AITER_TILES, LINEAR, UP_FIRST
 from lowprec.interfaces import GroupedProblem, MoEProblem, Projection, QuantizeProblem, Routing
 from lowprec.tensor import QuantizedTensor, rearranged
 
@@ -18,6 +18,8 @@ _EXPERTS = 4
 _TOKENS = 150
 # An empty group, one of several tiles, one of a single row, and rows past the last.
 _OFFSETS = (0, 139, 140, 147)
+# A vendor's fused experts quantize the input and the activation by their own rules, and those errors add up.
+_VENDORS_USUAL_ERROR = 0.1
 
 
 def _small_gemm(problem: GroupedProblem, n: int = SIDE) -> GroupedProblem:
@@ -88,11 +90,11 @@ def _check_layer(plan: Any, problem: MoEProblem) -> None:
         rows_close(actual, expected, bounds.KNOWN_ANSWER_ERROR)
         return
     recoded = bounds.RECODED_ERROR[problem.down.a.spec.element.bits]
-    if problem.down.w.layout == AITER_TILES:
-        # AITER rounds the input and the activation by scales of its own, and three such errors add up.
-        recoded *= 3
-    rows_close(actual, expected, recoded)
-    most_rows_close(actual, expected, recoded / 2)
+    usual = 2 * bounds.USUAL_RECODED_ERROR
+    if problem.down.w.layout in (AITER_TILES, UP_FIRST):
+        usual = _VENDORS_USUAL_ERROR
+    rows_close(actual, expected, max(recoded, 2 * usual))
+    most_rows_close(actual, expected, usual)
 
 
 def check(plan: Any, problem: GroupedProblem | MoEProblem) -> None:

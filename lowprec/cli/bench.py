@@ -11,14 +11,36 @@ from typing import Annotated, Any
 import torch
 import typer
 
-from lowprec.bench import attention, batched, gemm, host, layers, operations, plot, quantizers, report
+from lowprec.bench import (
+    attention,
+    batched,
+    experts,
+    gemm,
+    host,
+    kv_cache,
+    layers,
+    operations,
+    plot,
+    quantizers,
+    report,
+)
 from lowprec.cli import output
 from lowprec.errors import ArgumentError, UnsupportedError, suggest
 from lowprec.formats import NVFP4_BLOCK
 from lowprec.formats.recipes import RECIPES, parse_recipe
 from lowprec.ops import OPERATIONS
 
-_SECTIONS = ("quantize", "products", "batched", "attention", "operations", "host", "model")
+_SECTIONS = (
+    "quantize",
+    "products",
+    "batched",
+    "experts",
+    "attention",
+    "operations",
+    "host",
+    "model",
+    "kv-cache",
+)
 
 
 def parse_shape(text: str) -> tuple[int, int]:
@@ -69,6 +91,10 @@ def bench(
             result for layer in run("products", weights, len(recipes) * len(shapes)) for result in layer
         ]
         comparisons = run("batched", batched.comparisons(), len(batched.CASES))
+        for some in run(
+            "experts", (list(experts.comparisons(case)) for case in experts.CASES), len(experts.CASES)
+        ):
+            comparisons += some
         comparisons += run("attention", attention.comparisons(), len(attention.CASES))
         for some in run("operations", map(operations.comparisons, OPERATIONS), len(OPERATIONS)):
             comparisons += some
@@ -78,6 +104,11 @@ def bench(
         else:
             for some in run("model", layers.decodes(), len(layers.RECIPES)):
                 comparisons += some
+            comparisons += run("model", layers.expert_decodes(), 1)
+        if "kv-cache" in sections and not importlib.util.find_spec("transformers"):
+            print("generate with fp8_cache is not timed: it needs the models extra.", file=sys.stderr)
+        else:
+            comparisons += run("kv-cache", kv_cache.comparisons(), len(kv_cache.FORMS))
 
     gpu = torch.cuda.get_device_name()
     results = report.as_json({"gpu": gpu, **output.versions()}, quantized, multiplied, comparisons)

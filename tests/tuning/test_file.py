@@ -111,6 +111,7 @@ def test_a_pretended_chip_gets_no_tuning(tiled):
     [
         ('"width": 128', '"width": 129', "names a tile that tiled lacks"),
         ('"width": 128', '"width": "__import__(1)"', "damaged.*tile.width"),
+        ("scaled_mm ", "scaled_mm\xa0", "damaged.*problem"),
         ('"format": 1', '"format": 2', "damaged.*format"),
         ('"choices": [', '"choices": ', "damaged.*Invalid JSON"),
         ('"chip": "cpu"', '"chip": "gfx942\\u001b"', r"made with chip gfx942\\x1b, and here that is cpu"),
@@ -119,7 +120,7 @@ def test_a_pretended_chip_gets_no_tuning(tiled):
     ],
 )
 def test_a_file_that_is_damaged_or_for_another_machine_is_named_and_not_used(tiled, file, old, new, cause):
-    file.write_text(file.read_text().replace(old, new))
+    file.write_text(file.read_text().replace(old, new), encoding="utf-8")
     with pytest.warns(lowprec.LowprecWarning, match=f"{file}.*{cause}"):
         assert what_runs() == ("usual", OWN)
 
