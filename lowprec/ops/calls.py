@@ -12,8 +12,9 @@ from typing import Any
 import torch
 
 from lowprec.envconfig import state
+from lowprec.ops.library import needs_operator
 from lowprec.platform import is_capturing, made_current
-from lowprec.torch_shims import current_gpu_getter, tensor_guard
+from lowprec.torch_shims import current_gpu_getter, is_watched, tensor_guard
 
 # A model has a few shapes of weight, and each comes at up to a hundred row counts.
 MOST_CALLS = 512
@@ -71,3 +72,30 @@ def bind_and_keep(signature: Hashable, bind: Callable[..., Bound], options: Any,
     if len(calls) > MOST_CALLS:
         calls.popitem(last=False)
     return bound
+
+
+def run(bind: Callable[..., Bound], options: Hashable, tensors: Tensors) -> Any:
+    """A call whose first tensor is its input, and whose fourth is a weight."""
+    signature = (options, tensors[0].shape, tensors[3].shape)
+    bound = find(signature, tensors) or bind_and_keep(signature, bind, options, tensors)
+    return bound(*tensors)
+
+
+def shortcut(bind: Callable[..., Bound]) -> Callable[..., torch.Tensor | None]:
+    """As `run`, without torch's dispatcher. The function gives None if the call needs its operator."""
+
+    def without_dispatcher(options: Hashable, *tensors: Any) -> torch.Tensor | None:
+        if is_watched():
+            return None
+        try:
+            signature = (options, tensors[0].shape, tensors[3].shape)
+            bound = find(signature, tensors, torch.is_grad_enabled())
+        except (AttributeError, RuntimeError, TypeError):  # no plain tensor: the operator's checks say which
+            return None
+        if bound is None:
+            if needs_operator(*tensors):
+                return None
+            bound = bind_and_keep(signature, bind, options, tensors)
+        return bound(*tensors)
+
+    return without_dispatcher

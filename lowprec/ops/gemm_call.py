@@ -18,12 +18,11 @@ from lowprec.formats import Format, parse_format
 from lowprec.interfaces import MMProblem
 from lowprec.ops import calls
 from lowprec.ops.gemm_problems import Gemm, activation_request, as_matrix, check_operands, resolve_out_dtype
-from lowprec.ops.library import needs_operator, refuse_tangents
+from lowprec.ops.library import refuse_tangents
 from lowprec.ops.operation import Operator
 from lowprec.packing import Packing, as_literal, check_parts, from_literal, unpacked
 from lowprec.platform import Target, real_target
 from lowprec.tensor import QuantizedTensor, without_matrix_scales
-from lowprec.torch_shims import is_watched
 
 
 class Options(NamedTuple):
@@ -145,27 +144,13 @@ def decoded(text: str) -> Options:
     )
 
 
-def _without_dispatcher(options: Options | str, *tensors: Any) -> torch.Tensor | None:
-    """None if the call needs its operator. The options may be encoded, as the operator takes them."""
-    if is_watched():
-        return None
-    try:
-        signature = (options, tensors[0].shape, tensors[3].shape)
-        bound = calls.find(signature, tensors, torch.is_grad_enabled())
-    except (AttributeError, RuntimeError, TypeError):  # no plain tensor: the operator's checks say which
-        return None
-    if bound is None:
-        if needs_operator(*tensors):
-            return None
-        bound = calls.bind_and_keep(signature, _bind, options, tensors)
-    return bound(*tensors)
+# The options may be encoded, as the operator takes them.
+_without_dispatcher = calls.shortcut(_bind)
 
 
 def _body(text: str, *tensors: Any) -> torch.Tensor:
     refuse_tangents(_WHAT, tensors)
-    signature = (text, tensors[0].shape, tensors[3].shape)
-    bound = calls.find(signature, tensors) or calls.bind_and_keep(signature, _bind, text, tensors)
-    return bound(*tensors)
+    return calls.run(_bind, text, tensors)
 
 
 def _fake(text: str, *tensors: Any) -> torch.Tensor:

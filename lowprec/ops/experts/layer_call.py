@@ -2,7 +2,7 @@
 
 import ast
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -17,7 +17,7 @@ from lowprec.formats import parse_format
 from lowprec.ops import calls
 from lowprec.ops.experts import gradients
 from lowprec.ops.experts.layer_problems import Layer, Options, Tensors, checked
-from lowprec.ops.library import needs_operator, refuse_tangents
+from lowprec.ops.library import refuse_tangents
 from lowprec.ops.operation import Operator
 from lowprec.packing import as_literal, check_parts, from_literal
 from lowprec.platform import made_current, real_target
@@ -66,32 +66,12 @@ def _bind(options: Options, *tensors: Any) -> Callable[..., torch.Tensor]:
     return lambda *tensors: plan(*checked(options, *tensors))
 
 
-def _signature(options: Options, tensors: Sequence[Any]) -> tuple[Any, ...]:
-    return options, tensors[0].shape, tensors[3].shape
-
-
-def _without_dispatcher(options: Options, *tensors: Any) -> torch.Tensor | None:
-    """None if the call needs its operator."""
-    if torch_shims.is_watched():
-        return None
-    try:
-        signature = _signature(options, tensors)
-        bound = calls.find(signature, tensors, torch.is_grad_enabled())
-    except (AttributeError, RuntimeError, TypeError):  # no plain tensor: the operator's checks say which
-        return None
-    if bound is None:
-        if needs_operator(*tensors):
-            return None
-        bound = calls.bind_and_keep(signature, _bind, options, tensors)
-    return bound(*tensors)
+_without_dispatcher = calls.shortcut(_bind)
 
 
 def _body(text: str, numbers: list[float], *tensors: Any) -> torch.Tensor:
     refuse_tangents(_WHAT, tensors)
-    options = _decoded(text, *numbers)
-    signature = _signature(options, tensors)
-    bound = calls.find(signature, tensors) or calls.bind_and_keep(signature, _bind, options, tensors)
-    return bound(*tensors)
+    return calls.run(_bind, _decoded(text, *numbers), tensors)
 
 
 def run_experts(options: Options, *tensors: Any) -> torch.Tensor:
