@@ -18,13 +18,15 @@ from lowprec.interfaces import (
 
 # A column's quantization error is steady only over many values.
 _ROWS = 128
+# A row's width chooses the warps and the masks of a norm.
+_WIDEST_NORM = 8192
 # Large enough to show.
 _EPS = 0.5
 
 
 def small(problem: QuantizeProblem | NormProblem) -> QuantizeProblem | NormProblem:
     if isinstance(problem, NormProblem):
-        return problem._replace(quantize=problem.quantize._replace(k=SIDE))
+        return problem._replace(quantize=problem.quantize._replace(k=min(problem.quantize.k, _WIDEST_NORM)))
     return problem._replace(k=SIDE)
 
 

@@ -9,8 +9,10 @@ from typing import Any, NamedTuple
 import torch
 
 from lowprec.backends.reference import activations, dense
+from lowprec.errors import UnsupportedError
 from lowprec.formats.layouts import LINEAR
 from lowprec.interfaces import GroupedProblem, MoEProblem, Projection, QuantizeProblem, Routing
+from lowprec.platform import is_capturing
 from lowprec.tensor import QuantizedTensor, rearranged
 
 
@@ -35,6 +37,11 @@ def _transposed_mm(a: torch.Tensor, w: QuantizedTensor, dtype: torch.dtype) -> t
 def grouped_mm(
     problem: GroupedProblem, a: Any, w: QuantizedTensor, offsets: torch.Tensor, bias: torch.Tensor | None
 ) -> torch.Tensor:
+    if is_capturing(w.device):
+        raise UnsupportedError(
+            "The reference backend reads the experts' offsets on the host, so it cannot be captured. If another "
+            "backend's known-answer check is due, make this call once before you capture it."
+        )
     a = rearranged(a, LINEAR) if isinstance(a, QuantizedTensor) else a
     w = rearranged(w, LINEAR)
     rows = a.shape[0]

@@ -122,6 +122,12 @@ class TritonMM(TritonKernel, TunableGemm, ScaledMM):
             return True
         return (problem.target.has_fp4_mma and problem.is_w4a4) or uses_block_scaled_mma(problem)
 
+    def with_same_kernel(self, small: MMProblem, problem: MMProblem) -> MMProblem:
+        """A few rows of a batch of prepared weights take the sliced kernel."""
+        if problem.batched and problem.w.layout == PREPARED:
+            return small._replace(row_bucket=min(problem.row_bucket, small.row_bucket))
+        return small
+
     def fuses_quantize(self, problem: MMProblem) -> bool:
         """Emulated NVFP4 needs no codes, and a batched FP8 GEMM quantizes each group as it comes to it."""
         quantize = problem.quantize

@@ -103,7 +103,7 @@ def test_the_down_bias_is_weighted(experts):
 
 
 @pytest.mark.fault(kind="token-order")
-@pytest.mark.parametrize("activations", [None, "fp8_token"])
+@pytest.mark.parametrize("activations", [None, pytest.param("fp8_token", marks=pytest.mark.slow)])
 def test_a_tokens_bits_do_not_depend_on_its_place(experts, activations):
     weights, x = layer(format="fp8_token"), uneven(300, 64)
     ids, shares = oracle.skewed(300, 2, 4).to(DEVICE), gaussian(300, 2)
@@ -225,6 +225,19 @@ def test_each_expert_quantizes_under_its_own_static_scale(experts, format):
     for expert in range(2):
         assert_rows_close(together[expert::2], run(scales[expert])[expert::2])
     assert not torch.allclose(together[1::2], run(scales[0])[1::2], rtol=0.1)
+
+
+@pytest.mark.parametrize("format", ["nvfp4", "fp8_tensor"])
+def test_one_static_scale_may_have_any_rank(experts, format):
+    call = (gaussian(1, 64), *layer(1), tensor([[0]]), tensor([[1.0]]))
+
+    def run(*shape):
+        scales = (torch.full(shape, 0.5, device=DEVICE) for _ in range(2))
+        return lowprec.moe(
+            *call, activations=format, gate_up_input_scale=next(scales), down_input_scale=next(scales)
+        )
+
+    assert torch.equal(run(1), run()) and torch.equal(run(1, 1), run())
 
 
 @pytest.mark.gpu

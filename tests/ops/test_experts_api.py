@@ -83,12 +83,23 @@ def test_a_bad_argument_of_grouped_mm_is_named(changes, message):
 
 
 @pytest.mark.skipif(DEVICE != "cpu", reason="a GPU's scales pass unread")
-def test_a_static_scale_that_goes_bad_is_refused_by_a_cached_call():
-    call = layer_call(activations="nvfp4", down_input_scale=torch.ones(4))
-    lowprec.moe(**call)
-    call["down_input_scale"][2] = 0
-    with pytest.raises(lowprec.LowprecError, match="down_input_scale must be positive"):
+@pytest.mark.parametrize("backend", ["reference", pytest.param("triton", marks=needs_triton)])
+def test_a_static_scale_that_goes_bad_is_refused_by_a_cached_call(backend):
+    call = layer_call(1, activations="nvfp4", down_input_scale=torch.ones(4))
+    with lowprec.override(lowprec_backend=backend):
         lowprec.moe(**call)
+        call["down_input_scale"][2] = 0
+        with pytest.raises(lowprec.LowprecError, match="down_input_scale must be positive"):
+            lowprec.moe(**call)
+
+
+def test_a_capture_on_the_reference_backend_names_the_way_out(monkeypatch):
+    monkeypatch.setattr("lowprec.backends.reference.experts.is_capturing", lambda device: True)
+    with (
+        lowprec.override(lowprec_backend="reference"),
+        pytest.raises(lowprec.LowprecError, match="once before"),
+    ):
+        lowprec.moe(**layer_call())
 
 
 def with_gradients(function, call, names):

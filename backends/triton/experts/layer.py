@@ -44,6 +44,8 @@ def _bind_quantize(
     def run(rows: torch.Tensor, scale: Part, ids: torch.Tensor) -> tuple[Part, ...]:
         if scale is not None and is_by_experts:
             scale = scale[ids.view(-1, 1).clamp(0, len(scale) - 1)]
+        elif scale is not None:
+            scale = scale.view(())
         return quantize(rows, None if scale is None else scale.expand(shape).contiguous())
 
     return result, run

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.autograd.function import once_differentiable
 
-from lowprec import torch_shims
+from lowprec import torch_shims, validation
 from lowprec.activations import Activation
 from lowprec.backends.reference.experts import ComposedMoE
 from lowprec.binding import BindableMoE, are_views
@@ -57,13 +57,17 @@ def _bind(options: Options, *tensors: Any) -> Callable[..., torch.Tensor]:
     plan = plan_for(layer.problem(real_target(layer.x.device), options))
     if isinstance(plan, ComposedMoE):
         plan = ComposedMoE(plan.problem, plan_for)
-    # On the CPU, each call looks at the values of its static scales.
-    is_checked_once = not layer.x.is_cpu or all(each.input_scale is None for each in layer[2:])
-    if isinstance(plan, BindableMoE) and is_checked_once:
-        readable = plan.readable(*layer)
-        if are_views(plan.tensors(*readable), tensors):
-            return plan.bind_readable(*readable)
-    return lambda *tensors: plan(*checked(options, *tensors))
+    readable = plan.readable(*layer) if isinstance(plan, BindableMoE) else None
+    if readable is None or not are_views(plan.tensors(*readable), tensors):
+        return lambda *tensors: plan(*checked(options, *tensors))
+    bound = plan.bind_readable(*readable)
+
+    def with_scales_checked(*tensors: Any) -> torch.Tensor:
+        for name in ("gate_up_input_scale", "down_input_scale"):
+            validation.check_scale_values(name, getattr(Tensors(*tensors), name))
+        return bound(*tensors)
+
+    return with_scales_checked if layer.x.is_cpu else bound
 
 
 _without_dispatcher = calls.shortcut(_bind)
