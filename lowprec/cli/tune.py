@@ -30,8 +30,9 @@ from lowprec.tuning.search import Search
 from lowprec.tuning.trials import TIMERS, Baseline
 
 _USUAL_RECIPES = ("fp8_w8a8", "nvfp4_w4a16")
-# Compiling takes most of the time. Each worker holds a context and one call's operands on the GPU.
 _MOST_JOBS = 8
+# A worker holds a context, one call's operands and its reference in float64.
+_BYTES_A_JOB = 6 * 2**30
 _now = time.monotonic
 
 
@@ -81,6 +82,12 @@ def _chosen_calls(
         )
     others = () if model or shapes or rows else calls.examples(names or _USUAL_RECIPES)
     return list(dict.fromkeys([*calls.at_rows(found, rows or calls.ROWS), *others]))
+
+
+def _usual_jobs(device: torch.device) -> int:
+    """Compiling takes most of the time, so as many as there is room for."""
+    memory = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else 0
+    return max(min(os.cpu_count() or 1, memory // _BYTES_A_JOB, _MOST_JOBS), 1)
 
 
 def _print(search: Search, path: Path, ending: str) -> None:
@@ -142,9 +149,9 @@ def tune(
         list[str] | None,
         typer.Option("--import", help="A module or .py file that registers a backend; repeatable."),
     ] = None,
-    jobs: Annotated[int, typer.Option(min=1, help="Worker processes.")] = min(
-        os.cpu_count() or 1, _MOST_JOBS
-    ),
+    jobs: Annotated[
+        int | None, typer.Option(min=1, help="Worker processes. Default: by cores and GPU memory.")
+    ] = None,
     timeout: Annotated[
         int, typer.Option(min=1, help="Seconds after which a candidate counts as hung.")
     ] = 120,
@@ -162,7 +169,9 @@ def tune(
     earlier = file.read()
     # A folder that cannot be written fails now, and not after minutes.
     file.write(earlier)
-    with closing(Pool(place, modules or [], jobs, timeout, lambda: _now() > deadline)) as pool:
+    with closing(
+        Pool(place, modules or [], jobs or _usual_jobs(place), timeout, lambda: _now() > deadline)
+    ) as pool:
         search = Search(pool, TIMERS[place.type], earlier, file.keep)
         ending = "Interrupted."
         try:
