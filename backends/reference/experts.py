@@ -39,8 +39,8 @@ def grouped_mm(
 ) -> torch.Tensor:
     if is_capturing(w.device):
         raise UnsupportedError(
-            "The reference backend reads the experts' offsets on the host, so it cannot be captured. If another "
-            "backend's known-answer check is due, make this call once before you capture it."
+            "The reference backend reads the experts' offsets on the host, so it cannot be captured. If "
+            "another backend's known-answer check is due, make this call once before you capture it."
         )
     a = rearranged(a, LINEAR) if isinstance(a, QuantizedTensor) else a
     w = rearranged(w, LINEAR)
