@@ -21,6 +21,10 @@ LIBRARY_TESTS = [
     "tests/project/test_public_api.py",
     "tests/checkpoints/test_bad_checkpoints.py",
 ]
+LOAD_VLLM_PLUGIN = """
+from importlib.metadata import entry_points
+entry_points(group="vllm.general_plugins")["lowprec"].load()
+"""
 # What docs/check.md tells users to run.
 SUITE = ["-p", "lowprec.testing.plugin", "--pyargs", "lowprec.testing.suite", "-m", "amd", "--chip", "gfx942"]
 
@@ -74,6 +78,7 @@ def check(folder: Path, clone: Path, requirements: list[str], tests: list[str], 
         sys.exit(f"Only in the checkout or only in {requirements[0]}: {sorted(map(str, different))}")
 
     run(python.with_name("lowprec"), "info", cwd=folder)
+    run(python, "-c", LOAD_VLLM_PLUGIN, cwd=folder)
     if runs_suite:
         print(f"The installed suite: {check_suite(python, folder / 'anywhere')}", flush=True)
     shutil.copytree(clone / "tests", folder / "tests")

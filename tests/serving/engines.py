@@ -85,8 +85,8 @@ def sample(name, parent):
     return copy
 
 
-def reference(folder, **options):
-    return lowprec.load(folder, DEVICE, DTYPE, **options)
+def reference(folder, dtype=DTYPE):
+    return lowprec.load(folder, DEVICE, dtype)
 
 
 @contextmanager
@@ -127,7 +127,9 @@ def generated(llm, prompt, **options):
 
 def _tolerance(model):
     """Of a log-probability. Where activations are quantized, one last bit can change a code."""
-    is_exact = ON_CPU and not any(getattr(each, "activations", None) for each in model.modules())
+    is_exact = model.dtype == torch.float32 and not any(
+        getattr(each, "activations", None) for each in model.modules()
+    )
     return 1e-3 if is_exact else 0.15
 
 

@@ -1,12 +1,14 @@
 """Dense checkpoints on one rank."""
 
 import logging
+from functools import partial
 
 import pytest
 import torch
 
 import lowprec
 from lowprec.formats.recipes import RECIPES
+from tests.helpers.support import DEVICE
 from tests.serving.engines import (
     DTYPE,
     ON_CPU,
@@ -16,6 +18,7 @@ from tests.serving.engines import (
     calibration,
     engine,
     generated,
+    mixture,
     model_of,
     reference,
     sample,
@@ -41,6 +44,15 @@ def test_every_recipe_gives_the_tokens_of_transformers(recipes, tmp_path):
     with engine(tmp_path) as llm:
         assert_same_layers(llm, model)
         assert_same_tokens(llm, model)
+
+
+def test_the_mix_that_choose_recipes_finds_gives_the_tokens_of_transformers(tmp_path):
+    model = toy()
+    recipes = lowprec.choose_recipes(model, calibration(), bits=6)
+    assert len(set(recipes.values())) == 2
+    lowprec.save(lowprec.quantize_model(model, recipes), tmp_path)
+    with engine(tmp_path) as llm:
+        assert_same_tokens(llm, reference(tmp_path))
 
 
 def as_fbgemm(checkpoint):
@@ -135,6 +147,44 @@ def test_a_recipe_gives_the_values_of_quantize_model(family, recipe, tmp_path):
         assert_same_tokens(llm, model)
 
 
+@pytest.mark.parametrize(("family", "is_tied"), [("Qwen3", True), ("Llama", True), ("Qwen3", False)])
+def test_a_quantized_embedding_stays_quantized(family, is_tied, tmp_path):
+    model = toy(family, tie_word_embeddings=is_tied, vocab_size=251)
+    saved(
+        lowprec.quantize_model(model, "fp8_w8a16", embeddings="nvfp4" if is_tied else "fp8_token"), tmp_path
+    )
+    model = reference(tmp_path)
+    with engine(tmp_path) as llm:
+        assert "model.embed_tokens" in assert_same_layers(llm, model)
+        assert_same_tokens(llm, model)
+
+
+@pytest.mark.parametrize(
+    ("family", "fields", "fused"),
+    [("Qwen3", {}, 9), ("Llama", {"hidden_act": "gelu_pytorch_tanh"}, 3)],
+)
+def test_fusing_the_quantize_changes_no_layers_output(family, fields, fused, tmp_path):
+    recipes = {"layers.0": "fp8_w8a8", "layers.1": "fp8_w8a8_block", "layers.2": "fp8_w8a8_tensor"}
+    model = toy(family, num_hidden_layers=3, **fields)
+    lowprec.save(lowprec.quantize_model(model, recipes, calibration=calibration()), tmp_path)
+    with engine(tmp_path) as llm:
+        assert_same_tokens(llm, reference(tmp_path))
+        producers = [each for each in model_of(llm).modules() if isinstance(each.forward, partial)]
+        assert len(producers) == fused
+        for producer in producers:
+            _, layer = producer.forward.args
+            is_norm = hasattr(producer, "weight")
+            x = torch.randn(5, layer.input_size * (1 if is_norm else 2), dtype=DTYPE, device=DEVICE)
+            others = [torch.randn_like(x)] if is_norm else [layer] if family == "Llama" else []
+            with torch.no_grad():
+                results = [
+                    call(x.clone(), *others) for call in (producer, partial(type(producer).forward, producer))
+                ]
+                actual, expected = (layer(each[0] if is_norm else each)[0] for each in results)
+            # A last bit of the norm may change one code of a row.
+            assert (actual - expected).norm() < (0.01 if ON_CPU else 0.03) * expected.norm()
+
+
 def test_kv_scales_reach_the_fp8_cache(tmp_path):
     checkpoint = sample("modelopt-fp8-kv", tmp_path)
     model = reference(checkpoint.path)
@@ -196,7 +246,9 @@ class TestAfterStartUp:
     def test_one_line_names_the_backends(self, started):
         (line,) = started[2]
         assert "4 linear layers (nvfp4 weights, 16-bit input) on " in line
-        assert "4 linear layers (fp8_block weights, dynamic fp8_group input) on " in line
+        assert (
+            "4 linear layers with a fused quantize (fp8_block weights, dynamic fp8_group input) on " in line
+        )
         assert ("reference" in line) == ON_CPU
 
     def test_the_weights_take_the_memory_of_the_checkpoint(self, started):
@@ -216,13 +268,12 @@ def test_a_lora_adapter_runs_over_the_quantized_layers(tmp_path):
     import peft
     from vllm.lora.request import LoRARequest
 
-    lowprec.save(lowprec.quantize_model(toy(), "nvfp4_w4a16"), tmp_path / "base")
-    config = peft.LoraConfig(
-        r=8, target_modules=["q_proj", "v_proj", "up_proj", "down_proj"], init_lora_weights=False
-    )
+    saved(lowprec.quantize_model(mixture(mlp_only_layers=[0]), "nvfp4_w4a16"), tmp_path / "base")
+    config = peft.LoraConfig(r=8, target_modules=r".*(q_proj|v_proj|0.mlp.up_proj)", init_lora_weights=False)
     adapted = peft.get_peft_model(reference(tmp_path / "base"), config).eval()
     adapted.save_pretrained(tmp_path / "adapter")
-    with engine(tmp_path / "base", enable_lora=True, max_lora_rank=8) as llm:
+    targets = ["qkv_proj", "gate_up_proj"]
+    with engine(tmp_path / "base", enable_lora=True, max_lora_rank=8, lora_target_modules=targets) as llm:
         request = LoRARequest("adapter", 1, str(tmp_path / "adapter"))
         assert generated(llm, PROMPTS[0], lora_request=request) != generated(llm, PROMPTS[0])
         assert_same_tokens(llm, adapted, lora_request=request)

@@ -1,6 +1,7 @@
 """Models with experts on one rank."""
 
 import pytest
+import torch
 
 import lowprec
 from tests.serving.engines import ON_CPU, assert_same_tokens, calibration, engine, mixture, reference, sample
@@ -38,3 +39,16 @@ def test_saved_experts_give_the_tokens_of_transformers(family, recipe, tmp_path)
 def test_a_recipe_gives_experts_the_values_of_quantize_model(family, recipe, tmp_path):
     mixture(family).save_pretrained(tmp_path)
     assert_served_as(lowprec.quantize_model(reference(tmp_path), recipe), tmp_path, f"lowprec_{recipe}")
+
+
+@pytest.mark.parametrize("recipe", [None, "nvfp4_w4a16"])
+def test_an_engine_in_bfloat16_rounds_no_scale(recipe, tmp_path):
+    """vLLM makes the model's dtype the default one while it loads."""
+    if recipe:
+        mixture().save_pretrained(tmp_path)
+        model = lowprec.quantize_model(reference(tmp_path, torch.bfloat16), recipe)
+    else:
+        tmp_path = sample("experts/modelopt-nvfp4-mixtral", tmp_path).path
+        model = reference(tmp_path, torch.bfloat16)
+    with engine(tmp_path, f"lowprec_{recipe}" if recipe else "lowprec", dtype=torch.bfloat16) as llm:
+        assert_same_layers(llm, model)

@@ -86,6 +86,8 @@ def test_a_layer_that_vllm_builds_in_16_bits_gets_no_codes(tmp_path, monkeypatch
     [
         ({"load_format": "sharded_state"}, "leave out --load-format sharded_state"),
         ({"additional_config": {"lowprec_skip": ["mlp"]}}, "lowprec_skip is for a recipe"),
+        ({"additional_config": {"lowprec-fuse": False}}, "did you mean 'lowprec_fuse'"),
+        ({"additional_config": {"lowprec_fuse": "false"}}, "must be true or false, not 'false'"),
     ],
 )
 def test_an_option_that_would_be_ignored_is_refused(options, message, tmp_path):

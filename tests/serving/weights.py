@@ -2,12 +2,12 @@
 
 import torch
 
-from lowprec.nn import Experts, Linear
-from tests.serving.engines import DTYPE, ON_CPU
+from lowprec.checkpoints import tables
+from lowprec.nn import Embedding, Experts, Linear
 
 
-def _inputs(columns, device):
-    return torch.randn(5, columns, generator=torch.Generator().manual_seed(0)).to(device, DTYPE)
+def _inputs(columns, device, dtype):
+    return torch.randn(5, columns, generator=torch.Generator().manual_seed(0)).to(device, dtype)
 
 
 def _routing(experts, device):
@@ -20,11 +20,11 @@ def _linear_layers(layer, method, names):
     from lowprec.integrations.vllm.rows import Rows
 
     widths = method.widths if len(method.parts) > 1 else [sum(method.widths)]
-    x = _inputs(method.columns, method.start_up.device)
-    outputs = method.apply(layer, x, layer.bias).cpu().split(widths, 1)
+    x = _inputs(method.columns, method.start_up.device, method.start_up.dtype)
+    outputs = method.apply(layer, x, getattr(layer, "bias", None)).cpu().split(widths, 1)
     for gemm, indices in method.gemms:
         if isinstance(gemm, Rows):
-            weight = gemm.weight(layer, DTYPE)
+            weight = gemm.weight(layer, torch.float32)
             indices = indices if len(method.parts) > 1 else [0]
             for index, values in zip(
                 indices, weight.dequantize().split([widths[i] for i in indices]), strict=True
@@ -39,17 +39,21 @@ def held_layers(model):
     from lowprec.integrations.vllm.linear import LowprecLinearMethod
 
     found = {}
+    placement = model.quant_config.placement
     for layer in model.modules():
         method = getattr(layer, "quant_method", None)
         if isinstance(method, LowprecLinearMethod):
-            found |= _linear_layers(layer, method, layer.quant_config.placement.checkpoint.model_names)
+            found |= _linear_layers(layer, method, placement.checkpoint.model_names)
         elif isinstance(method, LowprecExpertsMethod):
-            placement = layer.quant_config.placement
             (stored,) = (name for name, place in placement.stream.places.items() if place.layer is layer)
             device = method.start_up.device
             ids, weights = _routing(method.form.num_experts, device)
-            output = method.apply(layer, _inputs(method.form.hidden_size, device), weights, ids.int())
-            stacks = [each.weight(layer, DTYPE).dequantize().cpu() for each in (method.gate_up, method.down)]
+            output = method.apply(
+                layer, _inputs(method.form.hidden_size, device, method.start_up.dtype), weights, ids.int()
+            )
+            stacks = [
+                each.weight(layer, torch.float32).dequantize().cpu() for each in (method.gate_up, method.down)
+            ]
             found[placement.checkpoint.model_names[stored]] = (stacks, output.cpu(), method.own_experts)
     return found
 
@@ -67,7 +71,7 @@ def _share(whole, shape, rank, ranks):
 def _assert_close(actual, expected, name):
     """The same inputs give the same codes, so only the order of a sum may differ."""
     error = (actual.float() - expected.float().cpu()).norm() / expected.float().norm().cpu()
-    assert error < (1e-5 if ON_CPU else 1e-2), (name, error)
+    assert error < (1e-5 if actual.dtype == torch.float32 else 1e-2), (name, error)
 
 
 def _assert_same_experts(name, experts, held, rank, ranks):
@@ -79,14 +83,16 @@ def _assert_same_experts(name, experts, held, rank, ranks):
     assert gate_up.equal(expected[0]) and down.equal(expected[1]), name
     if ranks == 1:
         device = experts.down.weight.device
-        x = _inputs(experts.hidden_size, device)
+        x = _inputs(experts.hidden_size, device, output.dtype)
         _assert_close(output, experts(x, *_routing(experts.num_experts, device)), name)
 
 
 @torch.no_grad()
 def assert_same_layers(llm, model):
     """Each is there, with the same values, and on one rank with the same outputs. Returns their formats."""
-    expected = {name: each for name, each in model.named_modules() if isinstance(each, Linear | Experts)}
+    modules = model.named_modules()
+    expected = {name: each for name, each in modules if isinstance(each, Linear | Embedding | Experts)}
+    expected = {name: each for name, each in expected.items() if name not in tables.sharers(model)}
     ranks = llm.llm_engine.vllm_config.parallel_config.tensor_parallel_size
     formats = {}
     for rank, layers in enumerate(llm.apply_model(held_layers)):
@@ -100,8 +106,8 @@ def assert_same_layers(llm, model):
             assert values.equal(_share(layer.weight.dequantize().cpu(), values.shape, rank % ranks, ranks)), (
                 name
             )
-            if ranks == 1:
-                x = _inputs(layer.in_features, layer.weight.device)
+            if ranks == 1 and isinstance(layer, Linear):
+                x = _inputs(layer.in_features, layer.weight.device, output.dtype)
                 _assert_close(output[:, : layer.out_features], layer(x), name)
     assert formats.keys() == expected.keys()
     return formats

@@ -91,6 +91,7 @@ class Checkpoint:
         self.model_names: dict[str, str] = {}  # what transformers calls each of these modules
         self.experts: dict[str, ExpertsSource] = {}
         self.owned: dict[str, list[str]] = defaultdict(list)  # each module's tensors
+        self.sharers: set[str] = set()  # the layers that are tied to a quantized embedding
         self._unscaled: list[str] = []
         for name in sorted(self.tensors.unread):
             self.owned[renaming.experts_module(name)].append(name)
@@ -107,6 +108,7 @@ class Checkpoint:
                     self._stored(name)
             if loader.stored:
                 self._add_stored(loader.stored.schemes)
+                self.sharers = set(map(self._stored, loader.formats.keys() - loader.stored.schemes.keys()))
             if loader.fresh:
                 self._add_fresh_layers(loader.fresh.selection)
 

@@ -1,22 +1,25 @@
 """The method of a quantized linear layer, or of a quantized output head."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
+from vllm.model_executor.layers.fusion.quant_activation import QuantizedActivation
 from vllm.model_executor.layers.linear import LinearMethodBase
-from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
 
 from lowprec import ops
 from lowprec.checkpoints.dialects.base import Scheme
 from lowprec.checkpoints.layers import StoredLayer
 from lowprec.errors import UnsupportedError
 from lowprec.formats import FP8_BLOCK, Format
+from lowprec.formats.layouts import LINEAR
 from lowprec.integrations.vllm.rows import Parameters, Rows
-from lowprec.integrations.vllm.start_up import StartUp
+from lowprec.integrations.vllm.start_up import Role, StartUp
 from lowprec.ops.gemm_call import Options, multiply
+from lowprec.packing import Packing
 
 
 class Arithmetic(NamedTuple):
@@ -33,9 +36,19 @@ def _static_scales(rows: Rows, layer: Any) -> tuple[torch.Tensor | None, torch.T
     return (None, scale) if activations is not None and activations.spec.has_global_scale else (scale, None)
 
 
-def _multiply(gemm: Parameters, layer: Any, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+def _input_group_size(rows: Rows) -> int | None:
+    has_groups = rows.scheme.activations is not None and rows.scheme.activations.spec.takes_group_size
+    return (rows.group_size or FP8_BLOCK) if has_groups else None
+
+
+def _multiply(gemm: Parameters, layer: Any, x: Any, bias: torch.Tensor | None) -> torch.Tensor:
     if not isinstance(gemm, Rows):
         return torch.nn.functional.linear(x, layer.weight, bias)
+    if isinstance(x, QuantizedActivation):
+        assert gemm.scheme.activations is not None
+        packing = Packing(gemm.scheme.activations, LINEAR, _input_group_size(gemm))
+        options = Options(gemm.packing, packing, None, x.orig_dtype)
+        return multiply(options, x.data, x.scale, None, *gemm.held(layer), bias)
     options = Options(gemm.packing, None, gemm.scheme.activations)
     return multiply(options, x, *_static_scales(gemm, layer), *gemm.held(layer), bias)
 
@@ -45,6 +58,10 @@ class LowprecLinearMethod(LinearMethodBase):
 
     It takes one GEMM for each arithmetic among them, which nearly always makes one.
     """
+
+    is_prepared = True
+    # Where the input comes quantized, this makes it from floats in each way that the model does.
+    example_inputs: Callable[[torch.Tensor], list[Any]] | None = None
 
     def __init__(self, name: str, parts: Mapping[str, Arithmetic], start_up: StartUp) -> None:
         self.name = name
@@ -107,23 +124,49 @@ class LowprecLinearMethod(LinearMethodBase):
         return not any(width % FP8_BLOCK for width in (widths if self._is_cut else widths[:-1]))
 
     def process_weights_after_loading(self, layer: Any) -> None:
-        is_head = isinstance(layer, ParallelLMHead)
+        has_vocabulary = isinstance(layer, VocabParallelEmbedding)
         for gemm, indices in self.gemms:
             if not isinstance(gemm, Rows):
                 gemm.put(layer, "weight", gemm.loaded(layer, "weight"))
                 continue
-            if is_head:
+            if has_vocabulary:
                 gemm.fill_from(layer, layer.num_org_embeddings_per_partition)
-            gemm.finish(layer, self.start_up.dtype, self._keeps_blocks(gemm, indices))
+            gemm.finish(
+                layer, self.start_up.dtype, self._keeps_blocks(gemm, indices), prepares=self.is_prepared
+            )
         weights = [gemm for gemm, _ in self.gemms if isinstance(gemm, Rows)]
-        self.start_up.finish(self, layer, weights, "head" if is_head else "linear layer")
+        role: Role = "linear layer" if self.example_inputs is None else "linear layer with a fused quantize"
+        if has_vocabulary:
+            role = "head" if isinstance(layer, ParallelLMHead) else "embedding"
+        self.start_up.finish(self, layer, weights, role)
+
+    @property
+    def takes_quantized_input(self) -> bool:
+        """FP8 GEMMs quantize in a kernel of their own. Others may do so as they multiply."""
+        (scheme, _), *others = set(self.parts.values())
+        if others or scheme is None or scheme.activations is None:
+            return False
+        are_fp8 = scheme.weights.spec.follows_chip and scheme.activations.spec.follows_chip
+        return are_fp8 and (scheme.static or not scheme.activations.spec.has_tensor_scale)
+
+    def input_options(self, layer: Any) -> dict[str, Any]:
+        """For a quantizer, so that it gives what the GEMM would make of its input."""
+        rows = self.gemms[0][0]
+        assert isinstance(rows, Rows) and rows.scheme.activations is not None
+        return {
+            "format": rows.scheme.activations,
+            "scale": rows.input_scale(layer),
+            "fp8_dtype": rows.fp8_dtype,
+            "group_size": _input_group_size(rows),
+        }
 
     def warm_up(self, layer: Any, tokens: int) -> Iterator[tuple[Scheme, str | None]]:
         x = torch.zeros(tokens, self.columns, dtype=self.start_up.dtype, device=self.start_up.device)
-        # Whether vLLM passes the bias depends on the rank and the model.
-        self.apply(layer, x)
-        if layer.bias is not None:
-            self.apply(layer, x, layer.bias)
+        for each in [x] if self.example_inputs is None else self.example_inputs(x):
+            # Whether vLLM passes the bias depends on the rank and the model.
+            self.apply(layer, each)
+            if getattr(layer, "bias", None) is not None:
+                self.apply(layer, each, layer.bias)
         for gemm, _ in self.gemms:
             if isinstance(gemm, Rows):
                 call = (
@@ -135,11 +178,11 @@ class LowprecLinearMethod(LinearMethodBase):
                 )
                 yield gemm.scheme, ops.explain(ops.linear, *call).backend
 
-    def apply(self, layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+    def apply(self, layer: Any, x: Any, bias: torch.Tensor | None = None) -> torch.Tensor:
         if len(self.gemms) == 1:
             return _multiply(self.gemms[0][0], layer, x, bias)
         biases = () if bias is None else bias.split(self.widths)
-        outputs = {}
+        outputs: dict[int, torch.Tensor] = {}
         for gemm, indices in self.gemms:
             own_bias = torch.cat([biases[index] for index in indices]) if biases else None
             parts = _multiply(gemm, layer, x, own_bias).split([self.widths[index] for index in indices], -1)

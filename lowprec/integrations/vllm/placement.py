@@ -1,24 +1,28 @@
 """Which of the checkpoint's modules goes into which of the layers that vLLM builds."""
 
+import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
+from vllm import envs
 from vllm.model_executor.layers.attention import Attention, MLAAttention
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
-from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
 from vllm.model_executor.model_loader import get_model_cls
 from vllm.model_executor.model_loader.weight_utils import download_weights_from_hf
 
-from lowprec.errors import UnsupportedError
+from lowprec.errors import ArgumentError, UnsupportedError, suggest
 from lowprec.integrations.vllm import kv_scales
 from lowprec.integrations.vllm.checkpoint import SKIP_OPTION, Checkpoint
+from lowprec.integrations.vllm.embedding import LowprecEmbeddingMethod, TiedHeadMethod
 from lowprec.integrations.vllm.experts import LowprecExpertsMethod
 from lowprec.integrations.vllm.experts_sources import of_other_experts
+from lowprec.integrations.vllm.fusion import FUSE_OPTION
 from lowprec.integrations.vllm.linear import Arithmetic, LowprecLinearMethod
-from lowprec.integrations.vllm.start_up import StartUp
+from lowprec.integrations.vllm.start_up import CACHE_KEY, StartUp
 from lowprec.integrations.vllm.stream import Place, Stream, route_weights
 
 # These hold a rank's finished parameters, or call the tensors by other names.
@@ -27,7 +31,17 @@ _OTHER_LOAD_FORMATS = ("sharded_state", "runai_streamer_sharded", "tensorizer", 
 _USUAL_JOINS = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
 
 
+def _check_options(options: Mapping[str, Any]) -> None:
+    known = (SKIP_OPTION, FUSE_OPTION)
+    for name in options:
+        if name.lower().startswith("lowprec") and name not in (*known, CACHE_KEY):
+            raise ArgumentError(f"Unknown option {name!r} in --additional-config: {suggest(name, known)}")
+    if not isinstance(fuses := options.get(FUSE_OPTION, True), bool):
+        raise ArgumentError(f"{FUSE_OPTION} must be true or false, not {fuses!r:.60}.")
+
+
 def _check_engine(engine: Any) -> None:
+    _check_options(engine.additional_config)
     if (load_format := engine.load_config.load_format) in _OTHER_LOAD_FORMATS:
         raise UnsupportedError(
             f"lowprec reads the checkpoint itself, so leave out --load-format {load_format}."
@@ -45,6 +59,12 @@ def _check_engine(engine: Any) -> None:
         )
 
 
+def _prefer_layerwise_reloads(engine: Any) -> None:
+    """A direct reload needs the memory of every row's scales kept, which only a trainer's engine repays."""
+    if envs.VLLM_RELOAD_MODE == "auto" and engine.weight_transfer_config is None:
+        os.environ["VLLM_RELOAD_MODE"] = "layerwise"
+
+
 def _folder(engine: Any) -> Path:
     """A download goes where vLLM's loader will look for it."""
     model = engine.model_config
@@ -60,6 +80,7 @@ def _folder(engine: Any) -> Path:
 class Placement:
     def __init__(self, engine: Any, recipe: str | None) -> None:
         _check_engine(engine)
+        _prefer_layerwise_reloads(engine)
         self.engine = engine
         self.start_up = StartUp(engine)
         self.checkpoint = Checkpoint(
@@ -88,8 +109,8 @@ class Placement:
         """None leaves the layer to vLLM."""
         if isinstance(layer, LinearBase):
             return self._linear_method(layer, prefix, joins) or UnquantizedLinearMethod()
-        if isinstance(layer, ParallelLMHead):
-            return self._linear_method(layer, prefix, joins)
+        if isinstance(layer, VocabParallelEmbedding):
+            return self._vocabulary_method(layer, prefix)
         if isinstance(layer, RoutedExperts):
             return self._experts_method(layer, prefix)
         if isinstance(layer, Attention | MLAAttention):
@@ -128,6 +149,20 @@ class Placement:
             # Its loader reorders the rows of q and k, but only under the usual names.
             raise UnsupportedError(f"In this model {', '.join(parts)} need one recipe and one input scale.")
         return self._take(quantized, layer, LowprecLinearMethod(prefix, parts, self.start_up))
+
+    def _vocabulary_method(self, layer: torch.nn.Module, prefix: str) -> Any:
+        name = self._stored.get(prefix, prefix)
+        is_head = isinstance(layer, ParallelLMHead)
+        if name in self.checkpoint.sharers:
+            if not is_head:
+                raise UnsupportedError(f"{name} shares a quantized embedding, which in vLLM only a head can.")
+            return TiedHeadMethod(name)
+        if name not in self.checkpoint.schemes:
+            return None
+        if not is_head and self.engine.lora_config is not None:
+            raise UnsupportedError(f"vLLM runs no LoRA adapter in a model whose {name} is quantized.")
+        kind = LowprecLinearMethod if is_head else LowprecEmbeddingMethod
+        return self._take([name], layer, kind(prefix, {name: self._arithmetic(name)}, self.start_up))
 
     def _experts_method(self, layer: torch.nn.Module, prefix: str) -> Any:
         name = self._stored.get(prefix, prefix)

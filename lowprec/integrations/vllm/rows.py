@@ -180,7 +180,12 @@ class Rows(Parameters):
         )
 
     def finish(
-        self, layer: Any, dtype: torch.dtype, keeps_blocks: bool, one_input_scale: bool = True
+        self,
+        layer: Any,
+        dtype: torch.dtype,
+        keeps_blocks: bool,
+        one_input_scale: bool = True,
+        prepares: bool = True,
     ) -> None:
         """Put the prepared weight in the place of what was loaded.
 
@@ -188,7 +193,8 @@ class Rows(Parameters):
         """
         if not all(self.loaded(layer, own).all() for own in self._for_each_row):
             raise ArgumentError(f"Only a part of {self.name} was loaded; its tensors must all come at once.")
-        weight = prepare(self._gathered(layer, dtype, keeps_blocks))
+        weight = self._gathered(layer, dtype, keeps_blocks)
+        weight = prepare(weight) if prepares else weight
         self.packing = packing_of(weight)
         parts = as_integers(weight)
         if self.scheme.static:

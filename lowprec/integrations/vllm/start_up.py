@@ -15,11 +15,11 @@ from lowprec.interfaces import row_bucket
 
 # vLLM prints only what is logged below its own name.
 _log = init_logger("vllm.lowprec")
-_CACHE_KEY = "lowprec_layers"
+CACHE_KEY = "lowprec_layers"
 # vLLM computes a prompt's logits this many rows at a time.
 _MOST_HEAD_ROWS = 1024
 
-Role = Literal["linear layer", "head", "layer of experts"]
+Role = Literal["linear layer", "linear layer with a fused quantize", "head", "embedding", "layer of experts"]
 
 
 def _spans(backends: dict[int, set[str]]) -> str:
@@ -42,7 +42,7 @@ class StartUp:
         self._counts: Counter[tuple[str, Scheme]] = Counter()
         self._backends: dict[Any, dict[int, set[str]]] = defaultdict(lambda: defaultdict(set))
 
-    def _most_rows(self, role: Role) -> int:
+    def most_rows(self, role: Role) -> int:
         scheduler = self.engine.scheduler_config
         if role == "head":
             return min(scheduler.max_num_batched_tokens, max(scheduler.max_num_seqs, _MOST_HEAD_ROWS))
@@ -61,7 +61,7 @@ class StartUp:
         self._counts.update((role, scheme) for scheme in dict.fromkeys(each.scheme for each in weights))
         if kind not in self._kinds:
             self._kinds.add(kind)
-            for power in range(row_bucket(self._most_rows(role)).bit_length()):
+            for power in range(row_bucket(self.most_rows(role)).bit_length()):
                 with torch.no_grad():
                     for scheme, backend in method.warm_up(layer, 1 << power):
                         self._backends[role, scheme][1 << power].add(str(backend))
@@ -79,5 +79,5 @@ class StartUp:
         self._digest.update(kind.encode())
         self.engine.additional_config = {
             **self.engine.additional_config,
-            _CACHE_KEY: self._digest.hexdigest(),
+            CACHE_KEY: self._digest.hexdigest(),
         }

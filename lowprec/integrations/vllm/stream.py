@@ -12,6 +12,7 @@ import torch
 
 from lowprec.errors import ArgumentError, UnsupportedError
 from lowprec.integrations.vllm.checkpoint import SKIP_OPTION, Checkpoint, Unit, read_unit
+from lowprec.integrations.vllm.fusion import fuse
 from lowprec.integrations.vllm.start_up import StartUp
 
 Weights = Iterable[tuple[str, torch.Tensor]]
@@ -67,6 +68,7 @@ class Stream:
     def load(self, model: torch.nn.Module, load_weights: Callable[[Weights], Any], weights: Weights) -> Any:
         if self._is_first:
             self._forget_discarded_layers(model)
+            fuse(model, self.start_up.engine)
         self.is_running = True
         try:
             loaded = load_weights(self._converted(weights))
@@ -149,7 +151,7 @@ class Stream:
 
 
 def _stream_of(model: torch.nn.Module) -> Stream | None:
-    configs = (getattr(module, "quant_config", None) for module in model.modules())
+    configs: Iterator[Any] = (getattr(module, "quant_config", None) for module in model.modules())
     return next((each.placement.stream for each in configs if hasattr(type(each), "placement")), None)
 
 
