@@ -5,6 +5,7 @@ import torch
 from lowprec.backends.triton.attention.backend import TritonAttention, TritonKVWriter
 from lowprec.interfaces import Cache, Sequences
 from lowprec.ops.attention_problems import Options, attention_problem, write_problem
+from tests.helpers.support import triton_version
 
 FP8_ATTENTION = ("gfx942", "gfx950", "gfx1201")
 KV_HEADS = 4
@@ -47,7 +48,9 @@ def attention_cases(target):
     yield attention(target, "fp8 softcap", cache_of(fp8, 256, 256), group=2, window=4096, softcap=50.0)
     yield attention(target, "bf16", cache_of(torch.bfloat16, 256, 256), group=4)
     yield attention(target, "fp8 sinks lse", unequal, group=1, sinks=empty(KV_HEADS), return_lse=True)
-    yield attention(target, "fp8", cache_of(fp8, 512, 512), group=8)
+    # On RDNA such queries take half of a wave's registers, and Triton 3.6 spills with any tile.
+    if target.chip.mma != "wmma" or triton_version() >= (3, 8):
+        yield attention(target, "fp8", cache_of(fp8, 512, 512), group=8)
     if target.sm == 90:
         yield attention(target, "fp8 in Gluon", cache_of(fp8, 256, 256), group=4)
     if target.arch in FP8_ATTENTION:

@@ -219,6 +219,8 @@ def _entry_point(problem: AttentionProblem) -> tuple[str, Any]:
 
 class AiterAttention(VendorKernel, PagedAttention):
     features = ("sinks", "return_lse", "value_head_size")
+    # The drawback is the copy's size, so no tuning file outweighs it.
+    drawbacks_are_about_speed = False
 
     def why_not(self, problem: AttentionProblem, settings: Settings) -> list[str]:
         if reasons := aiter.wrong_chip(problem.target) + aiter.switched_off(settings, aiter.MHA):

@@ -44,11 +44,12 @@ Tiles = dict[int, tuple[Tile, Tile]]
 _MMA_SYNC: Tiles = {
     128: (_decode(32, warps=1, stages=5, programs=4, paired=True), _prefill(128, 32, 8, 2, programs=1)),
     256: (_decode(32, warps=4, stages=3, programs=2, paired=True), _prefill(64, 32, 8, 2, programs=1)),
-    512: (_decode(16, warps=4, stages=3, programs=2), _prefill(32, 16, 8, 2, programs=1)),
+    512: (_decode(16, warps=4, stages=3, programs=2), _prefill(16, 16, 8, 2, programs=1)),
 }
 # tcgen05 runs at its full rate on 128 rows. Decode has too few for it, and uses mma.sync.
 _TCGEN05: Tiles = _MMA_SYNC | {
     128: (_decode(32, warps=1, stages=5, programs=8, paired=True), _prefill(128, 64, 8, 2, programs=1)),
+    256: (_MMA_SYNC[256][0], _prefill(64, 64, 8, 2, programs=1)),
 }
 # Each of 4 waves takes 32 rows, the side of an MFMA, as in AITER. A SIMD holds two waves of 256 registers.
 _CDNA3: Tiles = {
@@ -60,9 +61,9 @@ _CDNA3: Tiles = {
 _CDNA4: Tiles = _CDNA3 | {
     128: (_decode(64, warps=4, stages=2, programs=3), _prefill(128, 32, 4, 2, programs=2)),
 }
-# A wave has half the lanes and half the registers, and WMMA's side is 16. AITER does not prefetch here.
+# A wave has half the lanes and half the registers, and WMMA's side is 16.
 _RDNA: Tiles = {
-    128: (_decode(32, warps=4, stages=1, programs=8), _prefill(64, 32, 4, 1, programs=4)),
+    128: (_decode(32, warps=4, stages=1, programs=8), _prefill(64, 16, 4, 2, programs=4)),
     256: (_decode(32, warps=8, stages=1, programs=3), _prefill(32, 32, 8, 1, programs=2)),
     512: (_decode(16, warps=16, stages=1, programs=1), _prefill(16, 16, 16, 1, programs=1)),
 }
@@ -98,13 +99,12 @@ def _reasoned_tiles(problem: AttentionProblem) -> tuple[Tile, Tile] | None:
     # These would spill: 16-bit pages are twice as many bytes, and a cap's tanh needs registers of its own.
     if problem.cache_dtype.itemsize == 2 and decode.warps == 1:
         decode = decode._replace(warps=2, stages=3)
-    if problem.cache_dtype.itemsize == 2 and mma == "mfma" and size == 256:
+    if (problem.cache_dtype.itemsize == 2 or problem.has_softcap) and mma == "mfma" and size == 256:
         prefill = prefill._replace(block_m=64, block_n=16)
-    if problem.has_softcap and mma == "wmma" and size == 128:
-        prefill = prefill._replace(block_n=16, stages=2)
     if problem.fp8_products:
         decode, prefill = (
-            tile._replace(block_n=max(tile.block_n, _FEWEST_FP8_KEYS)) for tile in (decode, prefill)
+            tile if tile.block_n >= _FEWEST_FP8_KEYS else tile._replace(block_n=_FEWEST_FP8_KEYS, stages=1)
+            for tile in (decode, prefill)
         )
     return decode, prefill
 
