@@ -8,14 +8,20 @@ from lowprec.nn.experts import Experts
 from lowprec.nn.linear import Linear
 from lowprec.nn.weight import QuantizedWeight
 
-# For a model whose config does not say how many experts a token takes.
-_USUAL_TOP_K = 8
+# What transformers' configs call the count of experts that a token takes.
+_TOP_K_FIELDS = ("num_experts_per_tok", "top_k_experts", "moe_top_k", "moe_topk", "moe_k")
 
 
-def _top_k(model: torch.nn.Module) -> int:
-    configs = (getattr(module, "config", None) for module in model.modules())
-    found = (getattr(config, "num_experts_per_tok", None) for config in configs)
-    return next((each for each in found if isinstance(each, int)), _USUAL_TOP_K)
+def _is_count(value: object) -> bool:
+    return isinstance(value, int) and not isinstance(value, bool) and value > 0
+
+
+def _configured_top_k(model: torch.nn.Module) -> int:
+    for module in model.modules():
+        for field in _TOP_K_FIELDS:
+            if _is_count(top_k := getattr(getattr(module, "config", None), field, 0)):
+                return top_k
+    raise ArgumentError("No config says how many experts a token takes; pass top_k.")
 
 
 def _run(layer: Linear | Experts, rows: int, top_k: int) -> None:
@@ -31,15 +37,18 @@ def _run(layer: Linear | Experts, rows: int, top_k: int) -> None:
         layer(x, ids, torch.ones_like(ids, dtype=dtype))
 
 
-def warmup(model: torch.nn.Module, max_rows: int = 4096) -> None:
+def warmup(model: torch.nn.Module, max_rows: int = 4096, top_k: int | None = None) -> None:
     """Compile and check the kernels of the model's quantized layers, for every row count up to `max_rows`.
 
-    Call it under the autocast, if any, that the model will run in.
+    Call it under the autocast, if any, that the model will run in. Experts need `top_k`, unless the
+    model's config has it.
     """
     if not isinstance(model, torch.nn.Module):
         raise ArgumentError(f"model must be a torch.nn.Module, not {type(model).__name__}.")
-    if isinstance(max_rows, bool) or not isinstance(max_rows, int) or max_rows < 1:
+    if not _is_count(max_rows):
         raise ArgumentError(f"max_rows must be a positive integer, not {max_rows!r}.")
+    if top_k is not None and not _is_count(top_k):
+        raise ArgumentError(f"top_k must be a positive integer, not {top_k!r}.")
     kinds = {}
     for layer in model.modules():
         if isinstance(layer, Linear | Experts):
@@ -49,7 +58,9 @@ def warmup(model: torch.nn.Module, max_rows: int = 4096) -> None:
             ]
             weights = [each.tensor() for each in layer.modules() if isinstance(each, QuantizedWeight)]
             kinds[layer.extra_repr(), repr(weights), tuple(tensors)] = layer
-    top_k = _top_k(model)
+    if top_k is None:
+        has_experts = any(isinstance(layer, Experts) for layer in kinds.values())
+        top_k = _configured_top_k(model) if has_experts else 0
     with torch.no_grad():
         for layer in kinds.values():
             for power in range(row_bucket(max_rows).bit_length()):

@@ -3,6 +3,9 @@
 The original's blocks run beside the quantized ones. Inside a block, the layers that read one input are a
 stage, and each stage is fitted on what the stages before it give once they are quantized. A layer that adds
 to the residual stream is fitted to that whole stream, so it also makes up for the earlier blocks' errors.
+
+Each fit is closed-form. Distilling the block scales after GPTQ, on a few thousand tokens, did not lower the
+KL on unseen texts, even before the scales were rounded.
 """
 
 from collections import defaultdict

@@ -108,7 +108,7 @@ def test_warmup_runs_each_kind_of_experts_once_for_each_row_count():
         layer.register_forward_pre_hook(
             lambda own, args: calls.append((own.down.weight.format, len(args[0])))
         )
-    lowprec.warmup(model, max_rows=4)
+    lowprec.warmup(model, max_rows=4, top_k=2)
     assert set(calls) == {(format, rows) for format in ("nvfp4", "fp8_token") for rows in (1, 2, 4)}
     assert len(calls) == 12  # with routing weights in bfloat16, and in float32
 

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -328,3 +329,15 @@ def test_load_into_leaves_the_experts_biases_as_trainable_as_they_were(is_traina
     model = lowprec.load_into(OneLayer("GptOss").requires_grad_(is_trainable), state)
     (experts,) = (each for each in model.modules() if isinstance(each, Experts))
     assert experts.gate_up.bias.requires_grad == experts.down.bias.requires_grad == is_trainable
+
+
+def test_warmup_takes_top_k_from_its_argument_or_a_config_and_never_guesses():
+    model, slots = lowprec.quantize_model(OneLayer(), "fp8_w8a16"), set()
+    model.experts.register_forward_pre_hook(lambda layer, inputs: slots.add(inputs[1].shape[1]))
+    for top_k in (None, 0, True, 2.0):
+        with pytest.raises(ValueError, match="top_k"):
+            lowprec.warmup(model, 1, top_k)
+    model.config = SimpleNamespace(moe_k=3)
+    lowprec.warmup(model, 1)
+    lowprec.warmup(model, 1, top_k=1)
+    assert slots == {1, 3}
