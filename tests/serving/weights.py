@@ -35,11 +35,14 @@ def _linear_layers(layer, method, names):
 @torch.no_grad()
 def held_layers(model):
     """This runs on each rank. Layers go by their names in transformers."""
+    from vllm.model_executor.layers.linear import LinearBase
+
     from lowprec.integrations.vllm.experts import LowprecExpertsMethod
     from lowprec.integrations.vllm.linear import LowprecLinearMethod
 
     found = {}
-    placement = model.quant_config.placement
+    configs = (each.quant_config for each in model.modules() if isinstance(each, LinearBase))
+    placement = next(filter(None, configs)).placement
     for layer in model.modules():
         method = getattr(layer, "quant_method", None)
         if isinstance(method, LowprecLinearMethod):
