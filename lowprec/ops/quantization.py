@@ -22,7 +22,6 @@ from lowprec.interfaces import GeluMulQuantizer, QuantizeProblem, Quantizer, Sil
 from lowprec.ops import calls
 from lowprec.ops.library import needs_operator
 from lowprec.ops.operation import EXAMPLE_SIDE, Example, Operation, Operator, example_values
-from lowprec.ops.quantize_requests import METHODS as METHODS
 from lowprec.ops.quantize_requests import (
     REQUEST_SCHEMA,
     Request,

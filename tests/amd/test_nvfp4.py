@@ -17,7 +17,8 @@ def test_triton_emulates_w4a4_and_the_reason_is_the_chip(arch):
     with pretend(arch):
         choice = lowprec.explain(lowprec.scaled_mm, w, w)
     assert choice.backend == "triton"
-    assert all(f"{arch} has no FP4" in choice.rejected[name][0] for name in ("torch", "flashinfer"))
+    assert f"{arch} has no FP4" in choice.rejected["torch"][0]
+    assert choice.rejected["flashinfer"] == [f"its kernels are for NVIDIA GPUs, not {arch}"]
 
 
 @every_tiled_layout

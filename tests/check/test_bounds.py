@@ -17,6 +17,9 @@ def test_no_bound_is_loosened_unseen():
         "GEMM_TERMS_ERROR": {BF16: 1e-2, FP16: 2e-3, FP32: 1e-3},
         "COARSE_FP8_ERROR": 1.6e-2,
         "TWO_ROUNDINGS": 1.6,
+        "EXPERTS_ROUNDINGS": 2,
+        "USUAL_RECODED_ERROR": 1.5e-2,
+        "RECODED_ERROR": {8: 1 / 8, 4: 1 / 2},
         "ATTENTION_ERROR": 1e-2,
         "FP8_ATTENTION_ERROR": 0.12,
         "QUANTIZE_ERROR": 5e-2,
@@ -27,6 +30,8 @@ def test_no_bound_is_loosened_unseen():
     }
     loose = {name: budget.batched_linear_error for name, budget in VENDORS.items()}
     assert loose == {"flashinfer": None, "aiter": 0.1, "torch": None}
+    loose = {name: budget.experts_error for name, budget in VENDORS.items()}
+    assert loose == {"flashinfer": 0.25, "aiter": 0.15, "torch": None}
 
 
 def test_each_operation_offers_its_bound_for_a_row():

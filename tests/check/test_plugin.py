@@ -57,7 +57,7 @@ def test_chip_narrows_the_run_and_leaves_other_tests_alone(passed):
     assert passed("--chip", "GFX1100") == expected | ({"test_gpu"} if torch.cuda.is_available() else set())
 
 
-@pytest.mark.parametrize("name", ["h100", "cpu"])
+@pytest.mark.parametrize("name", ["hopper", "cpu"])
 def test_an_unknown_chip_is_named(pytester, name):
     result = pytester.runpytest_inprocess("-p", "lowprec.testing.plugin", "--chip", name)
     assert result.ret == pytest.ExitCode.USAGE_ERROR

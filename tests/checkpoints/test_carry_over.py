@@ -68,12 +68,10 @@ def test_quantize_keeps_the_vision_tower_the_mtp_head_and_the_other_files(run, t
 
 
 @pytest.mark.parametrize("name", ["WhisperForConditionalGeneration", "BertForMaskedLM"])
-def test_quantize_keeps_the_models_own_architecture(run, fail, text, tmp_path, name):
+def test_quantize_keeps_the_models_own_architecture(run, fail, tmp_path, name):
     source, out = str(tmp_path / "source"), str(tmp_path / "out")
     tiny(name).save_pretrained(source)
-    assert "causal language model" in fail(
-        "quantize", source, out, "--recipe", "fp8_w8a8", "--calibration", text
-    )
+    assert "cannot generate" in fail("quantize", source, out, "--recipe", "fp8_w8a8", "--calibration", "self")
     run("quantize", source, out, "--recipe", "fp8_w8a8")
     loaded = lowprec.load(out)
     assert type(loaded).__name__ == name and any("encoder" in layer for layer in layers(loaded))

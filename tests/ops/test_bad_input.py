@@ -66,7 +66,7 @@ CASES = [
     ),
     ("multiple of 16, not 24", lambda: lowprec.nn.QATLinear(24, 8)),
     ("Tensor, not list", lambda: lowprec.nn.Linear(W4)([1.0])),
-    ("target 'h100'", lambda: lowprec.testing.pretend("h100").__enter__()),
+    ("target 'hopper'", lambda: lowprec.testing.pretend("hopper").__enter__()),
     ("cannot describe", lambda: lowprec.explain(torch.mm, X, X)),
     ("recipe 'int4'", lambda: lowprec.quantize_model(torch.nn.Sequential(), "int4")),
     ("from_linear", lambda: lowprec.quantize_model(torch.nn.Linear(16, 16), "fp8_w8a8")),

@@ -64,6 +64,8 @@ def test_rubin_and_thor_get_the_native_gemms(arch):
 @pytest.mark.nvidia
 def test_a_triton_whose_ptxas_lacks_the_chip_says_so(monkeypatch):
     monkeypatch.setattr("triton.__version__", "3.8.0")
+    # Importing FlashInfer sets it.
+    monkeypatch.delenv("TRITON_PTXAS_BLACKWELL_PATH", raising=False)
     with pretend("sm_107"):
         assert (
             "ptxas does not know sm_107"

@@ -30,7 +30,7 @@ class ExpertsLoader:
         self.formats: dict[str, Format] = {}
         self.new: dict[str, Experts] = {}
         self.without_scale: list[str] = []
-        self._origins: dict[str, Origin] = {}
+        self.origins: dict[str, Origin] = {}
         self._packed: PackedExperts | None = None
         self._fresh: FreshExperts | None = None
 
@@ -39,7 +39,7 @@ class ExpertsLoader:
     ) -> None:
         self._fresh = FreshExperts(self.model, selection, method, tensors, stored)
         self.formats = self._fresh.formats
-        self._origins = self._fresh.origins
+        self.origins = self._fresh.origins
         self._set_apart(self._fresh.apart)
 
     def read_from(
@@ -47,12 +47,12 @@ class ExpertsLoader:
     ) -> None:
         self._packed = PackedExperts(self.model, tensors, dialect, stored, weight_only)
         self.formats = self._packed.formats
-        self._origins = self._packed.origins
+        self.origins = self._packed.origins
         self.without_scale = self._packed.without_scale
         self._set_apart(self.formats)
 
     def _hide(self, name: str) -> None:
-        for own in self._origins[name].form.parameter_shapes:
+        for own in self.origins[name].form.parameter_shapes:
             hide(self.model.get_submodule(name), own)
 
     def _set_apart(self, names: Iterable[str]) -> None:
@@ -67,13 +67,13 @@ class ExpertsLoader:
 
     def format_of(self, parameter: str) -> Format | None:
         name, _, own = parameter.rpartition(".")
-        is_weight = name in self.formats and own in (PACKED, *self._origins[name].form.weight_names)
+        is_weight = name in self.formats and own in (PACKED, *self.origins[name].form.weight_names)
         return self.formats[name] if is_weight else None
 
     def _keep(self, modules: NewExperts) -> NamedTensors:
         """Yields the tensors of those that go to the disk, for transformers to write."""
         for name, experts in modules:
-            experts.origin = self._origins[name]
+            experts.origin = self.origins[name]
             self.new[name] = experts
             self._hide(name)
             for parameter in experts.parameters():

@@ -101,7 +101,7 @@ class Checkpoint:
             self._names = renaming.stored_names(self._model, self.tensors.unread)
             quantizing = recipe and LowprecConfig(recipe, DEFAULT_SKIP if skip is None else skip)
             loader = Loader(self._model, dtype, Request(self.tensors, self.dialect, quantizing or None))
-            self._forms = {name: origin.form for name, origin in loader.experts._origins.items()}
+            self._forms = {name: origin.form for name, origin in loader.experts.origins.items()}
             self._check_none_is_missing(loader)
             for name, module in self._model.named_modules():
                 if is_linear(module):
