@@ -1,7 +1,7 @@
 """The `triton` backend's experts. Their kernels are imported when a plan is made."""
 
 from lowprec.backends.triton.base import TritonKernel
-from lowprec.backends.triton.experts.tiles import MOST_EXPERTS, Tiling
+from lowprec.backends.triton.experts.tiles import MOST_EXPERTS, Tiling, tiling_for, tilings_for
 from lowprec.backends.triton.experts.tuning import TunableExperts
 from lowprec.backends.triton.gemm.tiles import SMALLEST_BLOCK_K, Tile
 from lowprec.backends.triton.support import cannot_launch
@@ -34,8 +34,6 @@ class TritonGroupedMM(_ExpertsKernel, GroupedMM):
         return cannot_launch(problem.target) + _limits(problem)
 
     def with_same_kernel(self, small: GroupedProblem, problem: GroupedProblem) -> GroupedProblem:
-        from lowprec.backends.triton.experts.grouped import tiling_for
-
         return small._replace(tiling=tiling_for(problem))
 
     def plan(self, problem: GroupedProblem) -> GroupedPlan:
@@ -44,8 +42,6 @@ class TritonGroupedMM(_ExpertsKernel, GroupedMM):
         return Grouped(problem)
 
     def tilings(self, problem: GroupedProblem) -> list[tuple[GroupedProblem, Tiling]]:
-        from lowprec.backends.triton.experts.grouped import tiling_for
-
         return [(problem, tiling_for(problem))]
 
     def plan_with(self, problem: GroupedProblem, tile: Tile) -> GroupedPlan:
@@ -59,8 +55,6 @@ class TritonMoE(_ExpertsKernel, MoE):
         )
 
     def with_same_kernel(self, small: MoEProblem, problem: MoEProblem) -> MoEProblem:
-        from lowprec.backends.triton.experts.layer import tilings_for
-
         first, second = tilings_for(problem)
         return small._replace(
             gate_up=small.gate_up._replace(tiling=first), down=small.down._replace(tiling=second)
@@ -72,8 +66,6 @@ class TritonMoE(_ExpertsKernel, MoE):
         return FusedMoE(problem)
 
     def tilings(self, problem: MoEProblem) -> list[tuple[GroupedProblem, Tiling]]:
-        from lowprec.backends.triton.experts.layer import tilings_for
-
         return list(zip((problem.gate_up, problem.down), tilings_for(problem), strict=True))
 
     def plan_with(self, problem: MoEProblem, tile: Tile) -> MoEPlan:

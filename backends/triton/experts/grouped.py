@@ -13,8 +13,8 @@ from lowprec.backends.triton.experts import schedule
 from lowprec.backends.triton.experts.gradient import gradient_kernel
 from lowprec.backends.triton.experts.kernel import grouped_mm_kernel
 from lowprec.backends.triton.experts.mainloops import Strides
-from lowprec.backends.triton.experts.tiles import Tiling, as_batched, choose_tiling
-from lowprec.backends.triton.gemm.feeds import bind_feed, fed_operand
+from lowprec.backends.triton.experts.tiles import Tiling, as_batched, tiling_for
+from lowprec.backends.triton.gemm.feeds import bind_feed
 from lowprec.backends.triton.launch import Launch
 from lowprec.backends.triton.support import mma_options
 from lowprec.binding import Part, meta, parts_of
@@ -27,10 +27,6 @@ from lowprec.torch_shims import allocator
 
 # multiply(a's three parts, w's three parts, bias, schedule) -> out, by address as a BoundGemm is.
 BoundGrouped = Callable[..., torch.Tensor]
-
-
-def tiling_for(problem: GroupedProblem, is_gated: bool = False, emulates: bool = False) -> Tiling:
-    return choose_tiling(problem, fed_operand(as_batched(problem)), is_gated, emulates)
 
 
 def readable_stack(w: QuantizedTensor, tiling: Tiling) -> QuantizedTensor:

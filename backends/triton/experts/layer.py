@@ -7,24 +7,13 @@ import torch
 
 from lowprec.backends.common.contiguity import adjacent
 from lowprec.backends.triton.experts import schedule
-from lowprec.backends.triton.experts.grouped import bind_grouped, readable_stack, tiling_for
-from lowprec.backends.triton.experts.tiles import Tiling
+from lowprec.backends.triton.experts.grouped import bind_grouped, readable_stack
+from lowprec.backends.triton.experts.tiles import tilings_for
 from lowprec.backends.triton.experts.weighting import bind_weighing
 from lowprec.backends.triton.quantize.planning import quantizer_for
 from lowprec.binding import BindableMoE, Part, meta
 from lowprec.interfaces import MoEProblem, Projection, QuantizeProblem, Routing
 from lowprec.torch_shims import allocator
-
-
-def tilings_for(problem: MoEProblem) -> tuple[Tiling, Tiling]:
-    """The two GEMMs share a schedule, and so the rows of a tile."""
-    both = (tiling_for(problem.gate_up, problem.activation.is_gated), tiling_for(problem.down))
-    if both[0].is_block_scaled != both[1].is_block_scaled:
-        is_gated = problem.activation.is_gated
-        both = (tiling_for(problem.gate_up, is_gated, emulates=True), tiling_for(problem.down, emulates=True))
-    rows = min(each.tile.block_m for each in both)
-    first, second = (each._replace(tile=each.tile._replace(block_m=rows)) for each in both)
-    return first, second
 
 
 def _bind_quantize(

@@ -5,10 +5,11 @@ These rules follow the dense kernels', and have not been timed.
 
 from typing import NamedTuple
 
+from lowprec.backends.triton.gemm.feed_kinds import fed_operand
 from lowprec.backends.triton.gemm.tiles import Tile, block_scaled_tile, choose_tile
 from lowprec.backends.triton.support import uses_block_scaled_mma
 from lowprec.formats.layouts import FRAGMENT_ROWS
-from lowprec.interfaces import GroupedProblem, MMProblem, Operand
+from lowprec.interfaces import GroupedProblem, MMProblem, MoEProblem
 
 # The schedule gives each expert a program, which reads all the ids or offsets.
 MOST_EXPERTS = 2**14
@@ -45,8 +46,7 @@ def as_batched(problem: GroupedProblem) -> MMProblem:
     )
 
 
-def choose_tiling(problem: GroupedProblem, fed: Operand, is_gated: bool, emulates: bool) -> Tiling:
-    """`fed` is what the kernel would read in place of `a`, without block-scaled tensor cores."""
+def tiling_for(problem: GroupedProblem, is_gated: bool = False, emulates: bool = False) -> Tiling:
     if isinstance(problem.tiling, Tiling):
         return problem.tiling
     if problem.transposed:
@@ -57,7 +57,18 @@ def choose_tiling(problem: GroupedProblem, fed: Operand, is_gated: bool, emulate
     fills_a_tile = problem.group_bucket >= _FEWEST_ROWS_BLOCK_SCALED
     if fills_a_tile and not emulates and uses_block_scaled_mma(batched._replace(batched=False)):
         return Tiling(block_scaled_tile(batched), is_block_scaled=True)
-    tile = choose_tile(batched._replace(a=fed))
+    tile = choose_tile(batched._replace(a=fed_operand(batched)))
     if is_gated:
         tile = tile._replace(block_n=max(tile.block_n, 2 * FRAGMENT_ROWS))
     return Tiling(tile, by_slots=problem.group_bucket == 1)
+
+
+def tilings_for(problem: MoEProblem) -> tuple[Tiling, Tiling]:
+    """The two GEMMs share a schedule, and so the rows of a tile."""
+    both = (tiling_for(problem.gate_up, problem.activation.is_gated), tiling_for(problem.down))
+    if both[0].is_block_scaled != both[1].is_block_scaled:
+        is_gated = problem.activation.is_gated
+        both = (tiling_for(problem.gate_up, is_gated, emulates=True), tiling_for(problem.down, emulates=True))
+    rows = min(each.tile.block_m for each in both)
+    first, second = (each._replace(tile=each.tile._replace(block_m=rows)) for each in both)
+    return first, second

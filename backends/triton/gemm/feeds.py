@@ -1,42 +1,20 @@
-"""What a GEMM kernel reads in place of `a`, and the step that makes it."""
+"""The step that makes what a GEMM kernel reads in place of `a`."""
 
 from collections.abc import Callable
-from enum import Enum, auto
 from typing import Any, NamedTuple
 
 import torch
 
 from lowprec.backends.common.operands import Activations
-from lowprec.backends.triton.gemm.tiles import SMALLEST_BLOCK_K
+from lowprec.backends.triton.gemm.feed_kinds import WIDENED_TO, Feed, feed_for
 from lowprec.backends.triton.quantize.dequantize_blocks import bind_unpack
 from lowprec.backends.triton.quantize.dequantize_fp8 import widen_codes
 from lowprec.backends.triton.quantize.fake_nvfp4 import bind_rounding
 from lowprec.backends.triton.quantize.fp8 import Fp8Quantizer
 from lowprec.binding import Part, meta, operand_viewer
-from lowprec.interfaces import MMProblem, Operand
+from lowprec.interfaces import MMProblem
 from lowprec.tensor import QuantizedTensor
 from lowprec.torch_shims import allocator
-
-
-class Feed(Enum):
-    FLOATS = auto()
-    CODES = auto()  # FP8, as it is
-    # These three widen a quantized input in a launch of their own. None rounds.
-    UNPACKED = auto()
-    WIDENED_CODES = auto()
-    DEQUANTIZED = auto()
-    # These three take over the quantize.
-    ROUNDED_TO_NVFP4 = auto()
-    QUANTIZED_BEFORE = auto()
-    QUANTIZED_INSIDE = auto()
-
-
-_WIDENED_TO = {
-    Feed.UNPACKED: torch.bfloat16,
-    Feed.WIDENED_CODES: torch.bfloat16,
-    Feed.DEQUANTIZED: torch.float32,
-    Feed.ROUNDED_TO_NVFP4: torch.bfloat16,
-}
 
 
 class BoundFeed(NamedTuple):
@@ -44,32 +22,12 @@ class BoundFeed(NamedTuple):
     run: Callable[[torch.Tensor, Part, Part], tuple[torch.Tensor, Part]]  # a's parts -> values and scale
 
 
-def feed_for(problem: MMProblem) -> Feed:
-    a = problem.a
-    if a.format is None:
-        return Feed.FLOATS
-    if a.family == "mx":
-        return Feed.UNPACKED
-    if a.family == "nvfp4":
-        return Feed.UNPACKED if problem.quantize is None else Feed.ROUNDED_TO_NVFP4
-    if problem.quantize is not None:
-        return Feed.QUANTIZED_INSIDE if problem.batched else Feed.QUANTIZED_BEFORE
-    if problem.w.family == "fp8" and (a.group_size or 0) % SMALLEST_BLOCK_K == 0:
-        return Feed.CODES
-    return Feed.WIDENED_CODES if a.group_size is None else Feed.DEQUANTIZED
-
-
-def fed_operand(problem: MMProblem) -> Operand:
-    feed = feed_for(problem)
-    return Operand(None, _WIDENED_TO[feed]) if feed in _WIDENED_TO else problem.a
-
-
 def _as_given(values: torch.Tensor, scale: Part, global_scale: Part) -> tuple[torch.Tensor, Part]:
     return values, scale
 
 
 def _unpacking(problem: MMProblem, a: QuantizedTensor) -> BoundFeed:
-    like = meta(a.shape, _WIDENED_TO[Feed.UNPACKED])
+    like = meta(a.shape, WIDENED_TO[Feed.UNPACKED])
     allocate = allocator(like, problem.device)
     unpack = bind_unpack(a, problem.target)
 
@@ -82,7 +40,7 @@ def _unpacking(problem: MMProblem, a: QuantizedTensor) -> BoundFeed:
 
 
 def _widening(feed: Feed, problem: MMProblem, a: Any) -> BoundFeed:
-    dtype = _WIDENED_TO[feed]
+    dtype = WIDENED_TO[feed]
     view = operand_viewer(a)
 
     def widen(*parts: Any) -> tuple[torch.Tensor, Part]:
@@ -109,7 +67,7 @@ def bind_feed(problem: MMProblem, a: Any, static_scale: Part) -> BoundFeed:
             Activations(a, group_size=problem.a.group_size, quantize_to=problem.a.dtype), _as_given
         )
     if feed is Feed.ROUNDED_TO_NVFP4:
-        rounded = Activations(meta(a.shape, _WIDENED_TO[feed]), meta((), torch.float32), divides=True)
+        rounded = Activations(meta(a.shape, WIDENED_TO[feed]), meta((), torch.float32), divides=True)
         round_values = bind_rounding(a, static_scale is not None, problem.quantize)
         return BoundFeed(
             rounded, lambda x, scale, global_scale: round_values(x, global_scale if scale is None else scale)

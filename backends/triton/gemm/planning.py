@@ -11,7 +11,8 @@ from lowprec.backends.common.contiguity import adjacent
 from lowprec.backends.common.operands import GemmKernel, dense_parts
 from lowprec.backends.triton.gemm.block_decoded import BlockDecodedKernel
 from lowprec.backends.triton.gemm.block_scaled import BlockScaledGemm
-from lowprec.backends.triton.gemm.feeds import Feed, bind_feed, fed_operand, feed_for
+from lowprec.backends.triton.gemm.feed_kinds import Feed, fed_operand, feed_for
+from lowprec.backends.triton.gemm.feeds import bind_feed
 from lowprec.backends.triton.gemm.fp8 import Fp8Kernel
 from lowprec.backends.triton.gemm.tiles import Tile, block_scaled_tile, choose_tile
 from lowprec.backends.triton.quantize.dequantize_blocks import unpack

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from lowprec.backends.triton.gemm import tiles
 from lowprec.backends.triton.gemm.chip_tiles import EVERY_CHIPS_TILES
+from lowprec.backends.triton.gemm.feed_kinds import fed_operand
 from lowprec.backends.triton.gemm.tiles import Tile
 from lowprec.backends.triton.support import uses_block_scaled_mma
 from lowprec.formats import ceil_div
@@ -21,8 +22,6 @@ _DEEPEST_COARSE_STEP = 128
 
 
 def as_fed(problem: MMProblem) -> MMProblem:
-    from lowprec.backends.triton.gemm.feeds import fed_operand
-
     return problem._replace(a=fed_operand(problem))
 
 
