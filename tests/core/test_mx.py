@@ -72,5 +72,4 @@ def test_a_backend_that_does_not_declare_the_format_never_gets_it(format, regist
         (lowprec.quantize(x, format), lowprec.quantize(x, "nvfp4")),
     ):
         rejected = lowprec.explain(lowprec.scaled_mm, a, w).rejected
-        for backend in ("takes_all", "hopper"):
-            assert list(rejected[backend]) == [f"it does not declare the format {format}"]
+        assert list(rejected["takes_all"]) == [f"it does not declare the format {format}"]

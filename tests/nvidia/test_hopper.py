@@ -28,13 +28,12 @@ from tests.helpers.support import (
     operands,
     uneven,
 )
-from tests.nvidia.hopper_facts import H100, RECIPES
+from tests.nvidia.hopper_facts import H100, RECIPES, WEIGHT_ONLY, every_mx_value
 
 pytestmark = [pytest.mark.nvidia, needs_nvrtc]
 on_hopper = pytest.mark.skipif(
     DEVICE == "cpu" or real_target(torch.device(DEVICE, 0)).sm != 90, reason="needs a Hopper GPU"
 )
-SOURCES = {"nvfp4_w4a16": tiles.Source.W4A16, "fp8_w8a16": tiles.Source.W8A16}
 
 
 def choice(recipe, m, n=256, k=256, target="sm_90", dtype=BF16, **options):
@@ -93,6 +92,11 @@ def test_it_keeps_many_rows_that_torch_cannot_take():
         ("fp8_w8a8", {"dtype": FP32}, "output is 16-bit"),
         ("nvfp4_w4a16", {"k": 80}, "not prepared"),
         ("nvfp4_w4a16", {"dtype": FP32}, "a is float32"),
+        ("mxfp4_w4a16", {"k": 96}, "not prepared"),
+        ("mxfp4_w4a16", {"dtype": FP16}, "a is float16"),
+        ("mxfp8_w8a16", {"k": 768}, "K of 512"),
+        ("mxfp4_w4a16", {}, "not been timed"),
+        ("mxfp8_w8a16", {"k": 512}, "not been timed"),
     ],
 )
 def test_it_says_what_it_cannot_run(recipe, options, reason):
@@ -132,7 +136,7 @@ def test_a_tile_never_needs_a_cluster_that_the_device_cannot_hold(recipe):
 
 def sampled_tiles(recipe):
     """Every shape of block and every kind of cluster, with each way out that it can have."""
-    source, groups = SOURCES.get(recipe, tiles.Source.W8A8), defaultdict(list)
+    source, groups = WEIGHT_ONLY.get(recipe, tiles.Source.W8A8), defaultdict(list)
     for tile in sorted({tile for rows in (16, 32, 512) for tile in tiles.candidates(source, rows)}):
         groups[tile[:5], tile.persistent].append(tile)
         groups[tile[5:]].append(tile)
@@ -149,10 +153,12 @@ def test_every_tile_gives_the_product_of_ragged_shapes(recipe, tile, monkeypatch
     # With room for two clusters, a block that persists takes several turns, and not all take as many.
     room = {tile.cluster: 2 * tile.cluster}
     monkeypatch.setattr("lowprec.backends.nvidia.hopper.gemm._resident_ctas", lambda _: room)
-    dtype = FP16 if tile.block_n % 64 or tile.warpgroups_n == 3 else BF16
+    is_odd = tile.block_n % 64 or tile.warpgroups_n == 3
+    dtype = FP16 if is_odd and not recipe.startswith("mx") else BF16
     # The first goes round the ring and crosses the bands of scales. The last leaves splits with no step.
     shapes = ((2 * tile.block_m + 3, 1040, 4160), (4 * tile.block_m, 272, 320), (600, 2064, 64), (1, 16, 64))
     for m, n, k in shapes:
+        k += -k % 512 if recipe == "mxfp8_w8a16" else 0
         (a, w), bias = operands(recipe, uneven(m, k, dtype=dtype) / 8, uneven(n, k) / 8), gaussian(n)
         with lowprec.override(lowprec_backend="scaled_mm=hopper"):
             out = lowprec.scaled_mm(a, w, bias)
@@ -164,7 +170,7 @@ def test_every_tile_gives_the_product_of_ragged_shapes(recipe, tile, monkeypatch
 @on_hopper
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_the_last_band_of_tokens_may_be_short(recipe):
-    a, w = operands(recipe, uneven(4500, 256), uneven(1808, 256))
+    a, w = operands(recipe, uneven(4500, 512), uneven(1808, 512))
     with lowprec.override(lowprec_backend="scaled_mm=hopper"):
         assert_rows_close(lowprec.scaled_mm(a, w), exact_product(a, w))
 
@@ -183,6 +189,15 @@ def test_every_fp8_code_of_a_weight_is_decoded_exactly(dtype):
     with lowprec.override(lowprec_backend="scaled_mm=hopper"):
         out = lowprec.scaled_mm(torch.eye(256, device=DEVICE, dtype=dtype), w).T
     assert torch.equal(out[:-2], data[:-2].view(FN).to(dtype)) and out[-2:].isnan().all()
+
+
+@pytest.mark.gpu
+@on_hopper
+@pytest.mark.parametrize("format", ["mxfp4", "mxfp8"])
+def test_every_mx_code_is_decoded_exactly_under_every_scale(format):
+    x, w, expected = every_mx_value(format)
+    with lowprec.override(lowprec_backend="scaled_mm=hopper"):
+        torch.testing.assert_close(lowprec.scaled_mm(x, w).T, expected, rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.gpu

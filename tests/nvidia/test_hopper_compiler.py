@@ -30,7 +30,7 @@ def compiler(tmp_path, monkeypatch):
 def test_gemms_compile_to_overlapping_matrix_instructions(recipe, rows, n, compiler):
     from lowprec.backends.nvidia.hopper.gemm import specialized
 
-    dtype = FP16 if rows == 64 else BF16
+    dtype = FP16 if rows == 64 and not recipe.startswith("mx") else BF16
     a, w = operands(recipe, gaussian(1, 128, dtype=dtype), gaussian(128, 128))
     problem = mm_problem(parse_target("sm_90"), a, w, None, dtype)._replace(row_bucket=rows, n=n, k=4096)
     tile = choose_tile(problem, H100)

@@ -5,6 +5,8 @@ Its other modules import Triton and CUDA's bindings, so they are imported when a
 
 import importlib
 
+import torch
+
 from lowprec.backends.nvidia.hopper.tiles import Source, Tile, candidates
 from lowprec.backends.torch_mm import TorchMM
 from lowprec.backends.triton.support import cannot_launch, dequantizes_weight
@@ -21,6 +23,8 @@ _LONG_K = 8192
 _TALLEST_TILE = 256
 _LIKELY_TILES = 6
 _TORCH_TILE = 128 * 128
+# A row of MXFP8's scales has the 16 bytes that TMA needs.
+_MXFP8_COLUMNS = 512
 _FEW_ROWS = "triton is faster at so few rows"
 _OUTER_SCALED = (Format.FP8_TENSOR, Format.FP8_TOKEN)
 
@@ -35,14 +39,28 @@ def _cannot_compile() -> list[str]:
     return []
 
 
+def _block_scale_limits(problem: MMProblem, source: Source) -> list[str]:
+    a = problem.a
+    reasons = unmet(
+        (a.format is not Format.FP8_GROUP, f"it has no group scales for a beside {problem.w.format} weights"),
+        (not source.is_mx or a.dtype != torch.float16, "a is float16, which cannot hold MX's scales"),
+    )
+    if source.is_fp4:
+        return unmet((problem.w.layout == PREPARED, "the weight is not prepared for Hopper")) + reasons
+    return reasons + unmet(
+        (problem.w.layout == LINEAR, "the weight's scales are not in the linear layout"),
+        (
+            problem.n % 4 == 0 and problem.k % _MXFP8_COLUMNS == 0,
+            f"N must be a multiple of 4 and K of {_MXFP8_COLUMNS}",
+        ),
+    )
+
+
 def _operand_limits(problem: MMProblem) -> list[str]:
     a = problem.a
     w = problem.w
-    if Source.of(problem) is Source.W4A16:
-        return unmet(
-            (w.layout == PREPARED, "the weight is not prepared for Hopper"),
-            (a.format is not Format.FP8_GROUP, "it has no group scales for a beside an NVFP4 weight"),
-        )
+    if (source := Source.of(problem)).has_block_scales:
+        return _block_scale_limits(problem, source)
     in_blocks = (a.format, a.group_size, w.format) == (Format.FP8_GROUP, FP8_BLOCK, Format.FP8_BLOCK)
     return unmet(
         (w.dtype == FN and (a.dtype == FN or not a.format), f"its FP8 codes must be {FN}"),
@@ -71,15 +89,15 @@ def _against_torch(problem: MMProblem, settings: Settings) -> list[str]:
 
 
 class HopperMM(Tunable, ScaledMM):
-    """FP8 by FP8, and 16-bit values by an FP8 or a prepared NVFP4 weight."""
+    """FP8 by FP8, and 16-bit values by an FP8, an MXFP8 or a prepared 4-bit weight."""
 
-    formats = family("nvfp4", "fp8")
+    formats = family("nvfp4", "fp8", "mx")
     quantizes_with = "triton"
 
     def why_not(self, problem: MMProblem, settings: Settings) -> list[str]:
         if problem.target.sm != 90:
             return [f"its kernels are for sm_90, not {problem.target.arch}"]
-        needs_triton = Source.of(problem) is Source.W4A16 and problem.a.format
+        needs_triton = Source.of(problem).has_block_scales and problem.a.format
         return (
             cannot_launch(problem.target)
             + _cannot_compile()
@@ -96,9 +114,11 @@ class HopperMM(Tunable, ScaledMM):
         )
 
     def drawbacks(self, problem: MMProblem, settings: Settings) -> list[str]:
-        """Where another kernel was measured faster."""
+        """Where another kernel was measured faster, or ours was not measured."""
         rows = problem.row_bucket
-        if Source.of(problem) is Source.W4A16:
+        if "mx" in (problem.a.family, problem.w.family):
+            return ["it has not been timed on MX; `lowprec tune` checks and times it"]
+        if Source.of(problem) is Source.NVFP4:
             # It starts and ends more slowly than Triton's thin kernels, which a large weight makes up for.
             return unmet((rows > (8 if problem.n * problem.k > _LARGE_WEIGHT else 16), _FEW_ROWS))
         if problem.a.format is None:
@@ -115,7 +135,7 @@ class HopperMM(Tunable, ScaledMM):
         """Emulated NVFP4 needs no codes, and an FP8 GEMM gets ready while its input is quantized."""
         if problem.quantize is None or problem.target.sm != 90:
             return False
-        if Source.of(problem) is Source.W4A16:
+        if Source.of(problem).has_block_scales:
             return problem.is_w4a4
         return problem.quantize.format in (*_OUTER_SCALED, Format.FP8_GROUP)
 
@@ -126,7 +146,8 @@ class HopperMM(Tunable, ScaledMM):
     def with_same_kernel(self, small: MMProblem, problem: MMProblem) -> MMProblem:
         """Each tile is a kernel of its own, and needs rows enough to fill it."""
         rows = max(small.row_bucket, min(problem.row_bucket, _TALLEST_TILE))
-        return small._replace(row_bucket=rows, tiled_like=(problem.row_bucket, problem.n, problem.k))
+        k = _MXFP8_COLUMNS if Source.of(problem) is Source.MXFP8 else small.k
+        return small._replace(row_bucket=rows, k=k, tiled_like=(problem.row_bucket, problem.n, problem.k))
 
     def plan(self, problem: MMProblem) -> MMPlan | FusedPlan:
         from lowprec.backends.nvidia.hopper import gemm

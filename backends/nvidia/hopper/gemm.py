@@ -13,6 +13,7 @@ from lowprec.backends.nvidia.hopper.nvrtc import machine_code
 from lowprec.backends.nvidia.hopper.tiles import (
     BLOCK_K,
     LARGEST_CLUSTER,
+    TMA_ALIGNMENT,
     Source,
     Tile,
     choose_tile,
@@ -78,6 +79,26 @@ def _rows(values: torch.Tensor, box_rows: int) -> Matrix:
     return Matrix(size, (rows, columns), stride * size, (box_rows, _ROW_BYTES // size), swizzled=True)
 
 
+def weight_maps(source: Source, tile: Tile, w: QuantizedTensor) -> dict[Tensor, Matrix]:
+    """For a `w` from `readable_weight`."""
+    n, k = w.shape
+    if not source.is_fp4:
+        maps = {Tensor.W: _rows(w.data, tile.block_n // tile.multicast_b)}
+        if source is Source.MXFP8:
+            blocks = w.scale.shape[1]
+            box = (tile.block_n, TMA_ALIGNMENT)
+            maps[Tensor.W_SCALE] = Matrix(1, (n, blocks), blocks, box, swizzled=False)
+        return maps
+    # A row of these maps is a band of the weight's rows, which has 8 bytes of codes for each column.
+    bands = n // FRAGMENT_ROWS
+    box_bands = tile.block_n // FRAGMENT_ROWS
+    scales = w.scale.numel() // bands
+    return {
+        Tensor.W: Matrix(8, (bands, k), 8 * k, (box_bands, BLOCK_K), swizzled=False),
+        Tensor.W_SCALE: Matrix(1, (bands, scales), scales, (box_bands, scales * BLOCK_K // k), swizzled=False),
+    }
+
+
 class HopperKernel(GemmKernel):
     def __init__(self, problem: MMProblem, tile: Tile | None = None) -> None:
         resident = _resident_ctas(problem)
@@ -97,26 +118,17 @@ class HopperKernel(GemmKernel):
         return aligned_rows(values)
 
     def readable_weight(self, w: QuantizedTensor) -> QuantizedTensor:
-        if self._source is Source.W4A16:
+        if self._source.has_block_scales:
             return replace(w, data=dense(w.data), scale=dense(w.scale))
         return replace(w, data=aligned_rows(w.data))
-
-    def _weight_maps(self, w: QuantizedTensor) -> dict[Tensor, Matrix]:
-        tile = self._tile
-        if self._source is not Source.W4A16:
-            return {Tensor.W: _rows(w.data, tile.block_n // tile.multicast_b)}
-        k = self._problem.k
-        shape = (self._problem.n // FRAGMENT_ROWS, k)
-        box = (tile.block_n // FRAGMENT_ROWS, BLOCK_K)
-        # One element is what a band of rows has for one column: 8 bytes of codes, or 1 of scales.
-        sizes = {Tensor.W: 8, Tensor.W_SCALE: 1}
-        return {tensor: Matrix(size, shape, k * size, box, swizzled=False) for tensor, size in sizes.items()}
 
     def _scales(self, a: Activations, w: QuantizedTensor) -> list[Tensor | int]:
         """The kernel's parameters between its tensor maps and the bias."""
         a_scale = [Tensor.A_SCALE, row_stride(a.scale)]
         w_scale = [Tensor.W_SCALE, row_stride(w.scale)]
-        if self._source is Source.W4A16:
+        if self._source.is_mx:
+            return [*a_scale, int(a.divides)]
+        if self._source is Source.NVFP4:
             return [*a_scale, int(a.divides), Tensor.W_GLOBAL, row_stride(w.global_scale)]
         if self._source is Source.W8A16:
             return w_scale
@@ -133,7 +145,7 @@ class HopperKernel(GemmKernel):
         return Launch(
             self._kernel,
             min(tile.ctas(m, n), self._resident) if tile.persistent else tile.ctas(m, n),
-            {Tensor.A: _rows(a.values, tma_rows), **self._weight_maps(w)},
+            {Tensor.A: _rows(a.values, tma_rows), **weight_maps(self._source, tile, w)},
             [*self._scales(a, w), Tensor.BIAS, Tensor.OUT, m, n, self._problem.k, tma_rows],
         )
 

@@ -5,11 +5,12 @@ from collections.abc import Iterator, Mapping
 from enum import Enum
 from typing import NamedTuple
 
-from lowprec.formats import ceil_div
+from lowprec.formats import Format, ceil_div
 from lowprec.interfaces import MMProblem
 
 BLOCK_K = 128
 LARGEST_CLUSTER = 4
+TMA_ALIGNMENT = 16  # of a row, and of a box, in bytes
 _BLOCK_MS = (256, 128, 64, 32, 16)  # the first of two equal tiles wins
 _WGMMA_M = 64
 _WGMMA_NS = range(32, 129, 16)
@@ -53,13 +54,29 @@ class Source(Enum):
 
     W8A8 = "gemm_fp8_w8a8.cu"
     W8A16 = "gemm_fp8_w8a16.cu"
-    W4A16 = "gemm_nvfp4_w4a16.cu"
+    NVFP4 = "gemm_nvfp4_w4a16.cu"
+    MXFP4 = "gemm_mxfp4_w4a16.cu"
+    MXFP8 = "gemm_mxfp8_w8a16.cu"
 
     @classmethod
     def of(cls, problem: MMProblem) -> "Source":
         fp8 = cls.W8A16 if problem.a.format is None else cls.W8A8
-        by_family: dict[str | None, Source] = {"fp8": fp8, "nvfp4": cls.W4A16}
+        mx = cls.MXFP4 if problem.w.format is Format.MXFP4 else cls.MXFP8
+        by_family: dict[str | None, Source] = {"fp8": fp8, "nvfp4": cls.NVFP4, "mx": mx}
         return by_family[problem.w.family]
+
+    @property
+    def is_fp4(self) -> bool:
+        return self in (Source.NVFP4, Source.MXFP4)
+
+    @property
+    def is_mx(self) -> bool:
+        return self in (Source.MXFP4, Source.MXFP8)
+
+    @property
+    def has_block_scales(self) -> bool:
+        """Such a kernel decodes the scales with the codes. Triton widens a quantized input for it."""
+        return self.is_fp4 or self.is_mx
 
 
 class Tile(NamedTuple):
@@ -112,11 +129,11 @@ def _weight_only_shapes(block_m: int) -> Iterator[Tile]:
 def _is_worthwhile(tile: Tile, source: Source, m: int) -> bool:
     if tile.block_m < _MIN_BLOCK_M_BY_MULTICAST_A[tile.multicast_a]:
         return False
-    if tile.multicast_b > 1 and (source is Source.W4A16 or m <= tile.block_m):
+    if tile.multicast_b > 1 and (source.has_block_scales or m <= tile.block_m):
         return False
     if source is Source.W8A8:
         return tile.block_m + tile.block_n >= _WGMMA_M
-    return source is Source.W4A16 or tile.block_m * tile.warpgroups_k <= _MAX_W8A16_TOKENS
+    return source.is_fp4 or tile.block_m * tile.warpgroups_k <= _MAX_W8A16_TOKENS
 
 
 def candidates(source: Source, m: int) -> Iterator[Tile]:

@@ -65,6 +65,13 @@ INLINE u32 decode_e4m3(u16 pair, const bfloat16* type) {
   return narrow(widen(float16{u16(both)}), widen(float16{u16(both >> 16)}), type);
 }
 
+// Two E8M0 scales in bfloat16. A byte is the exponent field, but 0 is 2^-127, and 255 is NaN: Inf * 0 + Inf.
+INLINE u32 decode_e8m0(u16 pair) {
+  u32 both = __byte_perm(pair, 0, 0x4140) << 7;
+  asm("max.bf16x2 %0, %0, %1; fma.rn.bf16x2 %0, %0, %2, %0;" : "+r"(both) : "r"(0x00400040), "r"(0));
+  return both;
+}
+
 // Shared memory, here and in the other CTAs of the cluster.
 
 INLINE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }

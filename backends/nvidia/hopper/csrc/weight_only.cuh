@@ -22,6 +22,16 @@ using Input = bfloat16;
 using Input = float16;
 #endif
 
+// Two Inputs times two others, or times one.
+INLINE u32 times_each(u32 both, u32 factors) {
+  asm("mul.rn." TYPE "x2 %0, %0, %1;" : "+r"(both) : "r"(factors));
+  return both;
+}
+INLINE u32 times(u32 both, u16 factor) {
+  asm("{ .reg .b32 s; mov.b32 s, {%1, %1}; mul.rn." TYPE "x2 %0, %0, s; }" : "+r"(both) : "h"(factor));
+  return both;
+}
+
 INLINE void wgmma(float (&sums)[SUMS], u32 (&weights)[4], u32 tokens) {
   // clang-format off
   asm volatile("{" DESCRIPTOR("a", INPUT_4) "wgmma.mma_async.sync.aligned." SHAPE "k16.f32." TYPE "." TYPE " "
@@ -55,12 +65,13 @@ struct WeightOnlyGemm {
     for (int done = role.warpgroup_k; done < tile.steps; done += WARPGROUPS_K, state.advance(WARPGROUPS_K)) {
       const Weights& weights = cta.stages[state.stage].weights;
       cta.full[state.stage].wait(state.parity);
-      auto codes = weights.read(band_of(role), 0, role.lane);
+      const int step = tile.first_step + done;
+      auto codes = weights.read(step, band_of(role), 0, role.lane);
 #pragma unroll
       for (int fragment = 0; fragment < FRAGMENTS; ++fragment) {
         u32 operands[4][4];
         codes.decode(operands);
-        if (fragment + 1 < FRAGMENTS) codes = weights.read(band_of(role), fragment + 1, role.lane);
+        if (fragment + 1 < FRAGMENTS) codes = weights.read(step, band_of(role), fragment + 1, role.lane);
         const u32 tokens = first_tokens + (state.stage * sizeof(Stage) + fragment * BLOCK_M * ROW_BYTES) / 16;
 #pragma unroll
         for (int at = 0; at < 16; ++at) asm volatile("" : "+r"(operands[at / 4][at % 4]));

@@ -1,0 +1,30 @@
+// bfloat16 activations by prepared MXFP4 weights, whose scales float16 could not hold.
+#include "prepared_fp4.cuh"
+
+static_assert(BFLOAT);
+
+struct Scales {
+  static constexpr float FACTOR = 1.0f;
+
+  u32 rows;
+
+  // The scales of both words of a row.
+  INLINE u32 decode(int row, int) const { return decode_e8m0(half_of(rows, row)); }
+  // Exact for every scale. That takes two multiplies, since 2^126 * scale can overflow.
+  static INLINE u32 apply(u32 both, int word, int, u32 pair) {
+    return times(times_each(pair, 0x7E807E80), half_of(both, word));  // 2^126
+  }
+};
+using Weights = Fp4Weights<Scales>;
+
+KERNEL gemm(const __grid_constant__ TensorMap a, const __grid_constant__ TensorMap codes,
+            const __grid_constant__ TensorMap scales, const float* a_scale, i64 a_scale_stride, int a_divides,
+            const BIAS* bias, OUT* out, int m, int n, int k, int tma_rows) {
+  if (threadIdx.x == CONSUMER_THREADS)
+    prefetch_tensor_map(codes), prefetch_tensor_map(scales), prefetch_tensor_map(a);
+  WeightOnlyGemm<Weights>::run(
+      a, {a_scale, a_scale_stride, a_divides != 0}, {}, bias, out, m, n, k, tma_rows,
+      [&](Weights& to, Barrier& full, int column, const TileCoord& tile, u64 policy) {
+        to.copy(codes, scales, full, column, tile, policy);
+      });
+}
