@@ -41,7 +41,11 @@ def check(plan: Any, problem: MMProblem) -> None:
     x_dtype = problem.quantize.dtype if problem.quantize else torch.float32
     x = v.uneven((*batch, problem.row_bucket, problem.k)).to(x_dtype)
     a = operand_of(x, problem.a)
-    w = operand_of(v.uneven((*batch, problem.n, problem.k)), problem.w)
+    weight = v.uneven((*batch, problem.n, problem.k))
+    if problem.w.family == "mx":
+        # No one scale holds such a row in FP8, so a kernel may have another path for it.
+        weight[..., -1, : problem.w.spec.block_columns] *= 2.0**-20
+    w = operand_of(weight, problem.w)
     bias = None if problem.bias_dtype is None else v.bias(problem.n, problem.k).to(problem.bias_dtype)
     actual = floats(_run_gemm(plan, problem, x, a, w, bias))
 

@@ -107,6 +107,15 @@ def zero_rows(shape: tuple[int, ...]) -> torch.Tensor:
     return x
 
 
+def wide_rows(shape: tuple[int, ...]) -> torch.Tensor:
+    """A few rows start with values that dwarf their others. The remaining rows have zeros there."""
+    x = uneven(shape)
+    start = x[..., ::128, :32] * 2.0**24
+    x[..., :32] = 0
+    x[..., ::128, :32] = start
+    return x
+
+
 def bad_rows(shape: tuple[int, ...]) -> torch.Tensor:
     x = uneven(shape)
     x[..., 1, 5] = torch.nan

@@ -9,7 +9,7 @@ import torch
 from lowprec.accuracy import bounds, comparisons
 from lowprec.envconfig import state
 from lowprec.errors import ArgumentError, suggest
-from lowprec.formats import FP8_DTYPES
+from lowprec.formats import FP8_DTYPES, Format
 from lowprec.platform import Target, TargetOverride, parse_device, parse_target, pretences, real_target
 from lowprec.tensor import QuantizedTensor
 from lowprec.validation import check_float_dtype
@@ -71,6 +71,13 @@ def assert_rows_close(
     comparisons.rows_close(ours, theirs, row_error_bound(actual.dtype) if bound is None else bound)
 
 
+def _may_use_fp8_mma(a: torch.Tensor | QuantizedTensor, w: torch.Tensor | QuantizedTensor) -> bool:
+    if not isinstance(a, QuantizedTensor) or not isinstance(w, QuantizedTensor):
+        return False
+    is_recoded = (a.format, w.format) == (Format.FP8_TOKEN, Format.MXFP4)
+    return is_recoded or (a.data.dtype in FP8_DTYPES and w.data.dtype in FP8_DTYPES)
+
+
 def assert_gemm_close(
     actual: torch.Tensor,
     a: torch.Tensor | QuantizedTensor,
@@ -86,8 +93,11 @@ def assert_gemm_close(
     added = ours.new_zeros(()) if bias is None else _values("bias", bias)
     check_float_dtype("the dtype of actual", actual.dtype)
     bound = bounds.GEMM_TERMS_ERROR[actual.dtype]
-    both_fp8 = all(isinstance(each, QuantizedTensor) and each.data.dtype in FP8_DTYPES for each in (a, w))
-    if both_fp8 and actual.dtype != torch.float32 and real_target(actual.device).fp8_sums_are_coarse:
+    if (
+        _may_use_fp8_mma(a, w)
+        and actual.dtype != torch.float32
+        and real_target(actual.device).fp8_sums_are_coarse
+    ):
         bound += bounds.COARSE_FP8_ERROR
     comparisons.values_close(ours, rows @ channels + added, rows.abs() @ channels.abs() + added.abs(), bound)
 

@@ -87,7 +87,11 @@ def cannot_run(target):
     """{name: why} of the kernels that are for other chips."""
     has_mma = multiplies_fp4_natively(target) or target.arch == "gfx950"
     reasons = {} if has_mma else {"_mm_block_scaled_kernel": "it needs block-scaled tensor cores"}
-    hoppers = [name for name, path in kernels().items() if path.suffix == ".cu" or "sm90" in path.name]
+    hoppers = [
+        name
+        for name, path in kernels().items()
+        if path.suffix == ".cu" or "sm90" in path.name or path.stem == "recoded"
+    ]
     return reasons | dict.fromkeys([] if target.sm == 90 else hoppers, "it needs Hopper")
 
 
@@ -120,7 +124,11 @@ def without_cublas():
     def on_cpu(product):
         return lambda *operands, out: out.copy_(product(*(each.cpu().float() for each in operands)))
 
-    with mock.patch.multiple(torch, mm=on_cpu(torch.mm), addmm=on_cpu(torch.addmm)):
+    def scaled_mm(a, w, a_scale, w_scale, bias, _, dtype):
+        product = (a.float() * a_scale).cpu() @ (w.float() * w_scale).cpu()
+        return (product.to(a.device) + (0 if bias is None else bias)).to(dtype)
+
+    with mock.patch.multiple(torch, mm=on_cpu(torch.mm), addmm=on_cpu(torch.addmm), _scaled_mm=scaled_mm):
         yield
 
 

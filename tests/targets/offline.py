@@ -116,6 +116,10 @@ def fused_cases(target):
                 TritonMM().plan(problem),
                 (x, None, w, None, x.new_empty(*x.shape[:-1], w.shape[-2])),
             )
+    if target.sm == 90:
+        a, w = lowprec.quantize(empty(4096), "fp8_token"), prepared(lowprec.quantize(empty(SIDE), "mxfp4"))
+        plan = TritonMM().plan(gemm_problems.mm_problem(target, a, w, None, a.dtype))
+        yield "recoded_w4a8 4096", plan, (a, w, None)
     a, w = (lowprec.quantize(empty(rows), "fp8_token") for rows in (64, SIDE))
     w = rearranged(w, AITER_TILES)
     yield (

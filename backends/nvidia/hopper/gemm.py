@@ -95,7 +95,9 @@ def weight_maps(source: Source, tile: Tile, w: QuantizedTensor) -> dict[Tensor, 
     scales = w.scale.numel() // bands
     return {
         Tensor.W: Matrix(8, (bands, k), 8 * k, (box_bands, BLOCK_K), swizzled=False),
-        Tensor.W_SCALE: Matrix(1, (bands, scales), scales, (box_bands, scales * BLOCK_K // k), swizzled=False),
+        Tensor.W_SCALE: Matrix(
+            1, (bands, scales), scales, (box_bands, scales * BLOCK_K // k), swizzled=False
+        ),
     }
 
 

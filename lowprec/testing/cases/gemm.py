@@ -176,6 +176,17 @@ def _of_mx(case: ScaledMM) -> Iterator[Case]:
     yield replace(short, values=v.tiny, faults=("tiny-tensor",))
 
 
+def _of_mx_on_hopper(w4a16: ScaledMM, w8a16: ScaledMM, token: ScaledMM) -> Iterator[Case]:
+    # K in the whole rows of scales that TMA needs.
+    for m in (13, 100):
+        yield replace(w8a16, shape=(m, 132, 1536), bias=True)
+    for case in (w4a16, w8a16):
+        yield replace(case, shape=(*_IN_TURNS[:2], 512))
+    # Enough rows to recode the weight as FP8.
+    yield _as_linear(token, shape=(1030, 208, 320), bias=True)
+    yield replace(token, shape=(1030, 208, 320), values=v.wide_rows)
+
+
 def _batched(w4a4: ScaledMM, tensor: ScaledMM, block: ScaledMM) -> Iterator[Case]:
     yield replace(tensor, shape=(3, 20, 48, 256))
     yield replace(block, shape=(3, 70, 130, 200), bias=True)
@@ -217,4 +228,6 @@ def cases(target: Target) -> Iterator[Case]:
     yield from _of_every_pair(tensor)
     yield from _of_nvfp4(usual["nvfp4_w4a16"], w4a4)
     yield from _of_fp8(usual["fp8_w8a16"], usual["fp8_w8a8"], tensor, block)
+    if target.sm == 90:
+        yield from _of_mx_on_hopper(usual["mxfp4_w4a16"], usual["mxfp8_w8a16"], usual["mxfp4_w4a8_token"])
     yield from _batched(w4a4, tensor, block)
