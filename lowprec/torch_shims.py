@@ -1,5 +1,6 @@
 """The private names of torch that lowprec uses, each with its reason. tests/core/test_shims.py holds them."""
 
+import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar
@@ -83,6 +84,33 @@ def untraced(function: FunctionT) -> FunctionT:
     """`torch.compiler.assume_constant_result`, less its slow import of the compiler."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
+
+
+def inductor_is_imported() -> bool:
+    return "torch._inductor.fx_passes.post_grad" in sys.modules
+
+
+def rewrite_in_inductor(overload: Any, rewrite: Callable[[torch.fx.Node], None]) -> None:
+    """Hand `rewrite` each call of an operator. The public hook is one slot, which hosts such as vLLM fill."""
+    from torch._inductor import pattern_matcher
+    from torch._inductor.fx_passes.post_grad import pass_patterns
+
+    calls = pattern_matcher.CallFunctionVarArgs(overload)
+    register = pattern_matcher.register_graph_pattern(calls, pass_dict=pass_patterns[0])  # type: ignore[arg-type]
+    register(lambda match, *_: rewrite(match.nodes[0]))
+
+
+def graph_for_inductor(function: Callable[..., Any], fake: Any) -> torch.fx.Graph:
+    """In the operators that Inductor has left at that stage."""
+    from torch._inductor.pattern_matcher import fwd_only
+
+    with fake.fake_mode:
+        return fwd_only(function, [fake]).graph
+
+
+def traced_sizes(fake: Any) -> list[int]:
+    """The sizes in the call that is being traced, with no guard. 0 for one that depends on data."""
+    return [size if isinstance(size, int) else size.node.hint or 0 for size in fake.shape]
 
 
 def current_gpu_getter() -> Callable[[], int]:

@@ -14,7 +14,8 @@ from lowprec.nn.buffers import in_own_dtype
 from lowprec.nn.sharded import gathered, is_sharded, sharded_like
 from lowprec.ops import prepare
 from lowprec.ops.gemm import input_parts
-from lowprec.ops.gemm_call import Options, multiply
+from lowprec.ops.gemm_call import multiply
+from lowprec.ops.gemm_options import Options
 from lowprec.packing import Packing, as_integers, code_dtype, typed_parts, unpacked
 from lowprec.platform import fp8_dtype_after_move
 from lowprec.tensor import QuantizedTensor, rearranged

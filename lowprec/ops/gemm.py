@@ -12,7 +12,8 @@ from lowprec.formats.layouts import LINEAR
 from lowprec.formats.recipes import RECIPES
 from lowprec.interfaces import ScaledMM
 from lowprec.ops import gemm_call
-from lowprec.ops.gemm_call import Options, multiply
+from lowprec.ops.gemm_call import multiply
+from lowprec.ops.gemm_options import Options
 from lowprec.ops.gemm_problems import Gemm, resolve_out_dtype
 from lowprec.ops.library import needs_operator
 from lowprec.ops.operation import EXAMPLE_SIDE, Example, Operation, example_values

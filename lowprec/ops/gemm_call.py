@@ -1,46 +1,22 @@
-"""The one path of every GEMM, from a layer, a function or a compiled graph.
+"""The one path of every GEMM, from a layer, a function or a compiled graph."""
 
-A call is its Options and seven tensors: a, a_scale, a_global, w, w_scale, w_global and bias. Beside a float
-`a`, its two scales are the static ones that quantize it.
-"""
-
-import ast
-import functools
-import operator
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from lowprec import torch_shims, validation
 from lowprec.binding import BindableGemm, BoundGemm, GemmOperands, TwoSteps, are_views, bind_gemm
 from lowprec.dispatch import plan_for
-from lowprec.formats import Format, parse_format
 from lowprec.interfaces import MMProblem
 from lowprec.ops import calls
+from lowprec.ops.gemm_fusion import register_with_inductor
+from lowprec.ops.gemm_options import Options, Tensors, decoded, encoded
 from lowprec.ops.gemm_problems import Gemm, activation_request, as_matrix, check_operands, resolve_out_dtype
 from lowprec.ops.library import refuse_tangents
 from lowprec.ops.operation import Operator
-from lowprec.packing import Packing, as_literal, check_parts, from_literal, unpacked
+from lowprec.packing import check_parts, unpacked
 from lowprec.platform import Target, real_target
 from lowprec.tensor import QuantizedTensor, without_matrix_scales
-
-
-class Options(NamedTuple):
-    w: Packing
-    a: Packing | None = None  # None: floats
-    activations: Format | str | None = None  # what to quantize those to
-    out_dtype: torch.dtype | None = None  # None: a's
-    group_size: int | None = None  # of the activations; None: w's
-
-
-class Tensors(NamedTuple):
-    a: Any
-    a_scale: Any
-    a_global: Any
-    w: Any
-    w_scale: Any
-    w_global: Any
-    bias: Any
 
 
 def _checked(options: Options, *given: Any) -> Gemm:
@@ -124,26 +100,6 @@ def _bind(given: Options | str, *tensors: Any) -> BoundGemm:
     return bound or (lambda *tensors: run_plan(plan, _checked(options, *tensors)))
 
 
-def encoded(options: Options) -> str:
-    """One string, because each argument of an operator costs host time."""
-    activations = None if options.activations is None else parse_format(options.activations).value
-    out_dtype = None if options.out_dtype is None else str(options.out_dtype)
-    group_size = None if options.group_size is None else operator.index(options.group_size)
-    return str((as_literal(options.w), as_literal(options.a), activations, out_dtype, group_size))
-
-
-@functools.lru_cache(calls.MOST_CALLS)
-def decoded(text: str) -> Options:
-    w, a, activations, out_dtype, group_size = ast.literal_eval(text)
-    return Options(
-        from_literal(w),
-        a and from_literal(a),
-        activations and parse_format(activations),
-        out_dtype and getattr(torch, out_dtype.removeprefix("torch.")),
-        group_size,
-    )
-
-
 # The options may be encoded, as the operator takes them.
 _without_dispatcher = calls.shortcut(_bind)
 
@@ -154,6 +110,7 @@ def _body(text: str, *tensors: Any) -> torch.Tensor:
 
 
 def _fake(text: str, *tensors: Any) -> torch.Tensor:
+    register_with_inductor()
     options = decoded(text)
     a, _, _, w, *_ = tensors
     leading = a.shape[:-1] if options.a is None or options.a.shape is None else options.a.shape[:-1]

@@ -6,7 +6,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 import lowprec
 from lowprec.formats.recipes import RECIPES
-from lowprec.ops.gemm_call import Options, encoded
+from lowprec.ops.gemm_options import Options, encoded
 from lowprec.ops.quantize_requests import checked_request
 from lowprec.packing import packing_of
 from lowprec.tensor import flatten

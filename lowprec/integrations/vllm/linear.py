@@ -18,7 +18,8 @@ from lowprec.formats import FP8_BLOCK, Format
 from lowprec.formats.layouts import LINEAR
 from lowprec.integrations.vllm.rows import Parameters, Rows
 from lowprec.integrations.vllm.start_up import Role, StartUp
-from lowprec.ops.gemm_call import Options, multiply
+from lowprec.ops.gemm_call import multiply
+from lowprec.ops.gemm_options import Options
 from lowprec.packing import Packing
 
 

@@ -18,7 +18,7 @@ from lowprec.interfaces import GroupedMM, GroupedProblem, Operand
 from lowprec.ops.experts import gradients
 from lowprec.ops.experts.problems import check_bias, check_stack, grouped_problem, input_quantize
 from lowprec.ops.gemm import input_parts
-from lowprec.ops.gemm_call import Options, Tensors, decoded, encoded
+from lowprec.ops.gemm_options import Options, Tensors, decoded, encoded
 from lowprec.ops.gemm_problems import activation_request, as_matrix, resolve_out_dtype
 from lowprec.ops.library import refuse_tangents
 from lowprec.ops.operation import EXAMPLE_SIDE, Example, Operation, Operator, example_values

@@ -1,0 +1,115 @@
+"""A pattern for Inductor that takes the per-token quantize out of GEMMs on Hopper.
+
+An input that several GEMMs share is then quantized once. One that a pointwise operation makes is quantized
+by torch's own operations, which Inductor fuses into that kernel. The bytes are the same either way.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from lowprec import torch_shims
+from lowprec.formats import FN, FP8_MAX, Format
+from lowprec.formats.fp8 import FP8_AMAX_FLOOR
+from lowprec.formats.layouts import LINEAR
+from lowprec.ops.gemm_options import Tensors, decoded, encoded
+from lowprec.ops.quantization import quantize
+from lowprec.packing import Packing, code_dtype
+from lowprec.platform import real_target
+
+# With fewer, a GEMM is short, and gains more from starting beside its own quantizer.
+_FEWEST_ROWS = 256
+_INFINITY_BITS = {torch.bfloat16: 0x7F80, torch.float16: 0x7C00}
+_MAGNITUDE_BITS = 0x7FFF
+_BY_TOKENS = Packing(Format.FP8_TOKEN, LINEAR, None)
+
+Quantized = tuple[torch.Tensor, torch.Tensor]
+
+
+def _by_our_kernel(x: torch.Tensor) -> Quantized:
+    q = quantize(x, Format.FP8_TOKEN, fp8_dtype=FN)
+    return q.data, q.scale
+
+
+def _by_torch(x: torch.Tensor) -> Quantized:
+    """Inductor skips the rounding of a fused value, unless its bits are read.
+
+    It also divides float32 approximately. A float64 product with the reciprocal rounds to the exact quotient.
+    """
+    bits = x.view(torch.int16)
+    is_finite = bits & _MAGNITUDE_BITS < _INFINITY_BITS[x.dtype]
+    values = torch.where(is_finite, bits, 0).view(x.dtype).float()
+    amax = values.abs().amax(-1, keepdim=True).clamp(min=FP8_AMAX_FLOOR)
+    scale = (amax.double() / FP8_MAX[FN]).float()
+    scaled = (values.double() * scale.double().reciprocal()).float()
+    return torch.where(is_finite, scaled, torch.nan).to(FN).contiguous(), scale
+
+
+def _quantizes_by_tokens(node: Node) -> bool:
+    if node.target is not torch.ops.lowprec.gemm.default:
+        return False
+    text, *given = node.args
+    options = decoded(text)
+    tensors = Tensors(*given)
+    is_dynamic = tensors.a_scale is None and tensors.a_global is None
+    if options.activations is not Format.FP8_TOKEN or options.group_size is not None or not is_dynamic:
+        return False
+    w = tensors.w.meta["val"]
+    takes_fn = not options.w.format.spec.follows_chip or code_dtype(options.w.format, w) == FN
+    return takes_fn and len(options.w.shape or w.shape) == 2
+
+
+def _has_fusable_producer(node: Any) -> bool:
+    while getattr(node.target, "is_view", False):
+        node = node.args[0]
+    is_pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ())
+    return is_pointwise or node.target in (
+        torch.ops.prims.convert_element_type.default,
+        torch.ops.aten.cat.default,
+    )
+
+
+def _inserted(quantizer: Callable[[torch.Tensor], Quantized], source: Node, before: Node) -> Any:
+    traced = torch_shims.graph_for_inductor(quantizer, source.meta["val"])
+    with before.graph.inserting_before(before):
+        return before.graph.graph_copy(traced, dict.fromkeys(traced.find_nodes(op="placeholder"), source))
+
+
+def _is_worthwhile(x: torch.Tensor) -> bool:
+    """By the call that is being traced. That needs no guard, since the graph is right for any sizes."""
+    sizes = torch_shims.traced_sizes(x)
+    is_large = all(sizes) and math.prod(sizes[:-1]) >= _FEWEST_ROWS
+    return is_large and x.dtype in _INFINITY_BITS and real_target(x.device).sm == 90
+
+
+def _rewrite(node: Node) -> None:
+    source: Any = node.args[1]
+    x = source.meta["val"]
+    if not _quantizes_by_tokens(node) or not _is_worthwhile(x):
+        return
+    gemms = sorted(user for user in source.users if _quantizes_by_tokens(user) and user.args[1] is source)
+    fuses = _has_fusable_producer(source)
+    if not fuses and len(gemms) == 1:
+        return
+    data, scale = _inserted(_by_torch if fuses else _by_our_kernel, source, gemms[0])
+    for gemm in gemms:
+        options = decoded(gemm.args[0])
+        options = options._replace(a=_BY_TOKENS, activations=None, out_dtype=options.out_dtype or x.dtype)
+        gemm.args = (encoded(options), data, scale, *gemm.args[3:])
+        # Inductor would give the new arguments the old ones' strides.
+        gemm.meta.pop("eager_input_vals", None)
+
+
+@functools.cache
+def _register() -> None:
+    torch_shims.rewrite_in_inductor(torch.ops.lowprec.gemm.default, _rewrite)
+
+
+def register_with_inductor() -> None:
+    """Once something else has imported it, which takes seconds. It traces each operator again after that."""
+    if torch_shims.inductor_is_imported():
+        _register()
