@@ -52,7 +52,8 @@ def _by_torch(x: torch.Tensor) -> Quantized:
 def _quantizes_by_tokens(node: Node) -> bool:
     if node.target is not torch.ops.lowprec.gemm.default:
         return False
-    text, *given = node.args
+    arguments: Any = node.args
+    text, *given = arguments
     options = decoded(text)
     tensors = Tensors(*given)
     is_dynamic = tensors.a_scale is None and tensors.a_global is None
