@@ -1,4 +1,5 @@
 import os
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -16,6 +17,13 @@ pytest.register_assert_rewrite("tests.helpers.support", "tests.helpers.paged", "
 
 from tests.helpers.commands import fail, folder, run, text  # noqa: E402, F401
 from tests.helpers.faults import KINDS  # noqa: E402
+
+
+def pytest_configure():
+    if not torch.cuda.is_available() and find_spec("triton"):
+        from tests.helpers.interpreter import speed_up
+
+        speed_up()
 
 
 @pytest.hookimpl(tryfirst=True)

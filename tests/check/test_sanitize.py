@@ -20,6 +20,7 @@ def test_kernels_are_told_from_the_functions_that_they_call():
 
 
 @pytest.mark.skipif(DEVICE != "cpu", reason="the interpreter lets the plans of a large chip be made anywhere")
+@pytest.mark.slow
 def test_the_cases_reach_every_kernel_that_ampere_can_run(become, outcomes, monkeypatch):
     become("sm_80")
     target = parse_target("sm_80")

@@ -127,6 +127,7 @@ def test_a_graph_traced_once_is_right_for_every_row_count(name, traced_rows):
         assert_same(compiled(x), CALLS[name](x))
 
 
+@pytest.mark.slow
 def test_inductor_keeps_the_shapes_that_depend_on_the_row_count():
     def quantize(x):
         return (*CALLS["padded"](x), *CALLS["aligned"](x), *CALLS["fp4 trtllm"](x))

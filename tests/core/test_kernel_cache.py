@@ -6,6 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.helpers.support import needs_triton
 
 pytestmark = needs_triton
@@ -28,6 +30,7 @@ def report(process):
     return json.loads(output)
 
 
+@pytest.mark.slow
 def test_two_processes_fill_one_empty_cache_at_once_and_both_can_read_it(tmp_path):
     processes = [start("race", tmp_path) for _ in range(2)]
     assert [process.stdout.readline() for process in processes] == ["\n", "\n"]

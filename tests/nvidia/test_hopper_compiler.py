@@ -17,6 +17,7 @@ from tests.targets.hazards import disassemble, overwritten_operands
 pytestmark = [pytest.mark.nvidia, needs_nvrtc]
 PROBE = ("probe.cu", {"CLUSTER": 2})
 REGISTERS = 2**16
+MORE_SHAPES = ((64, 28672), (256, 4096), (256, 6144), (4096, 4096))
 
 
 @pytest.fixture
@@ -26,7 +27,9 @@ def compiler(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
-@pytest.mark.parametrize(("rows", "n"), [(16, 4096), (64, 28672), (256, 4096), (256, 6144), (4096, 4096)])
+@pytest.mark.parametrize(
+    ("rows", "n"), [(16, 4096), *(pytest.param(*shape, marks=pytest.mark.slow) for shape in MORE_SHAPES)]
+)
 def test_gemms_compile_to_overlapping_matrix_instructions(recipe, rows, n, compiler):
     from lowprec.backends.nvidia.hopper.gemm import specialized
 
@@ -73,6 +76,7 @@ def test_a_folder_that_cannot_be_written_only_costs_time(compiler, tmp_path):
     assert compiler.machine_code(*PROBE) == compiler.compile_source(*PROBE)[0]
 
 
+@pytest.mark.slow
 def test_two_processes_fill_one_empty_cache(compiler, tmp_path):
     program = (
         f"import {compiler.__name__} as c\nfor n in range(1, 9): c.machine_code('probe.cu', {{'CLUSTER': n}})"

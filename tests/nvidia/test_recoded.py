@@ -60,6 +60,7 @@ def test_it_gives_the_product(m, n, k):
     assert_rows_close(multiply(a, w, bias), exact_product(a, w, bias))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("usual", "odd"), [(120, 106), (120, 105), (120, 0), (120, 240), (2, 2), (250, 250)])
 def test_each_weight_comes_out_exactly_whatever_its_row_spans(usual, odd):
     scale = torch.full((N, K // 32), usual, device=DEVICE)
@@ -89,6 +90,7 @@ def test_only_the_tiles_of_a_wide_row_take_the_slower_path(row, span, redone):
     assert out.ne(0).any(0).nonzero().flatten().tolist() == list(redone)
 
 
+@pytest.mark.slow
 def test_its_known_answer_takes_the_same_path():
     a = lowprec.quantize(gaussian(1, K), "fp8_token")
     problem = problem_of(a, prepared(lowprec.quantize(gaussian(N, K), "mxfp4")))

@@ -174,7 +174,7 @@ def step_arguments(tokens):
     )
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
 def test_a_compiled_step_is_one_graph_with_eager_bytes(backend):
     torch.compiler.reset()
     counter = CompileCounterWithBackend(backend)

@@ -61,6 +61,7 @@ print(counter.frame_count, same)
 
 
 @pytest.mark.fault(kind="lazy-build")
+@pytest.mark.slow
 def test_a_process_whose_first_call_is_traced_gets_one_graph_with_eager_bits():
     result = python("-c", FIRST_CALL)
     assert result.stdout.split() == ["1", "True"], result.stderr[-3000:]

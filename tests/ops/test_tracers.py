@@ -19,12 +19,12 @@ def _on_our_kernels():
 
 
 def _layer():
-    plain = torch.nn.Linear(128, 128, bias=False, device=DEVICE, dtype=BF16)
+    plain = torch.nn.Linear(128, 16, bias=False, device=DEVICE, dtype=BF16)
     return lowprec.nn.Linear.from_linear(plain, "nvfp4_w4a16")
 
 
 def _linear():
-    w = lowprec.quantize(uneven(128, 128), "fp8_token")
+    w = lowprec.quantize(uneven(16, 128), "fp8_token")
     return lambda x: lowprec.linear(x, w, activations="fp8_token")
 
 

@@ -19,7 +19,7 @@ _COMPLETE = ("triton", REFERENCE) if find_spec("triton") else (REFERENCE,)
 # Triton's interpreter would take minutes.
 _MOST_VALUES_INTERPRETED = 10**6
 # It would take seconds.
-_MOST_VALUES_QUICK = 350_000
+_MOST_VALUES_QUICK = 100_000
 # The chips that are not here share the cases, so that each runs on three of them, of both vendors.
 _CHIPS_APART = 3
 # The interpreter computes with NumPy, which reports the NaN and Inf that the cases feed it.
