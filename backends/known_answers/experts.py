@@ -93,6 +93,9 @@ def _check_layer(plan: Any, problem: MoEProblem) -> None:
     usual = 2 * bounds.USUAL_RECODED_ERROR
     if problem.down.w.layout in (AITER_TILES, UP_FIRST):
         usual = _VENDORS_USUAL_ERROR
+    elif problem.down.a.spec.has_tensor_scale and not problem.down_quantize.static:
+        # One rounding of the largest activation can move that scale, which recodes all rows at once.
+        usual *= 2
     rows_close(actual, expected, max(recoded, 2 * usual))
     most_rows_close(actual, expected, usual)
 

@@ -8,6 +8,7 @@ import torch
 import lowprec
 from lowprec.accuracy import experts as oracle
 from lowprec.backends import BACKENDS, known_answers
+from lowprec.backends.reference import activations as reference_activations
 from lowprec.ops.experts.grouped import GROUPED_MM
 from lowprec.ops.experts.layer import MOE
 from tests.helpers.support import DEVICE, FP32, assert_rows_close, captured, gaussian, needs_triton
@@ -217,6 +218,26 @@ def test_a_kernel_that_uses_the_first_experts_scale_fails_its_known_answer(kind)
     assert "failed its known-answer check" in known_answers.failure(
         FirstScale(), known_answers.small(problems()[kind])
     )
+
+
+def test_a_kernel_that_rounds_the_largest_activation_the_other_way_passes_its_known_answer(monkeypatch):
+    activate = reference_activations.activate
+
+    def one_step_up(x, activation):
+        x.view(-1).view(torch.int16)[x.argmax()] += 1
+        return activate(x, activation)
+
+    class OtherRounding:
+        def plan(self, problem):
+            def run(*arguments):
+                with monkeypatch.context() as patch:
+                    patch.setattr(reference_activations, "activate", one_step_up)
+                    return BACKENDS["reference"].find("moe").plan(problem)(*arguments)
+
+            return run
+
+    call = layer_call(gate_up=stack(4, 64, 64), act_fn="relu2", activations="nvfp4")
+    assert known_answers.failure(OtherRounding(), known_answers.small(MOE.describe(**call))) is None
 
 
 @pytest.mark.gpu
