@@ -6,6 +6,7 @@ import torch
 import lowprec
 from lowprec.backends import BACKENDS, known_answers
 from lowprec.ops.norm import RMS_NORM_QUANTIZE
+from lowprec.ops.quantization import GELU_MUL_QUANTIZE
 from tests.helpers.support import FP32, assert_same_bytes, captured, gaussian, needs_triton, uneven
 
 
@@ -94,6 +95,18 @@ def test_a_bad_argument_is_named(changes, message):
 def test_an_unknown_form_of_gelu_is_named():
     with pytest.raises(lowprec.LowprecError, match="Unknown approximate 'fast'"):
         lowprec.gelu_mul_quantize(gaussian(3, 64), "fp8_token", approximate="fast")
+
+
+@needs_triton
+def test_no_pass_over_a_gelu_lets_the_compiler_change_its_rounding(monkeypatch):
+    """One kernel finds the tensor's scale and another applies it, so both must compute the same values."""
+    from lowprec.backends.triton import launch
+
+    fuses = []
+    monkeypatch.setattr(launch, "_through_jit", lambda *_, **named: fuses.append(named["enable_fp_fusion"]))
+    x = gaussian(3, 64)
+    BACKENDS["triton"].find("gelu_mul_quantize").plan(GELU_MUL_QUANTIZE.describe(x, "fp8_tensor"))(x, None)
+    assert fuses == [False, False]
 
 
 def known_answer(implementation):

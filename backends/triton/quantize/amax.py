@@ -104,6 +104,7 @@ def bind_tensor_scale(
         LIMIT=NVFP4_MAX if is_divisor else FP8_MAX[problem.result.dtype],
         INVERT=is_divisor,
         num_warps=_THREADS // problem.target.warp_size,
+        enable_fp_fusion=False,
     )
     finish = None if final else bind_tensor_scale(like, problem._replace(k=programs, gated=False), shape)
 
