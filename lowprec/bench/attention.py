@@ -12,7 +12,6 @@ from lowprec.bench import peers
 from lowprec.bench.results import BF16, FLASHINFER, OURS, Comparison, checked_error, gaussian
 from lowprec.bench.timing import copies_past_cache, copy_bytes_per_microsecond, median_microseconds
 from lowprec.envconfig.state import override
-from lowprec.platform import real_target
 
 HEADS = 32
 KV_HEADS = 8
@@ -48,7 +47,7 @@ def _compare(sequences: int, context: int, new: int) -> Comparison:
     rivals: dict[str, list[Any]] = {OURS: calls}
     if new > 1:
         rivals[BF16] = [_sdpa(query, cache, tables[0]) for cache in caches]
-    elif peers.has_flashinfer() and real_target(query.device).sm:
+    elif peers.can_run(FLASHINFER, query.device):
         decode = peers.flashinfer_decode(query, caches[0][0], tables, _SCALE)
         rivals[FLASHINFER] = [partial(decode, tuple(cache)) for cache in caches]
     kind = "decode" if new == 1 else "prefill"

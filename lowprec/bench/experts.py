@@ -1,4 +1,4 @@
-"""A whole layer of experts, with our routing, beside bf16 and Humming."""
+"""A whole layer of experts, with our routing, beside bf16, Humming and triton_kernels."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -11,15 +11,23 @@ from lowprec import ops
 from lowprec.accuracy import experts as routers
 from lowprec.accuracy.bounds import GEMM_ERROR, RECODED_ERROR
 from lowprec.backends.reference.experts import Sorting
-from lowprec.bench import peers
-from lowprec.bench.results import BF16, HUMMING, OURS, Comparison, checked_error, gaussian
+from lowprec.bench import matmul_ogs, peers
+from lowprec.bench.results import (
+    BEST_PEER,
+    BF16,
+    HUMMING,
+    OURS,
+    TRITON_KERNELS,
+    Comparison,
+    checked_error,
+    gaussian,
+)
 from lowprec.bench.timing import median_microseconds
 from lowprec.envconfig.state import override
 from lowprec.formats import Format
 from lowprec.formats.recipes import RECIPES
 from lowprec.interfaces import Routing
 from lowprec.joining import stack
-from lowprec.platform import real_target
 
 
 class Case(NamedTuple):
@@ -29,7 +37,7 @@ class Case(NamedTuple):
     top_k: int
     hidden: int
     inner: int
-    counts: bool = True  # towards the means
+    counts: bool = True  # towards the common means, and otherwise it has its own
 
 
 CASES = (
@@ -75,8 +83,14 @@ class Layer:
             stack(ops.quantize(gaussian(n, k, device=device) / k**0.5, format) for _ in range(case.experts))
             for n, k in shapes
         ]
-        has_humming = peers.humming_version() and real_target(device).sm
+        has_humming = peers.can_run(HUMMING, device)
         self.humming = [peers.humming_layers(w, self.activations)[0] for w in stacks] if has_humming else []
+        # On Hopper it has 16-bit activations alone, so that is how it meets W4A8 too.
+        has_ogs = format is Format.MXFP4 and peers.can_run(TRITON_KERNELS, device)
+        self.ogs = {
+            f"{TRITON_KERNELS} at {warps} warps": matmul_ogs.Experts(stacks[0], stacks[1], warps)
+            for warps in (matmul_ogs.WARPS if has_ogs else ())
+        }
         fits_in_bf16 = 2 * sum(w.shape.numel() for w in stacks) <= _BF16_BYTES
         self.floats = [w.dequantize(torch.bfloat16) for w in stacks] if fits_in_bf16 else []
         self.stacks = [ops.prepare(w) for w in stacks]
@@ -112,6 +126,8 @@ class Layer:
         }
         if self.humming:
             rivals[HUMMING] = [self._humming(x, each) for each in routings]
+        for rival, layer in self.ogs.items():
+            rivals[rival] = [layer.routed(x, each) for each in routings]
         if self.floats:
             rivals[BF16] = [partial(self._bf16, x, each) for each in routings]
         with override(lowprec_backend="reference"):
@@ -124,12 +140,18 @@ class Layer:
         return rivals, errors[OURS]
 
 
+def with_best_peer(times: dict[str, float]) -> dict[str, float]:
+    """The best peer is the fastest of the other libraries' quantized layers."""
+    others = [time for name, time in times.items() if name not in (OURS, BF16)]
+    return times | {BEST_PEER: min(others)} if others else times
+
+
 def comparisons(case: Case) -> Iterator[Comparison]:
     layer = Layer(case, torch.device("cuda", torch.cuda.current_device()))
     for tokens, router in (*((tokens, routers.even) for tokens in TOKENS), (_SKEWED_TOKENS, routers.skewed)):
         name = f"{case.model} experts, {case.recipe}, {tokens} tokens, {router.__name__}"
         rivals, error = layer.checked_rivals(name, tokens, router)
-        groups = (f"experts, {tokens} tokens",) if case.counts and router is routers.even else ()
-        yield Comparison(
-            name, groups, ops.explain(rivals[OURS][0]).backend, median_microseconds(rivals), error
-        )
+        models = "experts" if case.counts else f"{case.model} experts"
+        group = f"{models}, {tokens} tokens" + ("" if router is routers.even else f", {router.__name__}")
+        times = with_best_peer(median_microseconds(rivals))
+        yield Comparison(name, (group,), ops.explain(rivals[OURS][0]).backend, times, error)

@@ -1,6 +1,7 @@
-"""The GEMMs, beside bf16, torch's FP8 and Humming."""
+"""The GEMMs, beside bf16, torch's FP8, Humming and DeepGEMM."""
 
 import copy
+import itertools
 from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -11,11 +12,14 @@ from lowprec import ops
 from lowprec.bench import peers
 from lowprec.bench.results import (
     BF16,
+    DEEPGEMM,
     HUMMING,
+    NON_MX,
     OTHER_ROUNDING,
     OURS,
     TORCH,
     W4A16,
+    Comparison,
     GemmResult,
     checked_error,
     gaussian,
@@ -24,13 +28,17 @@ from lowprec.bench.timing import copies_past_cache, copy_bytes_per_microsecond, 
 from lowprec.envconfig.state import override
 from lowprec.formats import FP8_BLOCK, Format
 from lowprec.formats.recipes import RECIPES
-from lowprec.platform import real_target
 from lowprec.tensor import QuantizedTensor
 
 # Llama-3-8B's fused QKV, output, fused gate and up, and down projections, as (N, K).
 SHAPES = ((6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336))
 ROWS = (1, 16, 64, 256, 4096)
+# These shapes took no part in fitting the cost model that chooses Hopper's tiles.
+_UNTUNED_SHAPES = ((7168, 5120), (5120, 27648), (21504, 5376), (2048, 8192))
+UNTUNED = tuple(itertools.product(("nvfp4_w4a16", "fp8_w8a8", "fp8_w8a8_block"), _UNTUNED_SHAPES))
 
+# For a weight-only MX recipe, our other format with the same elements.
+_NON_MX_FORMATS = {"mxfp4_w4a16": Format.NVFP4, "mxfp8_w8a16": Format.FP8_TOKEN}
 _HUMMING_RECIPES = ("nvfp4_w4a16", "fp8_w8a8", "fp8_w8a8_block", "mxfp4_w4a16", "mxfp4_w4a8_token")
 
 
@@ -44,15 +52,23 @@ def _torch_can_run(a: QuantizedTensor, w: QuantizedTensor) -> bool:
     )
 
 
+def _prepared_copies(w: QuantizedTensor) -> list[QuantizedTensor]:
+    return [ops.prepare(copy.deepcopy(w)) for _ in range(copies_past_cache(w.nbytes))]
+
+
 def results(recipe: str, n: int, k: int, rows: Sequence[int]) -> Iterator[GemmResult]:
     """`linear` from a bfloat16 x, so with its quantize. An NVFP4 input has a static scale."""
     weight_format, format = RECIPES[recipe]
     floats = [gaussian(n, k) for _ in range(copies_past_cache(2 * n * k))]
     w = ops.quantize(floats[0], weight_format)
-    weights = [ops.prepare(copy.deepcopy(w)) for _ in range(copies_past_cache(w.nbytes))]
-    humming_fits = recipe in _HUMMING_RECIPES and n % FP8_BLOCK == 0 and k % FP8_BLOCK == 0
-    has_humming = humming_fits and peers.humming_version() and real_target(w.device).sm
+    weights = _prepared_copies(w)
+    is_whole_blocks = n % FP8_BLOCK == 0 and k % FP8_BLOCK == 0
+    has_humming = recipe in _HUMMING_RECIPES and is_whole_blocks and peers.can_run(HUMMING, w.device)
     humming = peers.humming_layers(w, format, len(weights)) if has_humming else []
+    has_deepgemm = w.format is Format.FP8_BLOCK and is_whole_blocks and peers.can_run(DEEPGEMM, w.device)
+    deepgemm = [copy.deepcopy(w) for _ in weights] if has_deepgemm else []
+    non_mx_format = _NON_MX_FORMATS.get(recipe)
+    non_mx = _prepared_copies(ops.quantize(floats[0], non_mx_format)) if non_mx_format else []
     exact_weight = w.dequantize().double()
     for m in rows:
         x = gaussian(m, k)
@@ -62,6 +78,9 @@ def results(recipe: str, n: int, k: int, rows: Sequence[int]) -> Iterator[GemmRe
         rivals: dict[str, list[Any]] = {OURS: [partial(ops.linear, x, each, **options) for each in weights]}
         if a is not None and _torch_can_run(a, w):
             rivals[TORCH] = [partial(peers.quantize_then_torch, x, a.format, each) for each in weights]
+        # At another M it would have to copy our scales to align them, which its own quantizer does not need.
+        if deepgemm and m % 4 == 0:
+            rivals[DEEPGEMM] = [partial(peers.quantize_then_deepgemm, x, each) for each in deepgemm]
         expected = (x if a is None else a.dequantize()).double() @ exact_weight.T
         errors = {name: checked_error(name, case, calls[-1](), expected) for name, calls in rivals.items()}
         if humming:
@@ -69,6 +88,9 @@ def results(recipe: str, n: int, k: int, rows: Sequence[int]) -> Iterator[GemmRe
             checked_error(HUMMING, case, rivals[HUMMING][-1](), expected, OTHER_ROUNDING if format else 0)
         if format is not None and format.spec.values_per_byte > 1:
             rivals[W4A16] = [partial(ops.linear, x, each) for each in weights]
+        if non_mx:
+            rivals[NON_MX] = [partial(ops.linear, x, each) for each in non_mx]
+            checked_error(NON_MX, case, rivals[NON_MX][0](), x.double() @ non_mx[0].dequantize().double().T)
         rivals[BF16] = [partial(F.linear, x, each) for each in floats]
         checked_error(BF16, case, rivals[BF16][0](), x.double() @ floats[0].double().T)
         backend = ops.explain(ops.linear, x, weights[0], **options).backend
@@ -77,3 +99,11 @@ def results(recipe: str, n: int, k: int, rows: Sequence[int]) -> Iterator[GemmRe
         yield GemmResult(
             recipe, m, n, k, backend, median_microseconds(rivals), errors[OURS], 8 * size / (n * k), floor
         )
+
+
+def untuned(recipe: str, shape: tuple[int, int]) -> Iterator[Comparison]:
+    """As comparisons, so that they stay out of the means of Llama's shapes."""
+    for result in results(recipe, *shape, ROWS):
+        group = f"untuned, {recipe}, M={result.m}"
+        case = f"{group}, {result.n}x{result.k}"
+        yield Comparison(case, (group,), result.backend, result.microseconds, result.row_error)

@@ -1,22 +1,75 @@
 """Other libraries' kernels, each set up in its own best form before the clock starts."""
 
 import copy
-import importlib.util
+import importlib
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from importlib import metadata
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 
+from lowprec.bench import matmul_ogs
+from lowprec.bench.results import DEEPGEMM, FLASHINFER, HUMMING, TORCHAO, TRITON_KERNELS
 from lowprec.dispatch import plan_for
 from lowprec.formats import Format
 from lowprec.ops.quantize_requests import checked_request, quantize_problem
-from lowprec.platform import real_target
+from lowprec.platform import Target, real_target
 from lowprec.tensor import QuantizedTensor
 
 _FLASHINFER_WORKSPACE_BYTES = 2**27
+# torchao would set these for the whole process, and so for its rivals too.
+TORCHAO_INDUCTOR_OPTIONS = {
+    "coordinate_descent_tuning": True,
+    "coordinate_descent_check_all_directions": True,
+}
+
+
+class Peer(NamedTuple):
+    load: Callable[[], object]
+    package: str
+    chips: str
+    runs_on: Callable[[Target], bool]
+
+
+def _importer(module: str) -> Callable[[], object]:
+    return partial(importlib.import_module, module)
+
+
+_NVIDIA = ("an NVIDIA GPU", lambda target: target.sm > 0)
+_HOPPER = ("Hopper", lambda target: target.sm == 90)
+_FP8 = ("FP8 tensor cores", lambda target: target.fp8_mma_dtype is not None)
+PEERS = {
+    HUMMING: Peer(_importer("humming"), "humming-kernels", *_NVIDIA),
+    FLASHINFER: Peer(_importer("flashinfer"), "flashinfer-python", *_NVIDIA),
+    # On Blackwell it takes only scales that are powers of two.
+    DEEPGEMM: Peer(_importer("deep_gemm"), "sgl-deep-gemm", *_HOPPER),
+    TRITON_KERNELS: Peer(matmul_ogs.load, "vllm", *_HOPPER),
+    TORCHAO: Peer(_importer("torchao.quantization"), "torchao", *_FP8),
+}
+
+
+@cache
+def why_not(name: str, target: Target) -> str | None:
+    peer = PEERS[name]
+    if not peer.runs_on(target):
+        return f"it needs {peer.chips}"
+    try:
+        peer.load()
+    # A build for another torch, or one that finds no CUDA toolkit, fails in a way of its own.
+    except Exception as error:
+        return f"it needs a working {peer.package} ({error!r})"
+    return None
+
+
+def can_run(name: str, device: torch.device) -> bool:
+    return why_not(name, real_target(device)) is None
+
+
+def version_of(name: str) -> dict[str, str]:
+    """By package. It is empty if the module came from elsewhere, such as a source tree."""
+    return {each.name: each.version for each in metadata.distributions(name=PEERS[name].package)}
 
 
 def torch_fp8(a: QuantizedTensor, w: QuantizedTensor) -> Callable[[], torch.Tensor]:
@@ -27,17 +80,31 @@ def torch_fp8(a: QuantizedTensor, w: QuantizedTensor) -> Callable[[], torch.Tens
     return partial(torch._scaled_mm, a.data, w.data.t(), a.scale, w.scale.t(), out_dtype=torch.bfloat16)
 
 
-def quantize_then_torch(x: torch.Tensor, format: Format, w: QuantizedTensor) -> torch.Tensor:
-    """Our quantizer, which writes group scales in the order that torch reads, and torch's GEMM."""
+def _quantized(x: torch.Tensor, format: Format) -> QuantizedTensor:
+    """By our quantizer, with group scales in the order that torch and DeepGEMM read."""
     problem = quantize_problem(real_target(x.device), x, checked_request(x, format))
-    return torch_fp8(plan_for(problem._replace(prefers_column_major=True))(x, None), w)()
+    return plan_for(problem._replace(prefers_column_major=True))(x, None)
 
 
-def humming_version() -> str | None:
-    try:
-        return metadata.version("humming-kernels")
-    except metadata.PackageNotFoundError:
-        return None
+def quantize_then_torch(x: torch.Tensor, format: Format, w: QuantizedTensor) -> torch.Tensor:
+    return torch_fp8(_quantized(x, format), w)()
+
+
+def quantize_then_deepgemm(x: torch.Tensor, w: QuantizedTensor) -> torch.Tensor:
+    a = _quantized(x, Format.FP8_GROUP)
+    out = x.new_empty(len(x), w.shape[0])
+    importlib.import_module("deep_gemm").fp8_gemm_nt(
+        (a.data, a.scale), (w.data, w.scale), out, compiled_dims="nk", disable_ue8m0_cast=True
+    )
+    return out
+
+
+def torchao_rowwise(model: torch.nn.Module) -> torch.nn.Module:
+    """Quantizes every linear layer in place. Its GEMMs keep their default, which is fast accumulation."""
+    ao = importlib.import_module("torchao.quantization")
+    config = ao.Float8DynamicActivationFloat8WeightConfig(granularity=ao.PerRow(), set_inductor_config=False)
+    ao.quantize_(model, config)
+    return model
 
 
 def _humming_weights(w: QuantizedTensor) -> dict[str, Any]:
@@ -99,10 +166,6 @@ def _with_own_weights(layer: torch.nn.Module) -> torch.nn.Module:
     twin = copy.copy(layer)
     twin._parameters = copy.deepcopy(layer._parameters)
     return twin
-
-
-def has_flashinfer() -> bool:
-    return importlib.util.find_spec("flashinfer") is not None
 
 
 def flashinfer_decode(

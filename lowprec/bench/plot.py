@@ -5,11 +5,11 @@ from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
-from lowprec.bench.results import BF16, HUMMING, TORCH, W4A16, GemmResult
+from lowprec.bench.results import BF16, GemmResult
 from lowprec.bench.speedups import GEMM_PEERS, speedups
 from lowprec.formats import ceil_div
 
-_COLOURS = {BF16: "tab:blue", TORCH: "tab:orange", HUMMING: "tab:green", W4A16: "tab:red"}
+_COLOURS = {peer: f"C{index}" for index, peer in enumerate(GEMM_PEERS)}
 
 
 def _memory_limits(gemms: Sequence[GemmResult]) -> list[tuple[int, float]]:

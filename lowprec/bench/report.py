@@ -54,21 +54,19 @@ def tables(quantizers: Sequence[QuantizeResult], gemms: Sequence[GemmResult]) ->
         )
     yield table
 
-    table = Table(
-        "recipe", "N x K", "M", "backend", OURS, *GEMM_PEERS, title="GEMMs, us", box=box.SIMPLE_HEAD
-    )
+    peers = [peer for peer in GEMM_PEERS if any(peer in p.microseconds for p in gemms)]
+    columns = ("recipe", "N x K", "bits a weight", "M", "backend", OURS, *peers)
+    table = Table(*columns, title="GEMMs, us", box=box.SIMPLE_HEAD)
     for p in gemms:
-        times = (
-            f"{p.microseconds[name]:.1f}" if name in p.microseconds else "" for name in (OURS, *GEMM_PEERS)
-        )
-        table.add_row(p.recipe, f"{p.n}x{p.k}", str(p.m), p.backend, *times)
+        times = (f"{p.microseconds[name]:.1f}" if name in p.microseconds else "" for name in (OURS, *peers))
+        table.add_row(p.recipe, f"{p.n}x{p.k}", f"{p.bits_per_weight:.2f}", str(p.m), p.backend, *times)
     yield table
 
     cells: dict[tuple[str, int], dict[str, str]] = defaultdict(dict)
     for s in speedups(gemms):
         cells[s.recipe, s.m][s.peer] = f"{s.geometric_mean:.2f} ({s.worst:.2f})"
     title = "Our speed over each peer's: geometric mean (worst shape)"
-    table = Table("recipe", "M", *GEMM_PEERS, title=title, box=box.SIMPLE_HEAD)
+    table = Table("recipe", "M", *peers, title=title, box=box.SIMPLE_HEAD)
     for (recipe, m), row in cells.items():
-        table.add_row(recipe, str(m), *(row.get(peer, "") for peer in GEMM_PEERS))
+        table.add_row(recipe, str(m), *(row.get(peer, "") for peer in peers))
     yield table

@@ -13,7 +13,12 @@ BF16 = "bf16"
 TORCH = "torch"
 HUMMING = "humming"
 W4A16 = "our w4a16"
+NON_MX = "our non-mx"
 FLASHINFER = "flashinfer"
+DEEPGEMM = "deepgemm"
+TRITON_KERNELS = "triton_kernels"
+TORCHAO = "torchao"
+BEST_PEER = "best peer"
 _ROW_ERROR = 5e-3
 # Peers may round twice. This only has to show that they compute the same thing.
 _PEER_ROW_ERROR = 2e-2

@@ -7,9 +7,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from lowprec.bench.results import BF16, HUMMING, OURS, TORCH, W4A16, Comparison, GemmResult
+from lowprec.bench.results import BF16, DEEPGEMM, HUMMING, NON_MX, OURS, TORCH, W4A16, Comparison, GemmResult
 
-GEMM_PEERS = (BF16, TORCH, HUMMING, W4A16)
+GEMM_PEERS = (BF16, TORCH, HUMMING, DEEPGEMM, W4A16, NON_MX)
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import importlib.util
 import json
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -15,24 +15,29 @@ from lowprec.bench import (
     attention,
     batched,
     experts,
+    flux,
     gemm,
     host,
     kv_cache,
     layers,
     operations,
+    peers,
     plot,
     quantizers,
     report,
 )
+from lowprec.bench.results import DEEPGEMM, FLASHINFER, HUMMING, TORCHAO, TRITON_KERNELS
 from lowprec.cli import output
 from lowprec.errors import ArgumentError, UnsupportedError, suggest
 from lowprec.formats import NVFP4_BLOCK
 from lowprec.formats.recipes import RECIPES, parse_recipe
 from lowprec.ops import OPERATIONS
+from lowprec.platform import Target, real_target
 
 _SECTIONS = (
     "quantize",
     "products",
+    "untuned",
     "batched",
     "experts",
     "attention",
@@ -40,7 +45,15 @@ _SECTIONS = (
     "host",
     "model",
     "kv-cache",
+    "flux",
 )
+_PEERS = {
+    "products": (HUMMING, DEEPGEMM),
+    "untuned": (HUMMING, DEEPGEMM),
+    "experts": (HUMMING, TRITON_KERNELS),
+    "attention": (FLASHINFER,),
+    "flux": (TORCHAO,),
+}
 
 
 def parse_shape(text: str) -> tuple[int, int]:
@@ -50,6 +63,17 @@ def parse_shape(text: str) -> tuple[int, int]:
             f"--shape {text!r} must be NxK with K a multiple of {NVFP4_BLOCK}, as in 4096x14336."
         )
     return int(match[1]), int(match[2])
+
+
+def announce_peers(sections: Sequence[str], target: Target) -> dict[str, str]:
+    """Says which peers of these sections are left out, and returns the versions of the others."""
+    versions: dict[str, str] = {}
+    for name in dict.fromkeys(name for section in sections for name in _PEERS.get(section, ())):
+        if obstacle := peers.why_not(name, target):
+            output.print_line(f"{name} is not timed: {obstacle}.", stderr=True)
+        else:
+            versions |= peers.version_of(name)
+    return versions
 
 
 def bench(
@@ -67,7 +91,7 @@ def bench(
         "bench-results"
     ),
 ) -> None:
-    """Time lowprec beside a device copy, bf16, torch's FP8 and, if installed, Humming and FlashInfer."""
+    """Time lowprec beside a device copy, bf16, torch's FP8 and, if installed, other libraries' kernels."""
     recipes = list(dict.fromkeys(recipe or RECIPES))
     for name in recipes:
         parse_recipe(name)
@@ -79,6 +103,7 @@ def bench(
     if not torch.cuda.is_available():
         raise UnsupportedError("bench needs a GPU, and torch finds none.")
     out.mkdir(parents=True, exist_ok=True)
+    peer_versions = announce_peers(sections, real_target(torch.device("cuda", torch.cuda.current_device())))
     torch.manual_seed(0)
     with torch.no_grad(), output.progress() as progress:
 
@@ -90,7 +115,9 @@ def bench(
         multiplied = [
             result for layer in run("products", weights, len(recipes) * len(shapes)) for result in layer
         ]
-        comparisons = run("batched", batched.comparisons(), len(batched.CASES))
+        untuned = run("untuned", (list(gemm.untuned(*case)) for case in gemm.UNTUNED), len(gemm.UNTUNED))
+        comparisons = [comparison for some in untuned for comparison in some]
+        comparisons += run("batched", batched.comparisons(), len(batched.CASES))
         for some in run(
             "experts", (list(experts.comparisons(case)) for case in experts.CASES), len(experts.CASES)
         ):
@@ -109,9 +136,14 @@ def bench(
             print("generate with fp8_cache is not timed: it needs the models extra.", file=sys.stderr)
         else:
             comparisons += run("kv-cache", kv_cache.comparisons(), len(kv_cache.FORMS))
+        if "flux" in sections and not importlib.util.find_spec("diffusers"):
+            print("Flux is not timed: it needs the diffusers extra.", file=sys.stderr)
+        else:
+            comparisons += run("flux", flux.comparisons(), len(flux.FORMS))
 
     gpu = torch.cuda.get_device_name()
-    results = report.as_json({"gpu": gpu, **output.versions()}, quantized, multiplied, comparisons)
+    machine = {"gpu": gpu, **output.versions(), **peer_versions}
+    results = report.as_json(machine, quantized, multiplied, comparisons)
     (out / "bench.json").write_text(json.dumps(results, indent=1))
     console = output.console()
     console.record = True
