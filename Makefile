@@ -12,7 +12,8 @@ OLDEST_VLLM := 0.35.0
 VLLM_VENV := $(VENV)/vllm-$(VLLM)
 PYTEST := -m pytest -n $(JOBS) --dist worksteal --durations 10
 
-.PHONY: demo test test-slow test-gpu test-without-triton test-oldest test-installs test-vllm test-vllm-oldest lint
+.PHONY: demo test test-slow test-gpu test-without-triton test-oldest test-installs test-vllm test-vllm-oldest \
+	vllm-environment lint
 
 demo: $(INSTALLED)
 	$(BIN)/lowprec compare HuggingFaceTB/SmolLM2-135M-Instruct
@@ -45,6 +46,8 @@ test-installs: $(INSTALLED)
 # A real engine on the CPU. vLLM pins transformers and more, so it has an environment of its own.
 test-vllm: $(VLLM_VENV)/installed
 	$(VLLM_VENV)/bin/python $(PYTEST) tests/serving $(ARGS)
+
+vllm-environment: $(VLLM_VENV)/installed
 
 test-vllm-oldest:
 	$(MAKE) test-vllm VLLM=$(OLDEST_VLLM)

@@ -5,6 +5,7 @@ import itertools
 import os
 import time
 from dataclasses import replace
+from functools import partial
 
 import torch
 
@@ -31,7 +32,7 @@ class Planted(Implementation):
 
     def plan(self, problem):
         right = BACKENDS["reference"].find(self.operation).plan(problem)
-        return lambda *arguments: self.fault(right, *arguments)
+        return lambda *arguments, **extras: self.fault(partial(right, **extras), *arguments)
 
 
 def swapped_nibbles(right, x, scale):

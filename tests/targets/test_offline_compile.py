@@ -41,9 +41,13 @@ TRITON_SINCE = {"sm_107": (3, 9), "sm_110": (3, 8), "gfx1250": (3, 8)}
     ],
 )
 @pytest.mark.slow
-def test_kernels_compile_to_the_right_instructions_and_fit(arch):
+def test_kernels_compile_to_the_right_instructions_and_fit(arch, monkeypatch):
     if triton_version() < TRITON_SINCE.get(arch, ()):
         pytest.skip(f"this Triton is too old for {arch}")
+    # Libraries that earlier tests import point these at another ptxas, whose register allocation differs.
+    for name in ("TRITON_PTXAS_PATH", "TRITON_PTXAS_BLACKWELL_PATH"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("TRITON_DISABLE_LINE_INFO", "1")
     result = python("-m", "tests.targets.offline", arch, *SAMPLE * (arch in SAMPLED), TRITON_INTERPRET="0")
     assert result.returncode == 0, result.stderr[-3000:]
     report, (shared_memory, wide, narrow) = json.loads(result.stdout), (TARGETS | SAMPLED)[arch]
