@@ -50,7 +50,8 @@ def _by_torch(x: torch.Tensor) -> Quantized:
 
 
 def _quantizes_by_tokens(node: Node) -> bool:
-    if node.target is not torch.ops.lowprec.gemm.default:
+    # An annotation may put the GEMM on another stream than the nodes that would be added.
+    if node.target is not torch.ops.lowprec.gemm.default or node.meta.get("custom"):
         return False
     arguments: Any = node.args
     text, *given = arguments
@@ -89,8 +90,8 @@ def _is_worthwhile(x: torch.Tensor) -> bool:
 
 def _rewrite(node: Node) -> None:
     source: Any = node.args[1]
-    x = source.meta["val"]
-    if not _quantizes_by_tokens(node) or not _is_worthwhile(x):
+    x = source.meta.get("val")
+    if x is None or not _is_worthwhile(x) or not _quantizes_by_tokens(node):
         return
     gemms = sorted(user for user in source.users if _quantizes_by_tokens(user) and user.args[1] is source)
     fuses = _has_fusable_producer(source)

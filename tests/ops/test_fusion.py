@@ -89,6 +89,16 @@ def test_other_gemms_keep_their_own_quantize():
     assert all(map(torch.equal, outs, calls(x)))
 
 
+def test_an_annotated_gemm_keeps_its_own_quantize():
+    linear = layer()
+
+    def annotated(x):
+        with torch.fx.traceback.annotate({"region": 1}):
+            return linear(-x)
+
+    assert run(annotated, uneven(ROWS, K))[1:] == (1, 0)
+
+
 def test_the_gradient_still_passes_straight_through():
     linear = layer()
     x = uneven(ROWS, K).requires_grad_()
