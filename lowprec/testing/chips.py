@@ -8,6 +8,7 @@ import torch
 from lowprec import platform
 from lowprec.backends.triton.support import interprets_dot_scaled
 from lowprec.envconfig import state
+from lowprec.formats import FNUZ
 from lowprec.platform import parse_target, real_target
 from lowprec.testing import pretend
 
@@ -34,8 +35,10 @@ def can_run_kernels_of(chip: str) -> bool:
     here = real_target(default_device())
     target = parse_target(chip)
     if here.vendor is None:
-        # The interpreter has every instruction but Blackwell's for NVFP4 and, if it is old, AMD's for MX.
-        return not target.has_fp4_mma and (not target.chip.block_scales or interprets_dot_scaled())
+        # The interpreter has every instruction but Blackwell's for NVFP4 and, if it is old, AMD's for MX
+        # and for fnuz.
+        needs_new_interpreter = target.chip.block_scales or target.fp8_mma_dtype == FNUZ
+        return not target.has_fp4_mma and (not needs_new_interpreter or interprets_dot_scaled())
     return (
         target.fp8_mma_dtype is None and target.sm <= here.sm and target.shared_memory <= here.shared_memory
     )

@@ -6,7 +6,7 @@ import torch
 import lowprec
 from lowprec.bench import flux, peers
 from lowprec.bench.results import BF16, OURS, TORCHAO
-from tests.helpers.support import DEVICE
+from tests.helpers.support import DEVICE, needs_row_scales_in_torch
 
 tiny_diffusers = pytest.importorskip("tests.helpers.tiny_diffusers")
 
@@ -32,6 +32,7 @@ def test_each_form_times_ours_beside_bf16(compare, form):
     assert len(graphs) == len(times) * {"eager": 0, "compiled by blocks": 2, "compiled whole": 1}[form]
 
 
+@needs_row_scales_in_torch
 def test_torchao_is_timed_and_leaves_inductors_settings_alone(compare, monkeypatch):
     api = pytest.importorskip("torchao.quantization.quant_api")
     if not peers.can_run(TORCHAO, torch.empty(0, device=DEVICE).device):

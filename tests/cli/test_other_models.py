@@ -79,6 +79,9 @@ def test_an_encoder_decoder_is_scored_on_the_originals_own_answers(run, lines, t
 def test_a_vision_model_reads_a_folder_of_images_of_any_kind(run, fail, vit, tmp_path):
     from PIL import Image
 
+    if getattr(transformers.AutoImageProcessor, "is_dummy", False):
+        pytest.skip("this transformers needs torchvision for images")
+
     (tmp_path / "images/cats").mkdir(parents=True)
     for name, mode in (("cats/a.JPG", "CMYK"), ("b.png", "RGBA"), ("c.png", "L")):
         Image.effect_noise((30, 20), 60).convert(mode).save(tmp_path / "images" / name)

@@ -22,6 +22,9 @@ RECIPES_BY_KERNEL = [*(name for name in RECIPES if not name.startswith("mx")), "
 ROW_ERROR = bounds.GEMM_ERROR
 NAN, INF = float("nan"), float("inf")
 
+needs_row_scales_in_torch = pytest.mark.skipif(
+    DEVICE == "cpu" and torch.__version__ < "2.14", reason="this torch has no row-scaled GEMM for a CPU"
+)
 needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="Triton is not installed")
 needs_nvrtc = pytest.mark.skipif(
     not all(map(importlib.util.find_spec, ("triton", "cuda"))), reason="torch was not built for CUDA"

@@ -16,6 +16,12 @@ IDS = torch.arange(24, device=DEVICE).view(2, 12)
 TARGETS = ["q_proj", "v_proj"]
 
 
+@pytest.fixture(autouse=True)
+def _own_extensions(tmp_path, monkeypatch):
+    """BOFT tries to build one. An old torch waits for ever on the lock file that a new one leaves."""
+    monkeypatch.setenv("TORCH_EXTENSIONS_DIR", str(tmp_path / "extensions"))
+
+
 def quantized(recipe="fp8_w8a16", build=tiny_llama, **options):
     return lowprec.quantize_model(build().to(DEVICE), recipe, method="nearest", **options)
 

@@ -19,13 +19,19 @@ from tests.helpers.support import (
     assert_rows_close,
     exact_product,
     gaussian,
+    needs_row_scales_in_torch,
     needs_triton,
     prepared,
     uneven,
 )
 from tests.nvidia.test_hopper import on_hopper
 
-pytestmark = [pytest.mark.nvidia, needs_triton, *([] if DEVICE == "cpu" else [on_hopper])]
+pytestmark = [
+    pytest.mark.nvidia,
+    needs_triton,
+    needs_row_scales_in_torch,
+    *([] if DEVICE == "cpu" else [on_hopper]),
+]
 N, K = 144, 320
 
 
