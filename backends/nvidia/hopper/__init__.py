@@ -7,13 +7,14 @@ import importlib
 
 import torch
 
-from lowprec.backends.nvidia.hopper.tiles import Source, Tile, candidates
+from lowprec.backends.nvidia.hopper.tiles import TMA_ALIGNMENT, Source, Tile, candidates
 from lowprec.backends.torch_mm import TorchMM
 from lowprec.backends.triton.support import cannot_launch, dequantizes_weight
 from lowprec.envconfig import state
 from lowprec.envconfig.settings import Settings
 from lowprec.formats import FN, FP8_BLOCK, Format, family
 from lowprec.formats.layouts import LINEAR, PREPARED
+from lowprec.formats.mx import MX_BLOCK
 from lowprec.interfaces import FusedPlan, MMPlan, MMProblem, ScaledMM, unmet
 from lowprec.interfaces.tuning import Tunable
 
@@ -23,8 +24,8 @@ _LONG_K = 8192
 _TALLEST_TILE = 256
 _LIKELY_TILES = 6
 _TORCH_TILE = 128 * 128
-# A row of MXFP8's scales has the 16 bytes that TMA needs.
-_MXFP8_COLUMNS = 512
+# TMA needs each row of the scales aligned.
+_MXFP8_COLUMNS = TMA_ALIGNMENT * MX_BLOCK
 _FEW_ROWS = "triton is faster at so few rows"
 _OUTER_SCALED = (Format.FP8_TENSOR, Format.FP8_TOKEN)
 

@@ -79,7 +79,7 @@ def _rows(values: torch.Tensor, box_rows: int) -> Matrix:
     return Matrix(size, (rows, columns), stride * size, (box_rows, _ROW_BYTES // size), swizzled=True)
 
 
-def weight_maps(source: Source, tile: Tile, w: QuantizedTensor) -> dict[Tensor, Matrix]:
+def _weight_maps(source: Source, tile: Tile, w: QuantizedTensor) -> dict[Tensor, Matrix]:
     """For a `w` from `readable_weight`."""
     n, k = w.shape
     if not source.is_fp4:
@@ -128,9 +128,7 @@ class HopperKernel(GemmKernel):
         """The kernel's parameters between its tensor maps and the bias."""
         a_scale = [Tensor.A_SCALE, row_stride(a.scale)]
         w_scale = [Tensor.W_SCALE, row_stride(w.scale)]
-        if self._source.is_mx:
-            return [*a_scale, int(a.divides)]
-        if self._source is Source.NVFP4:
+        if self._source.has_block_scales:
             return [*a_scale, int(a.divides), Tensor.W_GLOBAL, row_stride(w.global_scale)]
         if self._source is Source.W8A16:
             return w_scale
@@ -147,7 +145,7 @@ class HopperKernel(GemmKernel):
         return Launch(
             self._kernel,
             min(tile.ctas(m, n), self._resident) if tile.persistent else tile.ctas(m, n),
-            {Tensor.A: _rows(a.values, tma_rows), **weight_maps(self._source, tile, w)},
+            {Tensor.A: _rows(a.values, tma_rows), **_weight_maps(self._source, tile, w)},
             [*self._scales(a, w), Tensor.BIAS, Tensor.OUT, m, n, self._problem.k, tma_rows],
         )
 

@@ -12,7 +12,14 @@ from typing import Any
 import triton
 from cuda.bindings import nvrtc
 
-_HEADERS = ("ptx.cuh", "cta.cuh", "weight_only.cuh", "fp8_rows.cuh", "prepared_fp4.cuh")
+_HEADERS = (
+    "ptx.cuh",
+    "cta.cuh",
+    "weight_only.cuh",
+    "fp8_rows.cuh",
+    "prepared_fp4.cuh",
+    "block_scaled_entry.cuh",
+)
 _OPTIONS = (b"--gpu-architecture=sm_90a", b"--std=c++17", b"--ptxas-options=--verbose")
 _DIGEST_BYTES = 32
 

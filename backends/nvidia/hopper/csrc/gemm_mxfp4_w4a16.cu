@@ -17,14 +17,4 @@ struct Scales {
 };
 using Weights = Fp4Weights<Scales>;
 
-KERNEL gemm(const __grid_constant__ TensorMap a, const __grid_constant__ TensorMap codes,
-            const __grid_constant__ TensorMap scales, const float* a_scale, i64 a_scale_stride, int a_divides,
-            const BIAS* bias, OUT* out, int m, int n, int k, int tma_rows) {
-  if (threadIdx.x == CONSUMER_THREADS)
-    prefetch_tensor_map(codes), prefetch_tensor_map(scales), prefetch_tensor_map(a);
-  WeightOnlyGemm<Weights>::run(
-      a, {a_scale, a_scale_stride, a_divides != 0}, {}, bias, out, m, n, k, tma_rows,
-      [&](Weights& to, Barrier& full, int column, const TileCoord& tile, u64 policy) {
-        to.copy(codes, scales, full, column, tile, policy);
-      });
-}
+#include "block_scaled_entry.cuh"

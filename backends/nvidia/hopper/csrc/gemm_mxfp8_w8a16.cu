@@ -31,17 +31,12 @@ struct Weights {
     return {codes.read(step, band, fragment, lane),
             {scales[row][within][fragment], scales[row + 8][within][fragment]}};
   }
+
+  INLINE void copy(const TensorMap& all_codes, const TensorMap& all_scales, Barrier& full, int column,
+                   const TileCoord& tile, u64 policy) {
+    copy_weights(reinterpret_cast<u8*>(codes.pairs), full, all_codes, column, tile, policy);
+    tma_load(scales, full, all_scales, column / BLOCK & -16, tile.channel, policy);
+  }
 };
 
-KERNEL gemm(const __grid_constant__ TensorMap a, const __grid_constant__ TensorMap codes,
-            const __grid_constant__ TensorMap scales, const float* a_scale, i64 a_scale_stride, int a_divides,
-            const BIAS* bias, OUT* out, int m, int n, int k, int tma_rows) {
-  if (threadIdx.x == CONSUMER_THREADS)
-    prefetch_tensor_map(codes), prefetch_tensor_map(scales), prefetch_tensor_map(a);
-  WeightOnlyGemm<Weights>::run(
-      a, {a_scale, a_scale_stride, a_divides != 0}, {}, bias, out, m, n, k, tma_rows,
-      [&](Weights& to, Barrier& full, int column, const TileCoord& tile, u64 policy) {
-        copy_weights(reinterpret_cast<u8*>(to.codes.pairs), full, codes, column, tile, policy);
-        tma_load(to.scales, full, scales, column / Weights::BLOCK & -16, tile.channel, policy);
-      });
-}
+#include "block_scaled_entry.cuh"
