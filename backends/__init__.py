@@ -32,7 +32,7 @@ BACKENDS = {
             aiter_experts.AiterMoE(),
         )
     ),
-    "hopper": Backend((hopper.HopperMM(),)),
+    "hopper": Backend(hopper.IMPLEMENTATIONS),
     "torch": Backend((torch_mm.TorchMM(),)),
     "triton": Backend(triton.IMPLEMENTATIONS),
     REFERENCE: Backend(reference.IMPLEMENTATIONS),

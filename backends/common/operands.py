@@ -21,6 +21,11 @@ class Activations(NamedTuple):
     group_size: int | None = None
     quantize_to: torch.dtype | None = None  # floats that the kernel rounds to this FP8 type, by groups
 
+    @property
+    def group_stride(self) -> int:
+        """From one scale of a row to the next."""
+        return self.scale.stride(-1) if self.scale is not None and self.group_size else 0
+
 
 # multiply(values, scale, w, w_scale, w_global, bias, out), by address as a BoundGemm is.
 Multiply = Callable[..., None]

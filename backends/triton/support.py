@@ -8,10 +8,9 @@ import torch
 from packaging.version import Version
 
 from lowprec.envconfig import state
-from lowprec.errors import warn_once
 from lowprec.formats import FN, Format
 from lowprec.formats.layouts import PREPARED
-from lowprec.interfaces import AttentionProblem, MMProblem, unmet
+from lowprec.interfaces import MMProblem, unmet
 from lowprec.platform import Target
 
 _OLDEST_SM = 80
@@ -23,8 +22,6 @@ _PTXAS_SINCE = {"sm_107": (3, 9), "sm_110": (3, 7)}
 _OWN_PTXAS = "TRITON_PTXAS_BLACKWELL_PATH"
 _NEWEST_TRITON = (3, 9)
 _INTERPRETS_DOT_SCALED_SINCE = (3, 8)
-# Gluon is experimental. Our kernel has run on the first of these, and compiles on the others.
-_GLUON_VERSIONS = ((3, 6), (3, 7), (3, 8), (3, 9))
 _MOST_ROWS_PACKED = 256
 # Hopper decodes a prepared weight beside its tensor cores at nearly no cost.
 _MOST_ROWS_PREPARED = 2048
@@ -125,20 +122,3 @@ def recodes_weight(problem: MMProblem) -> bool:
         and problem.out_dtype == torch.bfloat16
         and problem.bias_dtype in (None, torch.bfloat16)
     )
-
-
-def prefills_in_gluon(problem: AttentionProblem) -> bool:
-    fits = problem.cache_dtype.itemsize == 1 and problem.head_size % 16 == 0 and problem.head_size > 32
-    wanted = problem.target.sm == 90 and not problem.is_decode and not problem.fp8_products
-    if not (fits and wanted) or _is_interpreted():
-        return False
-    if triton_version() > _GLUON_VERSIONS[-1]:
-        warn_once(
-            "Hopper's prefill runs on the portable kernel, which is slower, because the fast one needs "
-            "Triton {}.{} or earlier.".format(*_GLUON_VERSIONS[-1])
-        )
-    return triton_version() in _GLUON_VERSIONS
-
-
-def gluon_is_proven() -> bool:
-    return triton_version() == _GLUON_VERSIONS[0]

@@ -8,7 +8,8 @@ import pytest
 import torch
 
 import lowprec
-from lowprec.backends.nvidia.hopper import HopperMM, tiles
+from lowprec.backends.nvidia.hopper import tiles
+from lowprec.backends.nvidia.hopper.dense import HopperMM
 from lowprec.dispatch import is_fused
 from lowprec.envconfig import state
 from lowprec.ops import gemm_problems
@@ -137,7 +138,7 @@ def test_a_tile_never_needs_a_cluster_that_the_device_cannot_hold(recipe):
 def sampled_tiles(recipe):
     """Every shape of block and every kind of cluster, with each way out that it can have."""
     source, groups = WEIGHT_ONLY.get(recipe, tiles.Source.W8A8), defaultdict(list)
-    for tile in sorted({tile for rows in (16, 32, 512) for tile in tiles.candidates(source, rows)}):
+    for tile in sorted({tile for rows in (16, 32, 512) for tile in tiles.candidates(source, rows, 256)}):
         groups[tile[:5], tile.persistent].append(tile)
         groups[tile[5:]].append(tile)
     return sorted({group[(turn + len(recipe)) % len(group)] for turn, group in enumerate(groups.values())})

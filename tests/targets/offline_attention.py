@@ -51,8 +51,6 @@ def attention_cases(target):
     # On RDNA such queries take half of a wave's registers, and Triton 3.6 spills with any tile.
     if target.chip.mma != "wmma" or triton_version() >= (3, 8):
         yield attention(target, "fp8", cache_of(fp8, 512, 512), group=8)
-    if target.sm == 90:
-        yield attention(target, "fp8 in Gluon", cache_of(fp8, 256, 256), group=4)
     if target.arch in FP8_ATTENTION:
         yield attention(target, "fp8", usual, group=4, fp8_products=True)
     yield write(target, "plain", usual)

@@ -1,9 +1,10 @@
 """Loading a compiled kernel on a device, and launching it."""
 
 import ctypes
+import functools
 import struct
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from enum import IntEnum
 from typing import Any, NamedTuple
@@ -20,18 +21,14 @@ _MAP_ALIGNMENT = 64
 
 
 class Tensor(IntEnum):
-    """The tensors of a launch, in the order in which a Multiply takes them."""
-
-    A = 0
-    A_SCALE = 1
-    W = 2
-    W_SCALE = 3
-    W_GLOBAL = 4
-    BIAS = 5
-    OUT = 6
+    """A kernel's subclass numbers its tensors, in the order in which a launch takes them."""
 
 
-_pack_addresses = struct.Struct(f"<{len(Tensor)}Q").pack_into
+Parameter = Tensor | int | float
+
+
+def _word(value: Parameter) -> bytes:
+    return struct.pack("<f4x" if isinstance(value, float) else "<q", value)
 
 
 class Matrix(NamedTuple):
@@ -65,16 +62,16 @@ def _tensor_map(address: int, matrix: Matrix) -> bytes:
 
 
 class Kernel:
-    """The function `gemm` of some machine code, loaded on one GPU."""
+    """A function of some machine code, loaded on one GPU."""
 
-    def __init__(self, code: bytes, gpu: int, threads: int, shared_bytes: int) -> None:
+    def __init__(self, code: bytes, name: str, gpu: int, threads: int, shared_bytes: int) -> None:
         self.gpu = gpu
         self._threads = threads
         self._shared_bytes = shared_bytes
         self.context = checked(driver.cuDevicePrimaryCtxRetain(checked(driver.cuDeviceGet(gpu))))
         with self._in_context():
             self.function = checked(
-                driver.cuModuleGetFunction(checked(driver.cuModuleLoadData(code)), b"gemm")
+                driver.cuModuleGetFunction(checked(driver.cuModuleLoadData(code)), name.encode())
             )
             limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             checked(driver.cuFuncSetAttribute(self.function, limit, shared_bytes))
@@ -111,42 +108,42 @@ class Kernel:
 class _Arguments:
     """A launch's arguments as the driver takes them: a list of pointers, each to one value.
 
-        [tensor maps] [the tensors' addresses] [the integers] [the list]
+        [tensor maps] [the tensors' addresses] [the numbers] [the list]
 
     Each number has a whole word. For a 32-bit parameter the driver reads its first half, the low one.
     """
 
     def __init__(
-        self, maps: dict[Tensor, Matrix], parameters: Sequence[Tensor | int], addresses: Sequence[int]
+        self, maps: Mapping[Any, Matrix], parameters: Sequence[Parameter], addresses: Sequence[int]
     ) -> None:
         encoded = b"".join(_tensor_map(addresses[tensor], matrix) for tensor, matrix in maps.items())
-        words = len(Tensor) + 2 * len(parameters) + len(maps)
+        words = len(addresses) + 2 * len(parameters) + len(maps)
         self.buffer = ctypes.create_string_buffer(_MAP_ALIGNMENT + len(encoded) + words * _WORD_BYTES)
         skipped = -ctypes.addressof(self.buffer) % _MAP_ALIGNMENT
         start = ctypes.addressof(self.buffer) + skipped
         first_address = start + len(encoded)
-        first_integer = first_address + len(Tensor) * _WORD_BYTES
+        first_number = first_address + len(addresses) * _WORD_BYTES
         pointers = [start + index * _MAP_BYTES for index in range(len(maps))]
         self.maps = [
             (int(tensor), driver.CUtensorMap(_ptr=at)) for tensor, at in zip(maps, pointers, strict=True)
         ]
         for index, value in enumerate(parameters):
-            is_tensor = isinstance(value, Tensor)
-            pointers.append(
-                first_address + value * _WORD_BYTES if is_tensor else first_integer + index * _WORD_BYTES
-            )
-        numbers = (*addresses, *parameters, *pointers)
-        content = encoded + struct.pack(f"<{len(numbers)}q", *numbers)
+            if isinstance(value, Tensor):
+                pointers.append(first_address + value * _WORD_BYTES)
+            else:
+                pointers.append(first_number + index * _WORD_BYTES)
+        content = encoded + b"".join(map(_word, (*addresses, *parameters, *pointers)))
         ctypes.memmove(start, content, len(content))
-        self.addresses_offset = skipped + len(encoded)
-        self.list = first_integer + len(parameters) * _WORD_BYTES
+        pack = struct.Struct(f"<{len(addresses)}Q").pack_into
+        self.set_addresses = functools.partial(pack, self.buffer, skipped + len(encoded))
+        self.list = first_number + len(parameters) * _WORD_BYTES
 
 
 class Launch:
     """A kernel with all but its tensors. It takes a tensor map for each of `maps`, then `parameters`."""
 
     def __init__(
-        self, kernel: Kernel, ctas: int, maps: dict[Tensor, Matrix], parameters: Sequence[Tensor | int]
+        self, kernel: Kernel, ctas: int, maps: Mapping[Any, Matrix], parameters: Sequence[Parameter]
     ) -> None:
         self._kernel = kernel
         self._ctas = ctas
@@ -173,7 +170,7 @@ class Launch:
             arguments, configuration = getattr(self._own, "state", None) or self._prepared(addresses)
             for tensor, tensor_map in arguments.maps:
                 checked(driver.cuTensorMapReplaceAddress(tensor_map, addresses[tensor]))
-            _pack_addresses(arguments.buffer, arguments.addresses_offset, *addresses)
+            arguments.set_addresses(*addresses)
             configuration.hStream = self._stream()
             checked(driver.cuLaunchKernelEx(configuration, self._kernel.function, arguments.list, 0))
         finally:

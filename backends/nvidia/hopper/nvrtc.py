@@ -12,14 +12,8 @@ from typing import Any
 import triton
 from cuda.bindings import nvrtc
 
-_HEADERS = (
-    "ptx.cuh",
-    "cta.cuh",
-    "weight_only.cuh",
-    "fp8_rows.cuh",
-    "prepared_fp4.cuh",
-    "block_scaled_entry.cuh",
-)
+_SOURCES = resources.files(__package__).joinpath("csrc")
+_HEADERS = sorted(file.name for file in _SOURCES.iterdir() if file.name.endswith(".cuh"))
 _OPTIONS = (b"--gpu-architecture=sm_90a", b"--std=c++17", b"--ptxas-options=--verbose")
 _DIGEST_BYTES = 32
 
@@ -32,7 +26,7 @@ def checked(result: tuple[Any, ...]) -> Any:
 
 
 def _read(name: str) -> bytes:
-    return resources.files(__package__).joinpath(f"csrc/{name}").read_bytes()
+    return _SOURCES.joinpath(name).read_bytes()
 
 
 def _source(name: str, macros: Mapping[str, object]) -> bytes:

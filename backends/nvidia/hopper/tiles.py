@@ -17,6 +17,7 @@ _WGMMA_NS = range(32, 129, 16)
 _MIN_BLOCK_M_BY_MULTICAST_A = {1: 0, 2: 32, 4: 128}
 # For all warpgroups along K together. With more, shared memory would hold just two stages for each.
 _MAX_W8A16_TOKENS = 128
+_FEWEST_PERSISTENT_W8A8_ROWS = 256
 # As (split_k, multicast_a, multicast_b).
 _CLUSTERS = (
     (1, 1, 1),
@@ -136,7 +137,13 @@ def _is_worthwhile(tile: Tile, source: Source, m: int) -> bool:
     return source.is_fp4 or tile.block_m * tile.warpgroups_k <= _MAX_W8A16_TOKENS
 
 
-def candidates(source: Source, m: int) -> Iterator[Tile]:
+def _stores_by_tma(tile: Tile, m: int, n: int) -> bool:
+    """Whether an FP8 tile also has a persistent form, whose results leave in 16-byte aligned rows."""
+    is_large = tile.block_n == tile.warpgroups_n * max(_WGMMA_NS) and tile.block_m > _WGMMA_M
+    return is_large and tile.split_k == 1 and m >= _FEWEST_PERSISTENT_W8A8_ROWS and n % 8 == 0
+
+
+def candidates(source: Source, m: int, n: int) -> Iterator[Tile]:
     shapes = _w8a8_shapes if source is Source.W8A8 else _weight_only_shapes
     for block_m in _BLOCK_MS:
         if not min(m, _WGMMA_M) <= block_m <= max(m, min(_BLOCK_MS)):
@@ -149,6 +156,8 @@ def candidates(source: Source, m: int) -> Iterator[Tile]:
             )
             if _is_worthwhile(tile, source, m):
                 yield tile
+                if source is Source.W8A8 and _stores_by_tma(tile, m, n):
+                    yield tile._replace(persistent=True)
 
 
 def _compute_time(source: Source, tile: Tile) -> float:
@@ -184,7 +193,7 @@ def _microseconds(problem: MMProblem, tile: Tile, resident_ctas: int) -> float:
 
 def ranked_tiles(problem: MMProblem, resident_ctas: Mapping[int, int]) -> list[Tile]:
     """Fastest first. `resident_ctas` has the count that run side by side, for each size of cluster."""
-    tiles = candidates(Source.of(problem), problem.row_bucket)
+    tiles = candidates(Source.of(problem), problem.row_bucket, problem.n)
     return sorted(
         (tile for tile in tiles if resident_ctas[tile.cluster]),
         key=lambda tile: _microseconds(problem, tile, resident_ctas[tile.cluster]),

@@ -2,7 +2,7 @@
 
 from lowprec.backends.triton.attention.tiles import LARGEST_HEAD_SIZE, WIDEST_TUNED_HEAD, padded_head_size
 from lowprec.backends.triton.base import TritonKernel
-from lowprec.backends.triton.support import cannot_launch, gluon_is_proven, prefills_in_gluon
+from lowprec.backends.triton.support import cannot_launch
 from lowprec.envconfig.settings import Settings
 from lowprec.interfaces import (
     AttentionPlan,
@@ -42,10 +42,9 @@ class TritonAttention(TritonKernel, PagedAttention):
         )
 
     def needs_known_answer(self, problem: AttentionProblem) -> bool:
-        """The features and the widest heads have run on no GPU for us, and Gluon in one version only."""
-        if problem.features or problem.head_size > WIDEST_TUNED_HEAD:
-            return problem.target.vendor is not None
-        return prefills_in_gluon(problem) and not gluon_is_proven()
+        """The features and the widest heads have run on no GPU for us."""
+        is_new = bool(problem.features) or problem.head_size > WIDEST_TUNED_HEAD
+        return is_new and problem.target.vendor is not None
 
     def plan(self, problem: AttentionProblem) -> AttentionPlan:
         from lowprec.backends.triton.attention.planning import Attention

@@ -22,6 +22,10 @@ class KernelCall:
         self.grid = grid
         self.arguments = arguments
 
+    def run(self, target: Target) -> Any:
+        """Returns the compiled kernel, or None in the interpreter."""
+        return launch(self.kernel, self.grid, target, **self.arguments)
+
 
 class Launches(NamedTuple):
     calls: list[KernelCall]
@@ -78,7 +82,7 @@ class TritonPlan(BindablePlan):
     def launches(self, *arguments: Any, **options: Any) -> Launches: ...
 
     def _run(self, launches: Launches) -> list[Any]:
-        return [launch(call.kernel, call.grid, self.target, **call.arguments) for call in launches.calls]
+        return [call.run(self.target) for call in launches.calls]
 
     def __call__(self, *arguments: Any, **options: Any) -> Any:
         launches = self.launches(*arguments, **options)

@@ -1,6 +1,6 @@
 """Which launches make up a call of paged attention."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -11,15 +11,8 @@ from lowprec.backends.triton.attention.merge import merge_kernel
 from lowprec.backends.triton.attention.pages import Pages, pages_of
 from lowprec.backends.triton.attention.scheduler import Batch, Shape
 from lowprec.backends.triton.attention.steps import Outputs, Query
-from lowprec.backends.triton.attention.tiles import (
-    WIDEST_TUNED_HEAD,
-    Tile,
-    decode_tile,
-    gluon_tile,
-    padded,
-    prefill_tile,
-)
-from lowprec.backends.triton.support import prefills_in_gluon
+from lowprec.backends.triton.attention.tiles import Tile, decode_tile, padded, prefill_tile
+from lowprec.backends.triton.attention.unowned import clearing
 from lowprec.formats import FNUZ, ceil_div, next_power_of_2
 from lowprec.interfaces import AttentionProblem, Cache, Sequences
 from lowprec.interfaces.attention import tensors_of
@@ -34,8 +27,8 @@ class Phase(NamedTuple):
     """The launch that takes one kind of sequence."""
 
     tile: Tile
-    kernel: Any
     is_prefill: bool
+    call: type[KernelCall] = KernelCall  # a subclass may give the same arguments to a kernel of its own
 
 
 class Inputs(NamedTuple):
@@ -69,9 +62,7 @@ class Attention(TritonPlan):
         super().__init__(problem.target)
         self.problem = problem
         self.group = problem.heads // problem.kv_heads
-        self.decode = Phase(decode_tile(problem), attention_kernel, is_prefill=False)
-        is_plain = not problem.features and problem.head_size <= WIDEST_TUNED_HEAD
-        self.has_gluon = is_plain and prefills_in_gluon(problem)
+        self.decode = Phase(decode_tile(problem), is_prefill=False)
         self.has_native_fp8 = problem.fp8_products and problem.cache_dtype == problem.target.fp8_mma_dtype
 
     def launches(
@@ -97,12 +88,14 @@ class Attention(TritonPlan):
             v_cache,
             Sequences(adjacent(tables), kv_lens.contiguous(), starts),
         )
-        out, lse = self._results(query, has_one_token_each=starts is None)
+        out = query.new_empty(*query.shape[:2], self.problem.value_head_size)
+        lse = query.new_empty(query.shape[:2], dtype=torch.float32) if self.problem.returns_lse else None
         outputs = Outputs._make((out, None, None, None if sinks is None else sinks.contiguous(), lse))
-        calls = self._calls(self.decode, len(kv_lens), inputs, outputs)
+        calls = [] if starts is None else [clearing(self.target, starts, out, lse)]
+        calls += self._calls(self.decode, len(kv_lens), inputs, outputs)
         rows = len(query) * self.group
         if starts is not None and rows > decode_rows:
-            prefill = self._prefill(rows, inputs)
+            prefill = self.prefill(inputs)
             calls += self._calls(prefill, rows // prefill.tile.block_m + len(kv_lens), inputs, outputs)
         read = (
             query,
@@ -116,23 +109,8 @@ class Attention(TritonPlan):
         result = out if lse is None else (out, lse)
         return Launches(calls, tensors_of(*read), result, is_bindable=starts is None and lse is None)
 
-    def _results(
-        self, query: torch.Tensor, has_one_token_each: bool
-    ) -> tuple[torch.Tensor, torch.Tensor | None]:
-        rows = query.shape[:2]
-        out = query.new_empty(*rows, self.problem.value_head_size)
-        lse = query.new_empty(rows, dtype=torch.float32) if self.problem.returns_lse else None
-        if has_one_token_each:
-            return out, lse
-        # Tokens past the last sequence belong to no tile.
-        return out.zero_(), None if lse is None else lse.fill_(-torch.inf)
-
-    def _prefill(self, rows: int, inputs: Inputs) -> Phase:
-        if not (self.has_gluon and inputs.is_aligned(16)):
-            return Phase(prefill_tile(self.problem), attention_kernel, is_prefill=True)
-        from lowprec.backends.triton.attention.prefill_sm90 import prefill_kernel
-
-        return Phase(gluon_tile(self.problem, rows), prefill_kernel, is_prefill=True)
+    def prefill(self, inputs: Inputs) -> Phase:
+        return Phase(prefill_tile(self.problem), is_prefill=True)
 
     def _split(self, phase: Phase, tiles: int, capacity: int) -> Split:
         problem = self.problem
@@ -183,8 +161,8 @@ class Attention(TritonPlan):
             parts = log_sums.new_empty(len(log_sums), shape.value_size)
             outputs = outputs._replace(parts=parts, log_sums=log_sums)
         batch = Batch._make((kv_lens, starts, len(kv_lens), len(out), capacity, split.splits))
-        call = KernelCall(
-            phase.kernel,
+        call = phase.call(
+            attention_kernel,
             (split.slots * problem.kv_heads,),
             tables=tables,
             table_stride=tables.stride(0),

@@ -1,4 +1,4 @@
-"""The steps that the attention kernels share. Callers bring the index vectors, so these suit Gluon too."""
+"""The steps that the attention kernels share."""
 
 from typing import NamedTuple
 

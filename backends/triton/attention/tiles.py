@@ -13,7 +13,7 @@ LARGEST_HEAD_SIZE = 512
 WIDEST_TUNED_HEAD = 256
 _DECODE_ROWS = 16
 _DECODE_CHUNK = 128
-_PREFILL_CHUNK = 1024
+PREFILL_CHUNK = 1024
 # The shortest K of an FP8 matrix instruction.
 _FEWEST_FP8_KEYS = 32
 
@@ -33,7 +33,7 @@ def _decode(keys: int, warps: int, stages: int, programs: int, paired: bool = Fa
 
 
 def _prefill(rows: int, keys: int, warps: int, stages: int, programs: int) -> Tile:
-    return Tile(rows, keys, warps, stages, programs, _PREFILL_CHUNK)
+    return Tile(rows, keys, warps, stages, programs, PREFILL_CHUNK)
 
 
 # Each has a decode and a prefill tile, for heads up to a size. Wider heads get more warps for the same
@@ -131,15 +131,3 @@ def prefill_tile(problem: AttentionProblem) -> Tile:
     if _key_bytes(problem) > 128:
         block_n //= 2
     return _prefill(64, block_n, warps=4, stages=3 if is_hopper else 2, programs=2)
-
-
-def gluon_tile(problem: AttentionProblem, rows: int) -> Tile:
-    """For a batch with this many rows for each KV head."""
-    # Two programs share an SM, and one's softmax hides behind the other's WGMMAs.
-    tile = _prefill(64, 128, warps=4, stages=1, programs=2)
-    if padded_head_size(problem) <= 128:
-        return tile
-    # With wider heads only one fits. If the SMs stay busy, it gets two warpgroups, which share its keys.
-    if rows // 128 * problem.kv_heads >= problem.target.num_sms:
-        return tile._replace(block_m=128, block_n=64, warps=8, programs_per_sm=1)
-    return tile._replace(block_n=64)

@@ -37,9 +37,10 @@ class TritonGroupedMM(_ExpertsKernel, GroupedMM):
         return small._replace(tiling=tiling_for(problem))
 
     def plan(self, problem: GroupedProblem) -> GroupedPlan:
-        from lowprec.backends.triton.experts.grouped import Grouped
+        from lowprec.backends.triton.experts.binding import PortableKernel
 
-        return Grouped(problem)
+        kernel = PortableKernel(problem, tiling_for(problem))
+        return kernel.gradient if problem.transposed else kernel
 
     def tilings(self, problem: GroupedProblem) -> list[tuple[GroupedProblem, Tiling]]:
         return [(problem, tiling_for(problem))]
@@ -61,9 +62,10 @@ class TritonMoE(_ExpertsKernel, MoE):
         )
 
     def plan(self, problem: MoEProblem) -> MoEPlan:
+        from lowprec.backends.triton.experts.binding import PortableKernel
         from lowprec.backends.triton.experts.layer import FusedMoE
 
-        return FusedMoE(problem)
+        return FusedMoE(problem, *(PortableKernel(*each) for each in self.tilings(problem)))
 
     def tilings(self, problem: MoEProblem) -> list[tuple[GroupedProblem, Tiling]]:
         return list(zip((problem.gate_up, problem.down), tilings_for(problem), strict=True))

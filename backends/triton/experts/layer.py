@@ -5,10 +5,8 @@ from typing import Any
 
 import torch
 
-from lowprec.backends.common.contiguity import adjacent
 from lowprec.backends.triton.experts import schedule
-from lowprec.backends.triton.experts.grouped import bind_grouped, readable_stack
-from lowprec.backends.triton.experts.tiles import tilings_for
+from lowprec.backends.triton.experts.grouped import GroupedKernel
 from lowprec.backends.triton.experts.weighting import bind_weighing
 from lowprec.backends.triton.quantize.planning import quantizer_for
 from lowprec.binding import BindableMoE, Part, meta
@@ -41,30 +39,32 @@ def _bind_quantize(
 
 
 class FusedMoE(BindableMoE):
-    def __init__(self, problem: MoEProblem) -> None:
+    def __init__(self, problem: MoEProblem, first: GroupedKernel, second: GroupedKernel) -> None:
+        """The two kernels share a schedule."""
         self._problem = problem
-        self._tilings = tilings_for(problem)
+        self._kernels = (first, second)
 
     def readable(
         self, x: torch.Tensor, routing: Routing, gate_up: Projection, down: Projection
     ) -> tuple[Any, ...]:
         projections = (
-            Projection(readable_stack(w, tiling), None if bias is None else bias.contiguous(), scale)
-            for (w, bias, scale), tiling in zip((gate_up, down), self._tilings, strict=True)
+            Projection(kernel.readable_stack(w), None if bias is None else bias.contiguous(), scale)
+            for (w, bias, scale), kernel in zip((gate_up, down), self._kernels, strict=True)
         )
-        return adjacent(x), Routing(*(each.contiguous() for each in routing)), *projections
+        x = self._kernels[0].readable_values(x)
+        return x, Routing(*(each.contiguous() for each in routing)), *projections
 
     def _bind_schedule(self, slots: int) -> schedule.BoundSchedule:
-        tiling = self._tilings[0]
-        if tiling.by_slots:
+        kernel = self._kernels[0]
+        if kernel.by_slots:
             return schedule.by_slots(slots)
-        return schedule.bind_sort(self._problem.down, slots, tiling.tile.block_m)
+        return schedule.bind_sort(self._problem.down, slots, kernel.rows_a_line)
 
     def bind_readable(
         self, x: torch.Tensor, routing: Routing, gate_up: Projection, down: Projection
     ) -> Callable[..., torch.Tensor]:
         problem = self._problem
-        first, second = self._tilings
+        first, second = self._kernels
         tokens, top_k = routing.ids.shape
         tiles, make_schedule = self._bind_schedule(tokens * top_k)
         allocate_out = allocator(meta(x.shape, x.dtype), x.device)
@@ -74,11 +74,9 @@ class FusedMoE(BindableMoE):
 
         a, quantize_inputs = _bind_quantize(problem.gate_up_quantize, inputs, gate_up.input_scale)
         slots_a_row = top_k if weigh_inputs is None else 1
-        project_up, hidden = bind_grouped(
-            problem.gate_up, first, a, gate_up.w, tiles, slots_a_row, problem.activation
-        )
+        project_up, hidden = first.bind_gemm(a, gate_up.w, tiles, slots_a_row, problem.activation)
         a, quantize_hidden = _bind_quantize(problem.down_quantize, hidden, down.input_scale)
-        project_down, outputs = bind_grouped(problem.down, second, a, down.w, tiles)
+        project_down, outputs = second.bind_gemm(a, down.w, tiles)
         add_slots = bind_weighing(problem, tokens, outputs, sums=True)
 
         def run(x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, *parts: Part) -> torch.Tensor:

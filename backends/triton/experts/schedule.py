@@ -25,6 +25,8 @@ _LARGEST_CHUNK = 4096
 _IDS_PER_THREAD = 16
 # As an expert: the offsets are bad, and the rows get NaN.
 SPOILT = tl.constexpr(-1)
+# As BLOCK_M: more than any group has, so that each has one line.
+WHOLE_GROUPS = 2**31 - 1
 
 
 @triton.jit

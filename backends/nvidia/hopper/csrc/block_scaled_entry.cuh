@@ -1,5 +1,8 @@
 // The kernel for `Weights` that have codes and block scales. Include it after them. MX has no global scale.
 #pragma once
+#include "weight_only.cuh"
+
+static_assert(MULTICAST_B == 1);
 
 KERNEL gemm(const __grid_constant__ TensorMap a, const __grid_constant__ TensorMap codes,
             const __grid_constant__ TensorMap scales, const float* a_scale, i64 a_scale_stride, int a_divides,
@@ -10,6 +13,6 @@ KERNEL gemm(const __grid_constant__ TensorMap a, const __grid_constant__ TensorM
   WeightOnlyGemm<Weights>::run(
       a, {a_scale, a_scale_stride, a_divides != 0}, {w_global, w_global_stride, true}, bias, out, m, n, k,
       tma_rows, [&](Weights& to, Barrier& full, int column, const TileCoord& tile, u64 policy) {
-        to.copy(codes, scales, full, column, tile, policy);
+        to.copy(codes, scales, full, column, tile.channel, policy);
       });
 }

@@ -6,15 +6,12 @@
 // and MULTICAST_B the same weights; each loads a part and multicasts it to all. A PERSISTENT CTA takes one
 // tile after another, and its pipeline runs on from each into the next.
 #pragma once
-#include "ptx.cuh"
+#include "outer_scale.cuh"
+#include "wgmma.cuh"
 
-constexpr int WARP = 32, WARPGROUP = 128, ROW_BYTES = 128;
 constexpr int CONSUMERS = WARPGROUPS_M * WARPGROUPS_N * WARPGROUPS_K,
               CONSUMER_THREADS = CONSUMERS * WARPGROUP;
 constexpr int MULTICAST_CTAS = MULTICAST_A * MULTICAST_B, CLUSTER = SPLIT_K * MULTICAST_CTAS;
-
-__host__ __device__ constexpr int smaller(int a, int b) { return a < b ? a : b; }
-__host__ __device__ constexpr int larger(int a, int b) { return a < b ? b : a; }
 
 #define KERNEL \
   extern "C" __global__ __cluster_dims__(CLUSTER) __launch_bounds__(CONSUMER_THREADS + WARPGROUP, 1) void
@@ -48,6 +45,16 @@ struct TileCoord {
   INLINE int split() const { return rank / MULTICAST_CTAS; }
 };
 
+template <typename Work>
+INLINE void each_tile(int m, int n, int k, int tma_rows, int grain, Work work) {
+#pragma unroll 1
+  for (int turn = 0;; ++turn) {
+    const TileCoord tile(m, n, k, tma_rows, grain, turn);
+    work(tile, turn);
+    if (tile.tiles_left == 0) break;
+  }
+}
+
 // Which part of the tile a consumer thread works on.
 struct WarpRole {
   int warpgroup_k, warpgroup_m, warpgroup_n, warp, lane;
@@ -64,23 +71,12 @@ struct WarpRole {
   INLINE bool is_consumer() const { return warpgroup_n < WARPGROUPS_N; }
 };
 
-// A multiplier for each token or channel. With no values it is 1.
-struct OuterScale {
-  const float* values;
-  i64 stride;
-  bool divides;
-
-  INLINE float at(int index) const {
-    const float value = values ? values[index * stride] : 1.0f;
-    return divides ? 1.0f / value : value;
-  }
-};
-
 // PADDING keeps the threads that write a row of sums in different banks.
 // RELEASING_LANES of each warp report that it is done with a stage.
-template <typename Stage, int PADDING, int RELEASING_LANES = 1>
+// The kernel has the RESERVED bytes before the Cta for itself.
+template <typename Stage, int PADDING, int RELEASING_LANES = 1, int RESERVED = 0>
 struct Cta {
-  static constexpr int ROOM = (SHARED_BYTES - 4 * (BLOCK_M + 2 * BLOCK_N) - 1024) / sizeof(Stage);
+  static constexpr int ROOM = (SHARED_BYTES - RESERVED - 4 * (BLOCK_M + 2 * BLOCK_N) - 512) / sizeof(Stage);
   // With few tokens, a longer pipeline lets some CTAs run ahead and starve the others.
   static constexpr int WANTED = BLOCK_M > 32 ? ROOM : larger(112 * 1024 / sizeof(Stage), 6);
   // A stage stays with one warpgroup along K, which could otherwise take an old phase of its barrier for the
@@ -96,20 +92,12 @@ struct Cta {
   float channel_scales[BLOCK_N], bias[BLOCK_N], token_scales[BLOCK_M];
   Barrier full[STAGES], empty[STAGES], outer_full, outer_empty;
 
-  struct PipelineState {
-    int stage;
-    u32 parity = 0;
-
-    INLINE void advance(int by) {
-      stage += by;
-      if (stage >= STAGES) stage -= STAGES, parity ^= 1;
-    }
-  };
+  using PipelineState = RingState<STAGES>;
 
   static INLINE Cta& start(int producer_threads) {
-    static_assert(sizeof(Cta) <= SHARED_BYTES && STAGES >= 2 * WARPGROUPS_K);
+    static_assert(RESERVED + sizeof(Cta) <= SHARED_BYTES && STAGES >= 2 * WARPGROUPS_K);
     extern __shared__ __align__(1024) u8 memory[];
-    Cta& cta = *reinterpret_cast<Cta*>(memory);
+    Cta& cta = *reinterpret_cast<Cta*>(memory + RESERVED);
     if (threadIdx.x < STAGES) {
       cta.full[threadIdx.x].init(producer_threads);
       cta.empty[threadIdx.x].init(4 * WARPGROUPS_M * WARPGROUPS_N * (RELEASING_LANES + MULTICAST_CTAS - 1));
@@ -143,8 +131,9 @@ struct Cta {
   }
 
   // The last two producer warps run this, so that the epilogue waits for no load.
-  INLINE void load_outer(const TileCoord& tile, OuterScale a, OuterScale w, float factor, const BIAS* b,
-                         int m, int n) {
+  INLINE void load_outer(const TileCoord& tile, int turn, OuterScale a, OuterScale w, float factor,
+                         const BIAS* b, int m, int n) {
+    if (turn > 0) outer_empty.wait((turn - 1) % 2);
     pdl_wait();
 #pragma unroll 1
     for (int at = threadIdx.x % SCALE_THREADS; at < BLOCK_N; at += SCALE_THREADS) {
@@ -251,17 +240,3 @@ INLINE void copy_weights(u8* to, Barrier& done, const TensorMap& map, int column
 
 // Weights that few blocks read should not push the tokens and the result out of the cache.
 INLINE u64 weight_policy(int m) { return m <= 512 ? evict_first() : evict_normally(); }
-
-// The producer hands its registers over, if the consumers need more than an even share.
-template <int NEEDED>
-struct Registers {
-  static constexpr int EVEN = 512 / (CONSUMERS + 1) / 8 * 8, PRODUCER = CONSUMERS > 3 ? 32 : 40;
-  static constexpr int CONSUMER = (EVEN * (CONSUMERS + 1) - PRODUCER) / CONSUMERS / 8 * 8;
-
-  static INLINE void for_producer() {
-    if constexpr (NEEDED > EVEN) give_up_registers<PRODUCER>();
-  }
-  static INLINE void for_consumer() {
-    if constexpr (NEEDED > EVEN) take_registers<CONSUMER>();
-  }
-};

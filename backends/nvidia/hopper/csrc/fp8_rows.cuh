@@ -1,6 +1,6 @@
 // FP8 weights that lie row by row.
 #pragma once
-#include "weight_only.cuh"
+#include "fragments.cuh"
 
 static_assert(BLOCK_K == ROW_BYTES);
 
@@ -22,13 +22,19 @@ struct Fp8Weights {
     }
   };
 
-  INLINE Fragment read(int, int band, int fragment, int lane) const {
+  template <bool PAIRED = false>
+  INLINE Fragment read(int, u32 band, int fragment, int lane) const {
     Fragment own;
 #pragma unroll
     for (int at = 0; at < 16; ++at) {
-      const int quarter = at / 4, row = BAND_ROWS * band + at % 2 * 8 + lane / 4;
+      const int quarter = at / 4, row = row_of<PAIRED>(band, at % 2) + lane / 4;
       own.pairs[quarter][at % 4] = pairs[row][(4 * fragment + quarter) ^ lane / 4][at % 4 / 2 * 4 + lane % 4];
     }
     return own;
+  }
+
+  INLINE void copy(const TensorMap& codes, const TensorMap&, Barrier& full, int column, int channel,
+                   u64 policy, int row = 0) {
+    tma_load(pairs + row, full, codes, column, channel, policy);
   }
 };

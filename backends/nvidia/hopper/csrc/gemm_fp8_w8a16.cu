@@ -1,5 +1,6 @@
 // 16-bit activations by FP8 weights with a scale for each row or one for all.
 #include "fp8_rows.cuh"
+#include "weight_only.cuh"
 
 KERNEL gemm(const __grid_constant__ TensorMap a, const __grid_constant__ TensorMap w, const float* w_scale,
             i64 w_scale_stride, const BIAS* bias, OUT* out, int m, int n, int k, int tma_rows) {

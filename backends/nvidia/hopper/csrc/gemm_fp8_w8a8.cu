@@ -4,14 +4,19 @@
 // for a row, or one for all.
 #include "cta.cuh"
 
-constexpr int BAND = 128;
+constexpr int BAND = 128, WGMMA_N = BLOCK_N / WARPGROUPS_N;
 // A warpgroup has STRIPS strips of 64 tokens by WGMMA_N channels. Fewer tokens than 64 are followed by
 // weights, whose products go to rows that nobody reads.
 constexpr int STRIPS = (BLOCK_M - 1) / (64 * WARPGROUPS_M) + 1, SUMS = WGMMA_N / 2;
 // A tile starts at a multiple of this. Results are stored in fours.
 constexpr int GRAIN = GROUPED ? WGMMA_N & -WGMMA_N : 4;
-static_assert(!PERSISTENT && BLOCK_K == ROW_BYTES && WGMMA_N * WARPGROUPS_N == BLOCK_N && WGMMA_N <= BAND &&
-              BLOCK_M + BLOCK_N >= 64);
+static_assert(BLOCK_K == ROW_BYTES && WGMMA_N <= BAND && BLOCK_M + BLOCK_N >= 64);
+// Each warp of a persistent CTA has room for BOXES boxes of results.
+#ifndef BOXES
+#define BOXES (GROUPED && STRIPS == 2 ? 1 : 2)
+#endif
+constexpr int BOX_CHANNELS = ROW_BYTES / sizeof(OUT), BOX_BYTES = 16 * ROW_BYTES;
+constexpr int STAGING_BYTES = PERSISTENT ? 4 * CONSUMERS * BOXES * BOX_BYTES : 0;
 
 struct alignas(1024) Stage {
   u8 tokens[BLOCK_M * ROW_BYTES], weights[BLOCK_N * ROW_BYTES];
@@ -20,20 +25,10 @@ struct alignas(1024) Stage {
 #endif
 };
 // Each lane answers for the scales that it read itself, which lets compute-sanitizer follow them.
-using Fp8Cta = Cta<Stage, 8, GROUPED ? WARP : 1>;
+using Fp8Cta = Cta<Stage, 8, GROUPED ? WARP : 1, STAGING_BYTES>;
 // Two groups of WGMMAs in flight hide the wait for each, but take the registers of a second partial sum.
 constexpr bool IN_PAIRS = (STRIPS + 2) * SUMS <= 192;
-using RegisterBudget = Registers<(STRIPS + 1 + IN_PAIRS) * SUMS + 40>;
-
-INLINE void wgmma(float (&sums)[SUMS], u32 tokens, u32 weights, u32 adds) {
-  // clang-format off
-  asm volatile("{ .reg .pred adds; setp.ne.u32 adds, " INPUT_2 ", 0;"
-               DESCRIPTOR("a", INPUT_0) DESCRIPTOR("w", INPUT_1)
-               "wgmma.mma_async.sync.aligned." SHAPE "k32.f32.e4m3.e4m3 " SUM_NAMES ", a, w, adds, 1, 1; }"
-               : SUM_OPERANDS(sums)
-               : "r"(tokens), "r"(weights), "r"(adds));
-  // clang-format on
-}
+using RegisterBudget = Registers<CONSUMERS, (STRIPS + 1 + IN_PAIRS) * SUMS + 40>;
 
 // One strip over one step. The tensor core keeps about 14 bits of a sum, so these are added in float32.
 struct Part {
@@ -44,7 +39,7 @@ struct Part {
     wgmma_fence();
 #pragma unroll
     for (int quarter = 0; quarter < 4; ++quarter)
-      wgmma(sums, tokens + 2 * quarter, weights + 2 * quarter, quarter > 0);
+      Wgmma<WGMMA_N>::e4m3(sums, tokens + 2 * quarter, weights + 2 * quarter, quarter > 0);
     wgmma_commit();
   }
 
@@ -69,11 +64,13 @@ struct Part {
 // A warpgroup's channels may cross from one band of scales into the next. Choosing between the two at run
 // time costs a sixth of the speed, so there is a loop for each place where that can happen.
 template <int IN_FIRST_BAND = WGMMA_N>
-INLINE void mainloop(Fp8Cta& cta, const TileCoord& tile, const WarpRole& role, float (&sums)[STRIPS][SUMS]) {
+INLINE void mainloop(Fp8Cta& cta, Fp8Cta::PipelineState& state, const TileCoord& tile, const WarpRole& role,
+                     float (&sums)[STRIPS][SUMS]) {
   const u32 top = role.warpgroup_m * STRIPS * 64, left = role.warpgroup_n * WGMMA_N,
             start = u32(tile.channel) % BAND + left;
   if constexpr (GROUPED && IN_FIRST_BAND > GRAIN) {
-    if (BAND - start % BAND < IN_FIRST_BAND) return mainloop<IN_FIRST_BAND - GRAIN>(cta, tile, role, sums);
+    if (BAND - start % BAND < IN_FIRST_BAND)
+      return mainloop<IN_FIRST_BAND - GRAIN>(cta, state, tile, role, sums);
   }
   const u32 tokens = descriptor_address(cta.stages[0].tokens + top * ROW_BYTES);
   const u32 weights = descriptor_address(cta.stages[0].weights + left * ROW_BYTES);
@@ -83,7 +80,6 @@ INLINE void mainloop(Fp8Cta& cta, const TileCoord& tile, const WarpRole& role, f
     part.start(tokens + offset + strip * (64 * ROW_BYTES / 16), weights + offset);
   };
 
-  Fp8Cta::PipelineState state{role.warpgroup_k};
   int done = role.warpgroup_k;
   bool ready = false;
   auto next_stage = [&] {
@@ -130,59 +126,119 @@ INLINE void mainloop(Fp8Cta& cta, const TileCoord& tile, const WarpRole& role, f
   }
 }
 
-KERNEL gemm(const __grid_constant__ TensorMap a, const __grid_constant__ TensorMap w, const float* a_scale,
-            i64 a_scale_stride, i64 a_scale_k_stride, const float* w_scale, i64 w_scale_stride,
-            i64 w_scale_k_stride, const BIAS* bias, OUT* out, int m, int n, int k, int tma_rows) {
-  const TileCoord tile(m, n, k, tma_rows, GRAIN);
+// The epilogue of a persistent CTA. Each warp hands TMA its results in boxes of 16 tokens by 64 channels,
+// which are still leaving while the next tile starts. A tile that was moved back writes some results that
+// its neighbour writes too, with the same bits.
+INLINE void store(Fp8Cta& cta, const TileCoord& tile, const WarpRole& role, int turn,
+                  float (&sums)[STRIPS][SUMS], const TensorMap& out) {
+  constexpr int ACROSS = WGMMA_N / BOX_CHANNELS;
+  static_assert(!PERSISTENT || (WGMMA_N % BOX_CHANNELS == 0 && STRIPS * ACROSS % BOXES == 0));
+  u8* boxes = reinterpret_cast<u8*>(&cta) - STAGING_BYTES + threadIdx.x / WARP * BOXES * BOX_BYTES;
+  cta.outer_full.wait(turn % 2);
+#pragma unroll
+  for (int box = 0; box < STRIPS * ACROSS; ++box) {
+    const int top = 64 * (role.warpgroup_m * STRIPS + box / ACROSS) + 16 * role.warp;
+    const int left = role.warpgroup_n * WGMMA_N + box % ACROSS * BOX_CHANNELS;
+    const float own[2] = {cta.token_scales[top + role.lane / 4], cta.token_scales[top + role.lane / 4 + 8]};
+    u8* staged = boxes + box % BOXES * BOX_BYTES;
+    if (role.lane == 0) wait_for_tma_stores<BOXES - 1>();
+    __syncwarp();
+#pragma unroll
+    for (int chunk = 0; chunk < BOX_CHANNELS / 8; chunk += 2) {
+      u32 pairs[4];
+#pragma unroll
+      for (int at = 0; at < 4; ++at) {
+        const int channel = left + 8 * (chunk + at / 2) + role.lane % 4 * 2;
+        const float2 scale = *reinterpret_cast<float2*>(cta.channel_scales + channel);
+        const float2 offset = *reinterpret_cast<float2*>(cta.bias + channel);
+        const float* x = sums[box / ACROSS] + box % ACROSS * BOX_CHANNELS / 2 + 4 * chunk + 2 * at;
+        pairs[at] = GROUPED ? narrow(x[0] + offset.x, x[1] + offset.y, (OUT*)nullptr)
+                            : narrow(x[0] * own[at % 2] * scale.x + offset.x,
+                                     x[1] * own[at % 2] * scale.y + offset.y, (OUT*)nullptr);
+      }
+      store_matrices(staged + swizzled(role.lane % 16, chunk + role.lane / 16), pairs);
+    }
+    publish_stores();
+    __syncwarp();
+    if (role.lane == 0) tma_store(out, tile.channel + left, tile.token + top, staged);
+  }
+  cta.outer_empty.arrive();
+}
+
+INLINE void epilogue(Fp8Cta& cta, const TileCoord& tile, const WarpRole& role, float (&sums)[STRIPS][SUMS],
+                     OUT* out, int n) {
+  cta.epilogue(tile, out, n, [&] {
+#pragma unroll
+    for (int at = 0; at < STRIPS * SUMS; at += 2) {
+      const int strip = at / SUMS, own = at % SUMS;
+      const int token = 64 * (role.warpgroup_m * STRIPS + strip) + 16 * role.warp + role.lane / 4 + own % 4 * 4;
+      const int channel = role.warpgroup_n * WGMMA_N + own / 4 * 8 + role.lane % 4 * 2;
+      if (BLOCK_M >= 64 || token < BLOCK_M)
+        *reinterpret_cast<float2*>(&cta.sums[role.warpgroup_k][token][channel]) = {sums[strip][own],
+                                                                                   sums[strip][own + 1]};
+    }
+  });
+}
+
+KERNEL gemm(const __grid_constant__ TensorMap a, const __grid_constant__ TensorMap w,
+#if PERSISTENT
+            const __grid_constant__ TensorMap results,
+#endif
+            const float* a_scale, i64 a_scale_stride, i64 a_scale_k_stride, const float* w_scale,
+            i64 w_scale_stride, i64 w_scale_k_stride, const BIAS* bias, OUT* out, int m, int n, int k,
+            int tma_rows) {
   const WarpRole role;
   if (threadIdx.x == CONSUMER_THREADS) prefetch_tensor_map(w), prefetch_tensor_map(a);
   Fp8Cta& cta = Fp8Cta::start(GROUPED ? 1 + WARP : 1);
 
   if (role.is_consumer()) {
     RegisterBudget::for_consumer();
-    float sums[STRIPS][SUMS] = {};
-    mainloop(cta, tile, role, sums);
-    cta.epilogue(tile, out, n, [&] {
-#pragma unroll
-      for (int at = 0; at < STRIPS * SUMS; at += 2) {
-        const int strip = at / SUMS, own = at % SUMS;
-        const int token =
-            64 * (role.warpgroup_m * STRIPS + strip) + 16 * role.warp + role.lane / 4 + own % 4 * 4;
-        const int channel = role.warpgroup_n * WGMMA_N + own / 4 * 8 + role.lane % 4 * 2;
-        if (BLOCK_M >= 64 || token < BLOCK_M)
-          *reinterpret_cast<float2*>(&cta.sums[role.warpgroup_k][token][channel]) = {sums[strip][own],
-                                                                                     sums[strip][own + 1]};
-      }
+    Fp8Cta::PipelineState state{role.warpgroup_k};
+    each_tile(m, n, k, tma_rows, GRAIN, [&](const TileCoord& tile, int turn) {
+      float sums[STRIPS][SUMS] = {};
+      mainloop(cta, state, tile, role, sums);
+#if PERSISTENT
+      store(cta, tile, role, turn, sums, results);
+#else
+      epilogue(cta, tile, role, sums, out, n);
+#endif
     });
+    if (PERSISTENT) wait_for_tma_stores<0>(), cta.follow();
     return;
   }
   RegisterBudget::for_producer();
-  Fp8Cta::PipelineState state{0};
+  Fp8Cta::PipelineState state;
   if (role.warp == 0 && role.lane == 0) {
-    pdl_wait();
-    cta.fill(tile, state, [&](Stage& stage, Barrier& full, int step) {
-      full.arrive_and_expect(tile.token_bytes() + sizeof(stage.weights));
-      copy_weights(stage.weights, full, w, step * BLOCK_K, tile, weight_policy(m));
-      copy_tokens(stage.tokens, full, a, step * BLOCK_K, tile);
+    each_tile(m, n, k, tma_rows, GRAIN, [&](const TileCoord& tile, int) {
+      pdl_wait();
+      cta.fill(tile, state, [&](Stage& stage, Barrier& full, int step) {
+        full.arrive_and_expect(tile.token_bytes() + sizeof(stage.weights));
+        copy_weights(stage.weights, full, w, step * BLOCK_K, tile, weight_policy(m));
+        copy_tokens(stage.tokens, full, a, step * BLOCK_K, tile);
+      });
     });
   } else if (role.warp >= 2) {
     const OuterScale tokens{GROUPED ? nullptr : a_scale, a_scale_stride, false};
     const OuterScale channels{GROUPED ? nullptr : w_scale, w_scale_stride, false};
-    cta.load_outer(tile, tokens, channels, 1.0f, bias, m, n);
+    each_tile(m, n, k, tma_rows, GRAIN, [&](const TileCoord& tile, int turn) {
+      cta.load_outer(tile, turn, tokens, channels, 1.0f, bias, m, n);
+    });
   }
 #if GROUPED
   else if (role.warp == 1) {
-    const float* band = w_scale + min(tile.channel / BAND + role.lane, (n - 1) / BAND) * w_scale_stride;
-    pdl_wait();
-    cta.fill(tile, state, [&](Stage& stage, Barrier& full, int step) {
-      if (role.lane < 4) copy_float(stage.band_scales + role.lane, band + step * w_scale_k_stride);
-      const float* scale = a_scale + step * a_scale_k_stride + (tile.token + role.lane) * a_scale_stride;
+    each_tile(m, n, k, tma_rows, GRAIN, [&](const TileCoord& tile, int) {
+      const float* band = w_scale + min(tile.channel / BAND + role.lane, (n - 1) / BAND) * w_scale_stride;
+      pdl_wait();
+      cta.fill(tile, state, [&](Stage& stage, Barrier& full, int step) {
+        if (role.lane < 4) copy_float(stage.band_scales + role.lane, band + step * w_scale_k_stride);
+        const float* scale = a_scale + step * a_scale_k_stride + (tile.token + role.lane) * a_scale_stride;
 #pragma unroll
-      for (int first = 0; first < BLOCK_M; first += WARP, scale += WARP * a_scale_stride)
-        if (first + role.lane < tile.tokens) copy_float(stage.token_scales + first + role.lane, scale);
-      full.arrive_after_copies();
+        for (int first = 0; first < BLOCK_M; first += WARP, scale += WARP * a_scale_stride)
+          if (first + role.lane < tile.tokens) copy_float(stage.token_scales + first + role.lane, scale);
+        full.arrive_after_copies();
+      });
     });
-    wait_for_floats();
+    wait_for_all_copies();
   }
 #endif
   cta.follow();

@@ -1,7 +1,7 @@
 // bfloat16 activations by MXFP8 weights, whose scales float16 could not hold.
 #include "fp8_rows.cuh"
 
-static_assert(BFLOAT && MULTICAST_B == 1);
+static_assert(BFLOAT);
 
 struct Weights {
   static constexpr float FACTOR = 1.0f;
@@ -33,9 +33,9 @@ struct Weights {
   }
 
   INLINE void copy(const TensorMap& all_codes, const TensorMap& all_scales, Barrier& full, int column,
-                   const TileCoord& tile, u64 policy) {
-    copy_weights(reinterpret_cast<u8*>(codes.pairs), full, all_codes, column, tile, policy);
-    tma_load(scales, full, all_scales, column / BLOCK & -16, tile.channel, policy);
+                   int channel, u64 policy) {
+    codes.copy(all_codes, all_scales, full, column, channel, policy);
+    tma_load(scales, full, all_scales, column / BLOCK & -16, channel, policy);
   }
 };
 

@@ -1,9 +1,6 @@
-// 16-bit activations by prepared 4-bit weights. Their layout, drawn in layouts.py, already gives each lane
-// what it feeds. The file that includes this has a `Scales`: those of rows r and r + 8 of a fragment.
+// Prepared 4-bit weights. Their layout, drawn in layouts.py, already gives each lane what it feeds.
 #pragma once
-#include "weight_only.cuh"
-
-static_assert(MULTICAST_B == 1);
+#include "fragments.cuh"
 
 // Nibbles j and j + 4 of a word. A code's bits, set into a 16-bit float, are its value times a power of two:
 //
@@ -19,6 +16,36 @@ INLINE u32 decode_e2m1(u32 word, int j) {
   return (nibbles << (12 - shift) | nibbles << (9 - shift)) & 0x8E008E00;
 #endif
 }
+
+// Each of these has the scales of rows r and r + 8 of a fragment.
+
+struct alignas(8) Nvfp4Scales {
+  // A decoded weight is code * scale / FACTOR, which is exact in both 16-bit types.
+  static constexpr float FACTOR = 128.0f;
+
+  u32 rows[2];
+
+  // The two E4M3 scales of a word's columns, each times the power of two that `decode_e2m1` needs.
+  INLINE u32 decode(int row, int word) const {
+    const u32 both = decode_e4m3(half_of(rows[row], word), (Input*)nullptr);
+    return times_each(both, BFLOAT ? 0x7B007B00 : 0x58005800);  // 2^119 or 2^7
+  }
+  static INLINE u32 apply(u32 both, int, int j, u32 pair) { return times(pair, half_of(both, j / 2)); }
+};
+
+// For bfloat16 alone, since float16 could not hold them.
+struct alignas(4) Mxfp4Scales {
+  static constexpr float FACTOR = 1.0f;
+
+  u16 rows[2];
+
+  // The scales of both words of a row.
+  INLINE u32 decode(int row, int) const { return decode_e8m0(rows[row]); }
+  // Exact for every scale. That takes two multiplies, since 2^126 * scale can overflow.
+  static INLINE u32 apply(u32 both, int word, int, u32 pair) {
+    return times(times_each(pair, 0x7E807E80), half_of(both, word));  // 2^126
+  }
+};
 
 template <typename Scales>
 struct Fp4Weights {
@@ -49,15 +76,22 @@ struct Fp4Weights {
     }
   };
 
-  INLINE Fragment read(int, int band, int fragment, int lane) const {
-    return {codes[band][fragment][lane], scales[band][fragment][lane / 4]};
+  template <bool PAIRED = false>
+  INLINE Fragment read(int, u32 band, int fragment, int lane) const {
+    if constexpr (!PAIRED) return {codes[band][fragment][lane], scales[band][fragment][lane / 4]};
+    const u32 gate = band / 2, up = gate + BLOCK_N / 2 / BAND_ROWS, lower = band % 2;
+    const uint2 gate_codes = reinterpret_cast<const uint2*>(&codes[gate][fragment][lane])[lower];
+    const uint2 up_codes = reinterpret_cast<const uint2*>(&codes[up][fragment][lane])[lower];
+    return {{gate_codes.x, gate_codes.y, up_codes.x, up_codes.y},
+            {scales[gate][fragment][lane / 4].rows[lower], scales[up][fragment][lane / 4].rows[lower]}};
   }
 
-  // A band has 8 bytes of codes for each column, and their map counts in those. The scales' counts in bytes.
+  // The maps' box, from `channel` on, to the tile's `row`. A band has 8 bytes of codes for each column, and
+  // their map counts in those. The scales' counts in bytes.
   INLINE void copy(const TensorMap& all_codes, const TensorMap& all_scales, Barrier& full, int column,
-                   const TileCoord& tile, u64 policy) {
+                   int channel, u64 policy, int row = 0) {
     constexpr int COLUMNS_A_BYTE = BLOCK_K / sizeof(scales[0]);
-    tma_load(codes, full, all_codes, column, tile.channel / BAND_ROWS, policy);
-    tma_load(scales, full, all_scales, column / COLUMNS_A_BYTE, tile.channel / BAND_ROWS, policy);
+    tma_load(codes + row / BAND_ROWS, full, all_codes, column, channel / BAND_ROWS, policy);
+    tma_load(scales + row / BAND_ROWS, full, all_scales, column / COLUMNS_A_BYTE, channel / BAND_ROWS, policy);
   }
 };

@@ -9,6 +9,12 @@ using u32 = unsigned;
 using u64 = unsigned long long;
 using i64 = long long;
 
+constexpr int WARP = 32, WARPGROUP = 128;
+constexpr int ROW_BYTES = 128;  // of an operand in shared memory
+
+__host__ __device__ constexpr int smaller(int a, int b) { return a < b ? a : b; }
+__host__ __device__ constexpr int larger(int a, int b) { return a < b ? b : a; }
+
 struct alignas(64) TensorMap {
   u64 opaque[16];
 };
@@ -46,6 +52,18 @@ INLINE u32 narrow(float low, float high, const float16*) {
   u32 both;
   asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(both) : "f"(high), "f"(low));
   return both;
+}
+
+// Each nibble of `selectors` picks one of the eight bytes. Its top bit must be 0.
+INLINE u32 pick_bytes(u32 low, u32 high, u32 selectors) {
+  u32 picked;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(picked) : "r"(low), "r"(high), "r"(selectors));
+  return picked;
+}
+
+INLINE float fast_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
 }
 
 // The warp holds 8 by 8 values of 16 bits, a row in each four lanes.
@@ -90,6 +108,26 @@ INLINE float4 load_from_cta(const void* pointer, int rank) {
   return x;
 }
 
+// Four matrices of 8 rows of 16 bytes. Lane 8i + r points to row r of matrix i, and lane 4r + c holds the
+// word c of that row.
+INLINE void load_matrices(u32 (&words)[4], const void* row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "r"(shared_address(row))
+               : "memory");
+}
+INLINE void store_matrices(void* row, const u32 (&words)[4]) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%4], {%0, %1, %2, %3};" ::"r"(words[0]),
+               "r"(words[1]), "r"(words[2]), "r"(words[3]), "r"(shared_address(row))
+               : "memory");
+}
+
+// Where the 16 bytes `chunk` of a row lie, under the swizzle of TMA and WGMMA.
+INLINE u32 swizzled(u32 row, u32 chunk) { return row * ROW_BYTES + (chunk ^ row % 8) * 16; }
+
+// Makes this thread's stores visible to TMA and WGMMA.
+INLINE void publish_stores() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
 // Barriers.
 
 struct Barrier {
@@ -132,10 +170,32 @@ struct Barrier {
   }
 };
 
+// A place in a ring of buffers, and the phase of its barriers.
+template <int COUNT>
+struct RingState {
+  int stage = 0;
+  u32 parity = 0;
+
+  INLINE void advance(int by = 1) {
+    stage += by;
+    if (stage >= COUNT) stage -= COUNT, parity ^= 1;
+  }
+};
+
 INLINE void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 INLINE void named_barrier_sync(int name, int threads) {
   __syncwarp();
   asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(threads) : "memory");
+}
+INLINE void named_barrier_arrive(int name, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(name), "r"(threads) : "memory");
+}
+INLINE bool named_barrier_any(int name, int threads, bool own) {
+  u32 any;
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %3, 0; bar.red.or.pred p, %1, %2, p; selp.u32 %0, 1, 0, p; }"
+               : "=r"(any)
+               : "r"(name), "r"(threads), "r"(u32(own)));
+  return any;
 }
 INLINE void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
 INLINE void cluster_publish() { asm volatile("barrier.cluster.arrive.release;" ::: "memory"); }
@@ -178,31 +238,38 @@ INLINE void tma_load_multicast(void* to, Barrier& done, const TensorMap& map, in
       : "memory");
 }
 
+INLINE void tma_store(const TensorMap& map, int column, int row, const void* from) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3]; cp.async.bulk.commit_group;" ::
+          "l"(&map),
+      "r"(column), "r"(row), "r"(shared_address(from))
+      : "memory");
+}
+// Until all of this thread's stores but the last PENDING have read their shared memory.
+template <int PENDING>
+INLINE void wait_for_tma_stores() {
+  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory");
+}
+
+// 16 bytes, or as many zeros.
+INLINE void copy_chunk(void* to, const void* from, bool is_inside, bool is_wanted = true) {
+  asm volatile(
+      "{ .reg .pred zeros, wanted; setp.eq.u32 zeros, %2, 0; setp.ne.u32 wanted, %3, 0;"
+      "@wanted cp.async.cg.shared.global [%0], [%1], 16, zeros; }" ::"r"(shared_address(to)),
+      "l"(from), "r"(u32(is_inside)), "r"(u32(is_wanted))
+      : "memory");
+}
 INLINE void copy_float(float* to, const float* from) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(to)), "l"(from) : "memory");
 }
-INLINE void wait_for_floats() { asm volatile("cp.async.wait_all;" ::: "memory"); }
-
-// WGMMA.
-
-// The part of an operand's descriptor that varies: its address, in 16 bytes.
-INLINE u32 descriptor_address(const void* first) { return (shared_address(first) & 0x3FFFF) >> 4; }
-// The rest says: rows of 128 bytes in TMA's swizzle, eight to each 1024.
-#define DESCRIPTOR(name, address) ".reg .b64 " name "; mov.b64 " name ", {" address ", 0x40000040};"
-
-INLINE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-INLINE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 template <int PENDING>
-INLINE void wgmma_wait() {
-  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+INLINE void wait_for_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
 }
+INLINE void wait_for_all_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
-// The compiler does not know that a WGMMA writes its sums late, and would move their readers up.
-template <int COUNT>
-INLINE void pin(float (&sums)[COUNT]) {
-#pragma unroll
-  for (int at = 0; at < COUNT; ++at) asm volatile("" : "+f"(sums[at])::"memory");
-}
+// Registers.
 
 template <int COUNT>
 INLINE void give_up_registers() {
@@ -212,3 +279,17 @@ template <int COUNT>
 INLINE void take_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT));
 }
+
+// The producer hands its registers over, if the consumers need more than an even share.
+template <int CONSUMERS, int NEEDED>
+struct Registers {
+  static constexpr int EVEN = 512 / (CONSUMERS + 1) / 8 * 8, PRODUCER = CONSUMERS > 3 ? 32 : 40;
+  static constexpr int CONSUMER = (EVEN * (CONSUMERS + 1) - PRODUCER) / CONSUMERS / 8 * 8;
+
+  static INLINE void for_producer() {
+    if constexpr (NEEDED > EVEN) give_up_registers<PRODUCER>();
+  }
+  static INLINE void for_consumer() {
+    if constexpr (NEEDED > EVEN) take_registers<CONSUMER>();
+  }
+};

@@ -1,0 +1,26 @@
+"""Which attention `hopper` takes."""
+
+from lowprec.backends.nvidia.hopper.base import CompiledHere, cannot_run, needs_triton_to
+from lowprec.envconfig.settings import Settings
+from lowprec.formats import FN
+from lowprec.interfaces import AttentionPlan, AttentionProblem, PagedAttention, unmet
+
+_HEAD_SIZES = range(48, 257, 16)
+
+
+class HopperAttention(CompiledHere, PagedAttention):
+    """The prefill. Triton's kernel takes a batch's sequences that have a token or a few."""
+
+    features = ("sinks", "return_lse")
+
+    def why_not(self, problem: AttentionProblem, settings: Settings) -> list[str]:
+        return cannot_run(problem.target) or unmet(
+            (not problem.is_decode, "it has no kernel for decode"),
+            (problem.cache_dtype == FN, f"its keys and values must be {FN}"),
+            (problem.head_size in _HEAD_SIZES, "the head size must be a multiple of 16, from 48 to 256"),
+        ) + needs_triton_to("take the short sequences", settings)
+
+    def plan(self, problem: AttentionProblem) -> AttentionPlan:
+        from lowprec.backends.nvidia.hopper.prefill import HopperPrefill
+
+        return HopperPrefill(problem)

@@ -1,0 +1,428 @@
+// Prefill attention over pages of E4M3 codes.
+//
+// A CTA stays on its SM and takes tile after tile of BLOCK_M rows, BLOCK_N keys a step. The producer
+// warpgroup fetches the codes by cp.async and widens them in shared memory. Two consumers have 64 rows each.
+// They take turns at the tensor cores, and each runs a step's softmax beside the last step's second GEMM.
+//
+// Scores are summed from float16, which holds the codes and a scaled query exactly. Probabilities and values
+// are bfloat16, so that no attention sink can push a probability out of range.
+//
+// A thread widens 16 codes of a key to two chunks of 16 bytes: the even pairs and the odd ones. With LANES
+// threads to a key, the pair c of chunk LANES * odd + lane has the columns 16 * lane + 4 * c + 2 * odd and the
+// next. That order is free of bank conflicts, and gives a consumer four adjacent columns of a query or result.
+#include "prefill_schedule.cuh"
+#include "wgmma.cuh"
+
+#ifndef PINGPONG
+#define PINGPONG 1
+#endif
+#ifndef Q_IN_REGISTERS
+#define Q_IN_REGISTERS 0
+#endif
+constexpr int CONSUMERS = 2, STAGES = 2, LANES = BLOCK_D / 16, CHUNKS = 2 * LANES, PANELS = CHUNKS / 8;
+constexpr float LOG2_E = 1.44269504f;
+// Below every score, but finite, so that a row with no key yet subtracts no infinities.
+constexpr float NO_SCORE = -3e38f;
+constexpr u32 NAN_CODES = 0x7F7F7F7F;
+static_assert(BLOCK_M == 64 * CONSUMERS && HEAD_SIZE % 16 == 0);
+enum { TURN_OF_CONSUMER = 1, QUERIES_OF_CONSUMER = TURN_OF_CONSUMER + CONSUMERS };
+
+INLINE float not_a_number() { return __int_as_float(0x7FC00000); }
+INLINE float infinity() { return __int_as_float(0x7F800000); }
+INLINE float usable_or_nan(float scale) { return scale > 0 && scale < infinity() ? scale : not_a_number(); }
+
+template <typename Combine>
+INLINE float across_row(float x, Combine combine) {
+  x = combine(x, __shfl_xor_sync(~0u, x, 1));
+  return combine(x, __shfl_xor_sync(~0u, x, 2));
+}
+INLINE float row_max(float x) {
+  return across_row(x, [](float a, float b) { return fmaxf(a, b); });
+}
+INLINE float row_sum(float x) {
+  return across_row(x, [](float a, float b) { return a + b; });
+}
+
+// 16-bit values, in panels of 64 columns.
+template <int ROWS>
+struct alignas(1024) Operand {
+  u8 panels[PANELS][ROWS * ROW_BYTES];
+
+  INLINE u8* chunk(u32 row, u32 index) { return panels[index / 8] + swizzled(row, index % 8); }
+  static INLINE u32 offset_of_16_columns(int block) { return block / 4 * (ROWS * ROW_BYTES / 16) + block % 4 * 2; }
+};
+
+constexpr int KEYS_A_THREAD = BLOCK_N * LANES / WARPGROUP;
+
+// The keys or the values, on their way to the consumers.
+struct Stream {
+  Operand<BLOCK_N> stages[STAGES];
+  uint4 codes[KEYS_A_THREAD][WARPGROUP];
+};
+
+struct Shared {
+  Stream keys, values;
+  Operand<64> queries[CONSUMERS];
+  Barrier keys_full[STAGES], keys_empty[STAGES], values_full[STAGES], values_empty[STAGES];
+};
+static_assert(sizeof(Shared) <= SHARED_BYTES);
+
+struct Pages {
+  const u8* codes;
+  i64 page_stride, slot_stride, head_stride;
+};
+
+// A thread's keys come in RUNS, each within one page. Its keys start at a multiple of their count.
+struct Producer {
+  static constexpr int RUN = smaller(PAGE_SIZE & -PAGE_SIZE, KEYS_A_THREAD), RUNS = KEYS_A_THREAD / RUN;
+
+  const Work& work;
+  const TABLES* table;
+  const int page_count;
+  TABLES pages[RUNS];
+
+  static INLINE u32 thread() { return threadIdx.x % WARPGROUP; }
+  static INLINE u32 top() { return thread() / LANES * KEYS_A_THREAD; }
+
+  // The other slots and entries may hold anything, and are never used.
+  INLINE bool is_present(int key) const { return key < work.end && (!WINDOWED || key >= work.first_key); }
+
+  INLINE void look_up(int first) {
+#pragma unroll
+    for (int run = 0; run < RUNS; ++run) {
+      const int key = first + top() + run * RUN;
+      pages[run] = key < work.end ? table[u32(key) / PAGE_SIZE] : 0;
+    }
+  }
+
+  // A page that is out of range reads as NaN.
+  INLINE void fetch(Stream& to, const Pages& cache, int first) const {
+    const u32 column = thread() % LANES * 16;
+#pragma unroll
+    for (int run = 0; run < RUNS; ++run) {
+      const int key = first + top() + run * RUN;
+      const bool is_known = pages[run] >= 0 && pages[run] < page_count;
+      const u8* from = cache.codes + work.kv_head * cache.head_stride + column +
+                       pages[run] * cache.page_stride + u32(key) % PAGE_SIZE * cache.slot_stride;
+      if (is_known) {
+#pragma unroll
+        for (int at = 0; at < RUN; ++at, from += cache.slot_stride)
+          copy_chunk(&to.codes[run * RUN + at][thread()], from, is_present(key + at) && column < HEAD_SIZE);
+      } else {
+#pragma unroll 1
+        for (int at = 0; at < RUN; ++at) {
+          const u32 word = is_present(key + at) ? NAN_CODES : 0;
+          to.codes[run * RUN + at][thread()] = {word, word, word, word};
+        }
+      }
+    }
+  }
+
+  template <typename Type>
+  static INLINE void widen_codes(Stream& stream, int stage) {
+    constexpr int BATCH = 4;
+#pragma unroll
+    for (int first = 0; first < KEYS_A_THREAD; first += BATCH) {
+      uint4 codes[BATCH];
+#pragma unroll
+      for (int at = 0; at < BATCH; ++at) codes[at] = stream.codes[first + at][thread()];
+#pragma unroll
+      for (int at = 0; at < 2 * BATCH; ++at) {
+        const uint4 x = codes[at / 2];
+        auto pair = [&](u32 word) { return decode_e4m3(half_of(word, at % 2), (Type*)nullptr); };
+        u8* to = stream.stages[stage].chunk(top() + first + at / 2, at % 2 * LANES + thread() % LANES);
+        *reinterpret_cast<uint4*>(to) = {pair(x.x), pair(x.y), pair(x.z), pair(x.w)};
+      }
+    }
+    publish_stores();
+  }
+
+  // Each thread widens only what it fetched itself, a step earlier.
+  INLINE void run(Shared& shared, RingState<STAGES>& state, const Pages& keys, const Pages& values) {
+    look_up(work.start);
+    fetch(shared.keys, keys, work.start), commit_copies();
+    fetch(shared.values, values, work.start), commit_copies();
+#pragma unroll 1
+    for (int left = work.steps(), next = work.start + BLOCK_N; left > 0; --left, next += BLOCK_N) {
+      look_up(next);
+      shared.keys_empty[state.stage].wait(state.parity ^ 1);
+      wait_for_copies<1>();
+      widen_codes<float16>(shared.keys, state.stage);
+      shared.keys_full[state.stage].arrive();
+      if (left > 1) fetch(shared.keys, keys, next);
+      commit_copies();
+
+      shared.values_empty[state.stage].wait(state.parity ^ 1);
+      wait_for_copies<1>();
+      widen_codes<bfloat16>(shared.values, state.stage);
+      shared.values_full[state.stage].arrive();
+      if (left > 1) fetch(shared.values, values, next);
+      commit_copies();
+      state.advance();
+    }
+  }
+};
+
+// The online softmax of a lane's two rows, in base 2. Each lane sums only its own columns.
+struct Softmax {
+  float factors[2], bases[2] = {NO_SCORE, NO_SCORE}, sums[2] = {}, rescales[2];
+  int first_visible[2], end_visible[2];
+
+  INLINE void mask(float (&scores)[BLOCK_N / 2], int first) const {
+    const bool has_edge = first + BLOCK_N > end_visible[0] || (WINDOWED && first < first_visible[1]);
+    if (!__any_sync(~0u, has_edge)) return;
+    first += threadIdx.x % 4 * 2;
+#pragma unroll
+    for (int at = 0; at < BLOCK_N / 2; ++at) {
+      const int row = at / 2 % 2, key = at / 4 * 8 + at % 2;
+      if (key >= end_visible[row] - first || (WINDOWED && key < first_visible[row] - first))
+        scores[at] = -infinity();
+    }
+  }
+
+  // Scores in, probabilities out.
+  INLINE void step(float (&scores)[BLOCK_N / 2], int first) {
+    mask(scores, first);
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      float best[2] = {scores[2 * row], scores[2 * row + 1]};
+#pragma unroll
+      for (int at = 2; at < BLOCK_N / 4; ++at)
+        best[at % 2] = fmaxf(best[at % 2], scores[at / 2 * 4 + 2 * row + at % 2]);
+      const float base = fmaxf(row_max(fmaxf(best[0], best[1])) * factors[row], bases[row]);
+      rescales[row] = fast_exp2(bases[row] - base);
+      bases[row] = base;
+    }
+    float own[2] = {};
+#pragma unroll
+    for (int at = 0; at < BLOCK_N / 2; ++at) {
+      scores[at] = fast_exp2(scores[at] * factors[at / 2 % 2] - bases[at / 2 % 2]);
+      own[at / 2 % 2] += scores[at];
+    }
+#pragma unroll
+    for (int row = 0; row < 2; ++row) sums[row] = sums[row] * rescales[row] + own[row];
+  }
+};
+
+struct Queries {
+  const QUERY* data;
+  i64 token_stride, head_stride;
+};
+
+struct Outputs {
+  QUERY* out;
+  float *parts, *log_sums, *lse;
+  const SINKS* sinks;
+};
+
+struct Consumer {
+  Shared& shared;
+  const u32 warpgroup;
+  RingState<STAGES> keys, values;
+  u32 q[CHUNKS / 2][4];
+
+  INLINE int row_of(int lower) const { return threadIdx.x / WARP * 16 + threadIdx.x % WARP / 4 + 8 * lower; }
+
+  // Each row goes to float16 over a power of two that takes it to the top of that range.
+  INLINE void load_queries(const Queries& queries, const Work& work, float (&units)[2]) {
+    uint2 fours[2][LANES];
+#pragma unroll
+    for (int lower = 0; lower < 2; ++lower) {
+      const u32 row = work.first_row + row_of(lower);
+      const QUERY* from = queries.data + (work.first_token + row / GROUP) * queries.token_stride +
+                          (work.kv_head * GROUP + row % GROUP) * queries.head_stride + threadIdx.x % 4 * 4;
+#pragma unroll
+      for (int at = 0; at < LANES; ++at)
+        fours[lower][at] =
+            row < work.rows && 16 * at < HEAD_SIZE ? *reinterpret_cast<const uint2*>(from + 16 * at) : uint2{};
+    }
+#pragma unroll
+    for (int lower = 0; lower < 2; ++lower) {
+      auto value = [&](int chunk, int which) {
+        const uint2 four = fours[lower][chunk % LANES];
+        return widen(QUERY{half_of(chunk < LANES ? four.x : four.y, which)});
+      };
+      float amax = 0x1p-60f;
+#pragma unroll
+      for (int at = 0; at < 2 * CHUNKS; ++at) amax = fmaxf(amax, fabsf(value(at / 2, at % 2)));
+      const int unit = (__float_as_int(fminf(row_max(amax), 0x1p127f)) & 0x7F800000) - (14 << 23);
+      const float inverse = __int_as_float(0x7F000000 - unit);
+      units[lower] = __int_as_float(unit);
+#pragma unroll
+      for (int chunk = 0; chunk < CHUNKS; ++chunk) {
+        const u32 pair = narrow(value(chunk, 0) * inverse, value(chunk, 1) * inverse, (float16*)nullptr);
+        if constexpr (Q_IN_REGISTERS) {
+          q[chunk / 2][chunk % 2 * 2 + lower] = pair;
+        } else {
+          reinterpret_cast<u32*>(shared.queries[warpgroup].chunk(row_of(lower) % 64, chunk))[threadIdx.x % 4] = pair;
+        }
+      }
+    }
+    if constexpr (!Q_IN_REGISTERS) publish_stores(), named_barrier_sync(QUERIES_OF_CONSUMER + warpgroup, WARPGROUP);
+  }
+
+  INLINE void start_scores(float (&scores)[BLOCK_N / 2]) {
+    const u32 queries = descriptor_address(&shared.queries[warpgroup]);
+    const u32 stage = descriptor_address(&shared.keys.stages[keys.stage]);
+    pin(scores);
+    wgmma_fence();
+#pragma unroll
+    for (int block = 0; block < CHUNKS / 2; ++block) {
+      const u32 b = stage + Operand<BLOCK_N>::offset_of_16_columns(block);
+      if constexpr (Q_IN_REGISTERS) {
+        Wgmma<BLOCK_N>::f16(scores, q[block], b, block > 0);
+      } else {
+        Wgmma<BLOCK_N>::f16(scores, queries + Operand<64>::offset_of_16_columns(block), b, block > 0);
+      }
+    }
+    wgmma_commit();
+  }
+
+  INLINE void start_values(float (&acc)[BLOCK_D / 2], u32 (&probs)[BLOCK_N / 16][4]) {
+    // A transposed operand's descriptor also says how far apart the panels are.
+    const u32 stage = descriptor_address(&shared.values.stages[values.stage]) | BLOCK_N * ROW_BYTES / 16 << 16;
+    shared.values_full[values.stage].wait(values.parity);
+    pin(acc), pin(probs);
+    wgmma_fence();
+#pragma unroll
+    for (int block = 0; block < BLOCK_N / 16; ++block)
+      Wgmma<BLOCK_D>::bf16_transposed(acc, probs[block], stage + block * ROW_BYTES);
+    wgmma_commit();
+  }
+
+  static INLINE void release(Barrier (&empty)[STAGES], RingState<STAGES>& state) {
+    if (threadIdx.x % WARP == 0) empty[state.stage].arrive();
+    state.advance();
+  }
+
+  static INLINE void round(u32 (&probs)[BLOCK_N / 16][4], const float (&exact)[BLOCK_N / 2]) {
+#pragma unroll
+    for (int at = 0; at < BLOCK_N / 4; ++at)
+      probs[at / 4][at % 4] = narrow(exact[2 * at], exact[2 * at + 1], (bfloat16*)nullptr);
+  }
+
+  INLINE void mainloop(const Work& work, Softmax& softmax, float (&acc)[BLOCK_D / 2]) {
+    u32 probs[BLOCK_N / 16][4];
+    float scores[BLOCK_N / 2];
+    shared.keys_full[keys.stage].wait(keys.parity);
+    start_scores(scores);
+    wgmma_wait<0>();
+    pin(scores);
+    release(shared.keys_empty, keys);
+    softmax.step(scores, work.start);
+    round(probs, scores);
+#pragma unroll 1
+    for (int first = work.start + BLOCK_N; first < work.end; first += BLOCK_N) {
+      shared.keys_full[keys.stage].wait(keys.parity);
+      if (PINGPONG) named_barrier_sync(TURN_OF_CONSUMER + warpgroup, CONSUMERS * WARPGROUP);
+      start_scores(scores);
+      start_values(acc, probs);
+      if (PINGPONG) named_barrier_arrive(TURN_OF_CONSUMER + 1 - warpgroup, CONSUMERS * WARPGROUP);
+      wgmma_wait<1>();
+      pin(scores);
+      release(shared.keys_empty, keys);
+      softmax.step(scores, first);
+      pin(scores);
+      wgmma_wait<0>();
+      pin(acc), pin(probs);
+      release(shared.values_empty, values);
+      round(probs, scores);
+#pragma unroll
+      for (int at = 0; at < BLOCK_D / 2; ++at) acc[at] *= softmax.rescales[at / 2 % 2];
+    }
+    start_values(acc, probs);
+    wgmma_wait<0>();
+    pin(acc), pin(probs);
+    release(shared.values_empty, values);
+  }
+
+  // A tile with one chunk goes to `out`, and any other to the parts, to be merged.
+  INLINE void store(const Outputs& outputs, const Work& work, int heads, const Softmax& softmax,
+                    const float (&acc)[BLOCK_D / 2], float v_scale) const {
+#pragma unroll
+    for (int lower = 0; lower < 2; ++lower) {
+      const float sum = row_sum(softmax.sums[lower]);
+      const u32 row = work.first_row + row_of(lower), head = work.kv_head * GROUP + row % GROUP;
+      if (row >= work.rows) continue;
+      const bool is_whole = work.chunks == 1, is_first_lane = threadIdx.x % 4 == 0;
+      const i64 place = is_whole ? i64(work.first_token + row / GROUP) * heads + head
+                                 : i64(work.program) * BLOCK_M + row_of(lower);
+      // What spoils a result spoils its log-sum.
+      float log_sum = v_scale != v_scale ? v_scale : sum == 0 ? NO_SCORE : softmax.bases[lower] + __log2f(sum);
+      float share = sum == 0 ? 1.0f : __frcp_rn(sum);
+      if (is_whole && outputs.sinks) {
+        const float sink = widen(outputs.sinks[head]) * LOG2_E, lead = sink - log_sum;
+        share *= __frcp_rn(1.0f + exp2f(lead));
+        log_sum = fmaxf(log_sum, sink) + __log2f(1.0f + exp2f(-fabsf(lead)));
+      }
+      if (!is_whole && is_first_lane) outputs.log_sums[place] = log_sum;
+      if (is_whole && outputs.lse && is_first_lane)
+        outputs.lse[place] = log_sum <= NO_SCORE ? -infinity() : log_sum * (1 / LOG2_E);
+#pragma unroll
+      for (int at = 0; at < HEAD_SIZE / 16; ++at) {
+        // The scale comes last, since over a large sum it could underflow.
+        auto result = [&](int column) {
+          return acc[4 * (column / 2 * LANES + at) + 2 * lower + column % 2] * share * v_scale;
+        };
+        const i64 offset = place * HEAD_SIZE + 16 * at + threadIdx.x % 4 * 4;
+        if (is_whole) {
+          *reinterpret_cast<uint2*>(outputs.out + offset) = {narrow(result(0), result(1), outputs.out),
+                                                             narrow(result(2), result(3), outputs.out)};
+        } else {
+          *reinterpret_cast<float4*>(outputs.parts + offset) = {result(0), result(1), result(2), result(3)};
+        }
+      }
+    }
+  }
+};
+
+extern "C" __global__ __launch_bounds__((CONSUMERS + 1) * WARPGROUP, 1) void prefill(
+    const QUERY* query, i64 token_stride, i64 head_stride, float softmax_scale, const u8* keys,
+    i64 k_page_stride, i64 k_slot_stride, i64 k_head_stride, const float* k_scale, i64 k_scale_stride,
+    const u8* values, i64 v_page_stride, i64 v_slot_stride, i64 v_head_stride, const float* v_scale,
+    i64 v_scale_stride, int page_count, const TABLES* tables, i64 table_stride, const KV_LENS* kv_lens,
+    const STARTS* starts, int sequences, int tokens, int capacity, int splits, int programs, int kv_heads,
+    int min_rows, int window, QUERY* out, float* parts, float* log_sums, float* lse, const SINKS* sinks) {
+  extern __shared__ __align__(1024) u8 memory[];
+  Shared& shared = *reinterpret_cast<Shared*>(memory);
+  const Batch batch{kv_lens, starts, sequences, tokens, capacity, splits, programs, kv_heads, min_rows, window};
+  if (threadIdx.x < STAGES) {
+    shared.keys_full[threadIdx.x].init(WARPGROUP), shared.values_full[threadIdx.x].init(WARPGROUP);
+    shared.keys_empty[threadIdx.x].init(4 * CONSUMERS), shared.values_empty[threadIdx.x].init(4 * CONSUMERS);
+  }
+  __syncthreads();
+  pdl_wait();
+
+  // The shuffle tells the compiler that a whole warp has the same value.
+  const u32 warpgroup = __shfl_sync(~0u, threadIdx.x / WARPGROUP, 0);
+  if (warpgroup == CONSUMERS) {
+    give_up_registers<Q_IN_REGISTERS ? 40 : 72>();
+    RingState<STAGES> state;
+    batch.each_work([&](const Work& work) {
+      Producer{work, tables + work.sequence * table_stride, page_count}.run(
+          shared, state, {keys, k_page_stride, k_slot_stride, k_head_stride},
+          {values, v_page_stride, v_slot_stride, v_head_stride});
+    });
+  } else {
+    take_registers<Q_IN_REGISTERS ? 232 : 216>();
+    Consumer consumer{shared, warpgroup};
+    if (PINGPONG && warpgroup == 1) named_barrier_arrive(TURN_OF_CONSUMER, CONSUMERS * WARPGROUP);
+    batch.each_work([&](const Work& work) {
+      const float factor = usable_or_nan(k_scale[work.kv_head * k_scale_stride]) * softmax_scale * LOG2_E;
+      const float result_scale = work.is_bad ? not_a_number() : usable_or_nan(v_scale[work.kv_head * v_scale_stride]);
+      Softmax softmax;
+      consumer.load_queries({query, token_stride, head_stride}, work, softmax.factors);
+#pragma unroll
+      for (int lower = 0; lower < 2; ++lower) {
+        const int position = work.history + u32(work.first_row + consumer.row_of(lower)) / GROUP;
+        softmax.factors[lower] *= factor;
+        softmax.first_visible[lower] = position + 1 - window;
+        softmax.end_visible[lower] = CAUSAL ? min(position + 1, work.end) : work.end;
+      }
+      float acc[BLOCK_D / 2] = {};
+      consumer.mainloop(work, softmax, acc);
+      consumer.store({out, parts, log_sums, lse, sinks}, work, kv_heads * GROUP, softmax, acc, result_scale);
+    });
+    if (PINGPONG && warpgroup == 0) named_barrier_sync(TURN_OF_CONSUMER, CONSUMERS * WARPGROUP);
+  }
+}

@@ -1,0 +1,116 @@
+"""Which experts `hopper` takes."""
+
+import torch
+
+from lowprec.backends.nvidia.hopper.base import CompiledHere, cannot_run, needs_triton_to
+from lowprec.backends.nvidia.hopper.grouped_tiles import Tile, candidates, choose_tile, has_fp8_input
+from lowprec.backends.nvidia.hopper.tiles import BLOCK_K, TMA_ALIGNMENT
+from lowprec.backends.triton.experts.tiles import MOST_EXPERTS
+from lowprec.envconfig.settings import Settings
+from lowprec.formats import FN, Format, family
+from lowprec.formats.layouts import LINEAR, PREPARED
+from lowprec.interfaces import GroupedMM, GroupedPlan, GroupedProblem, MoE, MoEPlan, MoEProblem, unmet
+from lowprec.interfaces.tuning import Tunable
+
+
+def _weight_limits(problem: GroupedProblem) -> list[str]:
+    w = problem.w
+    if w.family != "fp8":
+        return unmet(
+            (w.layout == PREPARED, "the stack is not a 4-bit one, prepared for Hopper"),
+            (
+                w.family != "mx" or problem.a.dtype != torch.float16,
+                "a is float16, which cannot hold MX's scales",
+            ),
+            (
+                problem.a.format is not Format.FP8_GROUP,
+                f"it has no group scales for a beside {w.format} weights",
+            ),
+        )
+    return unmet(
+        (w.dtype == FN, f"its FP8 codes must be {FN}"),
+        (w.layout == LINEAR, "the stack was prepared for AITER; prepare it again"),
+        (
+            w.group_size is None or (w.group_size == BLOCK_K and has_fp8_input(problem)),
+            f"w's scales span whole rows or, beside an FP8 input, {BLOCK_K} columns",
+        ),
+        # Rows are copied in 16 bytes, and gate and up are each stored in eights.
+        (problem.n % 16 == 0 and problem.k % TMA_ALIGNMENT == 0, "N and K must be multiples of 16"),
+    )
+
+
+def _limits(problem: GroupedProblem) -> list[str]:
+    a = problem.a
+    return _weight_limits(problem) + unmet(
+        (a.dtype.itemsize <= 2, "a is float32"),
+        (not has_fp8_input(problem) or a.dtype == FN, f"a's FP8 codes must be {FN}"),
+        (a.family != "fp8" or a.group_size in (None, BLOCK_K), f"a's groups are not of {BLOCK_K}"),
+        (problem.out_dtype.itemsize == 2, "its output is 16-bit"),
+        (problem.experts <= MOST_EXPERTS, f"there are over {MOST_EXPERTS} experts"),
+    )
+
+
+def _why_not(gemms: tuple[GroupedProblem, ...], settings: Settings) -> list[str]:
+    if reasons := cannot_run(gemms[0].target):
+        return reasons
+    limits = dict.fromkeys(reason for gemm in gemms for reason in _limits(gemm))
+    return [*limits, *needs_triton_to("schedule its rows", settings)]
+
+
+class _Experts(CompiledHere, Tunable):
+    formats = family("nvfp4", "fp8", "mx")
+
+
+class HopperGroupedMM(_Experts, GroupedMM):
+    def why_not(self, problem: GroupedProblem, settings: Settings) -> list[str]:
+        return _why_not((problem,), settings)
+
+    def with_same_kernel(self, small: GroupedProblem, problem: GroupedProblem) -> GroupedProblem:
+        return small._replace(tiling=choose_tile(problem))
+
+    def plan(self, problem: GroupedProblem) -> GroupedPlan:
+        from lowprec.backends.nvidia.hopper.grouped import HopperKernel
+
+        return HopperKernel(problem)
+
+    def tiles(self, problem: GroupedProblem) -> list[Tile]:
+        return candidates(problem)
+
+    def likely_tiles(self, problem: GroupedProblem) -> list[Tile]:
+        return [choose_tile(problem)]
+
+    def plan_with(self, problem: GroupedProblem, tile: Tile) -> GroupedPlan:
+        return self.plan(problem._replace(tiling=tile))
+
+
+def _tiled(problem: MoEProblem, first: Tile, second: Tile) -> MoEProblem:
+    return problem._replace(
+        gate_up=problem.gate_up._replace(tiling=first), down=problem.down._replace(tiling=second)
+    )
+
+
+class HopperMoE(_Experts, MoE):
+    def why_not(self, problem: MoEProblem, settings: Settings) -> list[str]:
+        return _why_not((problem.gate_up, problem.down), settings)
+
+    def drawbacks(self, problem: MoEProblem, settings: Settings) -> list[str]:
+        return unmet((problem.gate_up.group_bucket > 1, "triton is faster at so few tokens"))
+
+    def with_same_kernel(self, small: MoEProblem, problem: MoEProblem) -> MoEProblem:
+        return _tiled(small, choose_tile(problem.gate_up), choose_tile(problem.down))
+
+    def plan(self, problem: MoEProblem) -> MoEPlan:
+        from lowprec.backends.nvidia.hopper.grouped import HopperKernel
+        from lowprec.backends.triton.experts.layer import FusedMoE
+
+        return FusedMoE(problem, HopperKernel(problem.gate_up), HopperKernel(problem.down))
+
+    def tiles(self, problem: MoEProblem) -> list[Tile]:
+        return [tile for tile in candidates(problem.gate_up) if tile in candidates(problem.down)]
+
+    def likely_tiles(self, problem: MoEProblem) -> list[Tile]:
+        usual = (choose_tile(problem.gate_up), choose_tile(problem.down))
+        return [tile for tile in self.tiles(problem) if tile in usual]
+
+    def plan_with(self, problem: MoEProblem, tile: Tile) -> MoEPlan:
+        return self.plan(_tiled(problem, tile, tile))
