@@ -9,6 +9,8 @@ import torch
 from torch._subclasses.fake_tensor import DynamicOutputShapeException
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
+from torch.compiler import is_compiling
+from torch.nn.modules import module as nn_module
 
 __all__ = ["DynamicOutputShapeException", "FunctionalTensor"]
 
@@ -18,6 +20,8 @@ _dispatch_modes = torch._C._len_torch_dispatch_stack
 _function_modes = torch._C._len_torch_function_stack
 _is_transformed = torch._C._are_functorch_transforms_active
 is_jit_tracing = torch._C._is_tracing
+# The public question needs the device's type, which takes longer to fetch than this takes to answer.
+is_any_autocast_on = torch._C._is_any_autocast_enabled
 
 
 def has_dual_level() -> bool:
@@ -28,7 +32,7 @@ def has_dual_level() -> bool:
 def is_watched() -> bool:
     """Whether a tracer, a mode or a transform follows torch's operators, and so would miss a bare launch."""
     return bool(
-        torch.compiler.is_compiling()
+        is_compiling()
         or _dispatch_modes()
         or _function_modes()
         or is_jit_tracing()
@@ -75,9 +79,20 @@ def may_have_tangent(tensor: torch.Tensor) -> bool:
     return is_wrapped or forward_ad.unpack_dual(tensor).tangent is not None
 
 
-def is_any_autocast_on() -> bool:
-    """The public question needs the device's type, which takes longer to fetch than this takes to answer."""
-    return torch._C._is_any_autocast_enabled()
+def needs_module_call(module: torch.nn.Module) -> bool:
+    """Whether `module(...)` does more than `module.forward(...)`, which is a microsecond quicker."""
+    return bool(
+        is_compiling()
+        or module._forward_pre_hooks
+        or module._forward_hooks
+        or module._backward_pre_hooks
+        or module._backward_hooks
+        or module._compiled_call_impl
+        or nn_module._global_forward_pre_hooks
+        or nn_module._global_forward_hooks
+        or nn_module._global_backward_pre_hooks
+        or nn_module._global_backward_hooks
+    )
 
 
 def untraced(function: FunctionT) -> FunctionT:

@@ -84,7 +84,7 @@ class _Resolved(NamedTuple):
 
     launcher: Callable[..., None] | None
     arguments: list[Any]  # the launcher's: the grid, the stream, its own, and last the kernel's
-    positions: list[int]  # of the tensors, from the end
+    positions: list[tuple[int, int]]  # of each tensor but the Nones: in a call, and in those from the end
     stream: Callable[[], int]
 
 
@@ -93,7 +93,8 @@ class Launch:
 
     `pointers` names the tensors, in the order in which a call takes them, each with the dtype that the
     kernel reads it as (None: its own). The first call goes through Triton's JIT, which picks the variant
-    for those tensors. Later calls start that variant directly, so theirs must have the same alignment.
+    for those tensors. Later calls start that variant directly, so theirs must have the same alignment,
+    and be None in the same places.
     """
 
     def __init__(
@@ -111,17 +112,16 @@ class Launch:
         self._compiled: Any = None
         self._resolved: _Resolved | None = None
 
-    def __call__(self, *tensors: torch.Tensor | None) -> None:
+    def __call__(self, *tensors: Any) -> None:
         if self._resolved is None:
             if self._compiled is None:
                 self._compiled = _through_jit(self._kernel, self._grid, **self._typed(tensors), **self._named)
                 return
-            self._resolved = self._resolve()
+            self._resolved = self._resolve(tensors)
         launcher, template, positions, stream = self._resolved
         arguments = template.copy()
-        for position, tensor in zip(positions, tensors):  # noqa: B905 (the first call counted them)
-            if tensor is not None:
-                arguments[position] = tensor.data_ptr()
+        for index, position in positions:
+            arguments[position] = tensors[index].data_ptr()
         before = _runtime.launch_enter_hook
         after = _runtime.launch_exit_hook
         if launcher is None or getattr(before, "calls", before) or getattr(after, "calls", after):
@@ -136,14 +136,18 @@ class Launch:
             for (name, dtype), tensor in zip(self._pointers.items(), tensors, strict=True)
         }
 
-    def _resolve(self) -> _Resolved:
+    def _resolve(self, tensors: tuple[torch.Tensor | None, ...]) -> _Resolved:
         names = self._kernel.arg_names
         launcher, its_own = _private_launcher(self._compiled) or (None, ())
         kernels = [None if name in self._pointers else self._named[name] for name in names]
         return _Resolved(
             launcher,
             [*self._grid, None, *its_own, *kernels],
-            [names.index(name) - len(names) for name in self._pointers],
+            [
+                (index, names.index(name) - len(names))
+                for index, name in enumerate(self._pointers)
+                if tensors[index] is not None
+            ],
             stream_getter(torch.cuda.current_device()),
         )
 

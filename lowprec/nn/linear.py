@@ -13,7 +13,7 @@ from lowprec.nn.layer import STATIC_SCALES, QuantizedLayer, autocast_dtype
 from lowprec.nn.weight import QuantizedWeight
 from lowprec.ops.gemm_problems import activation_request, check_operands
 from lowprec.tensor import QuantizedTensor
-from lowprec.torch_shims import is_any_autocast_on
+from lowprec.torch_shims import is_any_autocast_on, needs_module_call
 
 
 def _check_weight(weight: object) -> None:
@@ -77,14 +77,15 @@ class Linear(QuantizedLayer, torch.nn.Linear):  # type: ignore[misc]
         # As in QuantizedWeight.forward, the dictionaries are the quick way.
         try:
             bias: torch.Tensor | None = self._parameters["bias"]
-            input_scale = self._buffers["input_scale"]
-            input_global_scale = self._buffers["input_global_scale"]
+            buffers = self._buffers
+            input_scale, input_global_scale = buffers["input_scale"], buffers["input_global_scale"]
         except KeyError:
             bias, input_scale, input_global_scale = self.bias, self.input_scale, self.input_global_scale
         if is_any_autocast_on():
             x, bias = self._under_autocast(x)
         weight: Any = self._modules["qweight"]
-        return weight(x, bias, self.activations, input_scale, input_global_scale)
+        multiply = weight if needs_module_call(weight) else weight.forward
+        return multiply(x, bias, self.activations, input_scale, input_global_scale)
 
     def as_function_call(self, x: torch.Tensor | QuantizedTensor) -> tuple[Any, ...]:
         """The function that `self(x)` stands for, and then its arguments."""

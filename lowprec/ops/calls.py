@@ -7,6 +7,7 @@ backend starts another.
 """
 
 from collections.abc import Callable, Hashable, Sequence
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -32,13 +33,22 @@ def find(signature: Hashable, tensors: Tensors, trains: bool = False) -> Bound |
 
     `signature` has the call's options, and enough of its shapes that few entries share it.
     """
-    present = [tensor for tensor in tensors if tensor is not None]
-    for fits, alignment, needs_gradient, bound in state.current().calls.get(
-        (signature, *map(type, tensors)), ()
-    ):
-        if fits(*present) and alignment == [tensor.data_ptr() & _ALIGNMENT_BITS for tensor in present]:
+    entries = state.current().calls.get((signature, *map(type, tensors)), ())
+    for present, fits, alignments, needs_gradient, bound in entries:
+        if not fits(*present(tensors)):
+            continue
+        for index, alignment in alignments:
+            if tensors[index].data_ptr() & _ALIGNMENT_BITS != alignment:
+                break
+        else:
             return None if trains and needs_gradient else bound
     return None
+
+
+def _picker(indices: list[int]) -> Callable[[Tensors], Tensors]:
+    """Of one index, `itemgetter` would give the bare item."""
+    first, *others = indices
+    return itemgetter(first, *others) if others else itemgetter(slice(first, first + 1))
 
 
 def _on_its_gpu(bound: Bound, gpu: int) -> Bound:
@@ -61,12 +71,13 @@ def bind_and_keep(signature: Hashable, bind: Callable[..., Bound], options: Any,
         bound = bind(options, *tensors)
     if device.type == "cuda":
         bound = _on_its_gpu(bound, device.index)
-    present = [tensor for tensor in tensors if tensor is not None]
+    indices = [index for index, tensor in enumerate(tensors) if tensor is not None]
+    present = [tensors[index] for index in indices]
     # A capture passes over a kernel whose known-answer check is due, so a later call must choose again.
     if is_capturing(device) or (fits := tensor_guard(present)) is None:
         return bound
-    alignment = [tensor.data_ptr() & _ALIGNMENT_BITS for tensor in present]
-    entry = (fits, alignment, any(tensor.requires_grad for tensor in present), bound)
+    alignments = [(index, tensors[index].data_ptr() & _ALIGNMENT_BITS) for index in indices]
+    entry = (_picker(indices), fits, alignments, any(tensor.requires_grad for tensor in present), bound)
     key = (signature, *map(type, tensors))
     calls[key] = (entry, *calls.get(key, ())[: _MOST_VARIANTS - 1])
     if len(calls) > MOST_CALLS:

@@ -240,6 +240,24 @@ def test_a_hook_on_the_weight_fires_and_may_bring_its_parts():
     assert_rows_close(layer(x), expected)
 
 
+@pytest.mark.parametrize("is_global", [False, True])
+@pytest.mark.parametrize("kind", ["forward_pre", "forward", "full_backward_pre", "full_backward"])
+def test_every_kind_of_hook_sees_the_weight_of_a_warm_layer(kind, is_global):
+    layer, x, seen = make("nvfp4_w4a16"), uneven(3, 128).requires_grad_(), []
+    layer(x)
+    owner, prefix = (torch.nn.modules.module, "module_") if is_global else (layer.qweight, "")
+    with getattr(owner, f"register_{prefix}{kind}_hook")(lambda module, *_: seen.append(module)):
+        layer(x).sum().backward()
+    assert layer.qweight in seen
+
+
+def test_a_weight_that_is_compiled_alone_runs_compiled():
+    layer, x, graphs = make("nvfp4_w4a16"), uneven(3, 128), []
+    expected = layer(x)
+    layer.qweight.compile(backend=lambda graph, _: graphs.append(graph) or graph)
+    assert layer(x).equal(expected) and graphs
+
+
 @pytest.mark.parametrize("recipe", ["nvfp4_w4a16", "fp8_w8a16"])
 @pytest.mark.parametrize(
     "write",
