@@ -29,6 +29,9 @@ OWN_MODULE = "lowprec_module"
 # Opening a file parses its whole header, and keeping it open keeps every page that was read in memory.
 # So it stays open until this much is read for each of its tensors, which makes both costs small and linear.
 _BYTES_PER_HEADER_ENTRY = 2048
+# A large tensor is copied in pieces, each through a mapping of its own, or it would be in memory twice.
+_FEWEST_BYTES_PER_PIECE = 2**22
+_MOST_PIECES = 16
 
 
 def require(module: str) -> Any:
@@ -257,6 +260,14 @@ class Tensors(TensorSource):
         if nbytes < _BYTES_PER_HEADER_ENTRY * self._counts[entry.file]:
             self._open[entry.file] = (opened, nbytes)
         return opened.get_tensor(name)
+
+    def copy(self, name: str) -> torch.Tensor:
+        """It does not depend on its file."""
+        whole = torch.empty_like(self.read(name))
+        count = min(max(whole.nbytes // _FEWEST_BYTES_PER_PIECE, 1), _MOST_PIECES)
+        for index, piece in enumerate(whole.view(-1).tensor_split(count)):
+            piece.copy_(self._get(name).view(-1).tensor_split(count)[index])
+        return whole
 
     def is_quantized(self, name: str) -> bool:
         return name in self.entries and self.entries[name].is_quantized

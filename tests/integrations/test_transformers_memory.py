@@ -10,7 +10,8 @@ import lowprec
 transformers = pytest.importorskip("transformers")
 pytest.importorskip("accelerate")
 
-from lowprec.checkpoints.pretrained import layer_sources  # noqa: E402
+from lowprec.checkpoints import files  # noqa: E402
+from lowprec.checkpoints.pretrained import heap, layer_sources  # noqa: E402
 from lowprec.integrations.transformers import LowprecConfig  # noqa: E402
 from tests.checkpoints.support import TOKENS, layers, tied_qwen  # noqa: E402
 
@@ -96,6 +97,20 @@ def test_a_group_of_weights_is_freed_before_the_next_is_quantized(original, monk
     monkeypatch.setattr(layer_sources, "quantize_group", quantize_group)
     AUTO.from_pretrained(original, quantization_config=LowprecConfig("nvfp4_w4a16"))
     assert len(earlier) == 7 * BLOCKS
+
+
+def test_freed_memory_is_handed_back_after_each_large_weight(original, monkeypatch):
+    trims = []
+    monkeypatch.setattr(heap, "_malloc_trim", trims.append)
+    monkeypatch.setattr(heap, "_FEWEST_BYTES", 3 * 128 * 128 * 2)
+    lowprec.load(original, "cpu", recipe="fp8_w8a8")
+    assert len(trims) == 3 * BLOCKS
+
+
+def test_a_table_that_is_copied_in_pieces_has_its_bytes(original, monkeypatch):
+    monkeypatch.setattr(files, "_FEWEST_BYTES_PER_PIECE", 5000)
+    table = lowprec.load(original, "cpu", recipe="fp8_w8a8").get_input_embeddings().weight
+    assert table.equal(AUTO.from_pretrained(original).get_input_embeddings().weight)
 
 
 @pytest.mark.gpu

@@ -15,7 +15,7 @@ from lowprec.checkpoints import renaming, tables
 from lowprec.checkpoints.carry_over import READ_FROM
 from lowprec.checkpoints.dialects.base import Dialect, Unquantized
 from lowprec.checkpoints.files import Tensors
-from lowprec.checkpoints.pretrained import checks
+from lowprec.checkpoints.pretrained import checks, heap
 from lowprec.checkpoints.pretrained.config import LowprecConfig
 from lowprec.checkpoints.pretrained.experts_loader import ExpertsLoader
 from lowprec.checkpoints.pretrained.layer_sources import FreshLayers, NewLayers, StoredLayers
@@ -131,11 +131,14 @@ class Loader:
                 elif not self.placement.is_on_disk(f"{names[0]}.weight"):
                     layer.qweight = first.qweight
 
-    def _plain(self, name: str, values: torch.Tensor) -> torch.Tensor:
+    def _plain(self, name: str, values: torch.Tensor, is_as_stored: bool = False) -> torch.Tensor:
         """This rank's part, on its device. On the CPU it is a copy, which does not depend on its file."""
         device = self.placement.of(name)
         part = self.plan.tensor_shard(name, values)
-        part = part.to(device, copy=device == CPU or part is not values).contiguous()
+        if self.tensors and is_as_stored and device == CPU and part is values:
+            part = self.tensors.copy(self._stored(name))
+        else:
+            part = part.to(device, copy=device == CPU or part is not values).contiguous()
         if part.dtype == torch.float16 and part.numel() and not torch.stack(part.aminmax()).isfinite().all():
             raise self._error(name, "is not finite in float16; load it as bfloat16")
         self._placed.add(name)
@@ -168,16 +171,18 @@ class Loader:
             yield from self.experts.read()
             if self.stored:
                 yield from self._keep(self.stored.read(self.plan, self.placement))
-        for name, values in arrived.items():
-            if name not in self.expected or values.shape != self.expected[name].shape:
-                raise self._error(name, f"gets the wrong shape from the checkpoint, {tuple(values.shape)}")
-            values = self._remapped(name, values, sources)
+        for name, given in arrived.items():
+            if name not in self.expected or given.shape != self.expected[name].shape:
+                raise self._error(name, f"gets the wrong shape from the checkpoint, {tuple(given.shape)}")
+            values = self._remapped(name, given, sources)
             if self.fresh and (layer := self._layer_of(name)):
                 yield from self._keep(self.fresh.take(layer, values, self.plan, self.placement))
+                if self.placement.to_quantize(name) == CPU:
+                    heap.trim_after(values.nbytes)
             elif self.experts.takes(name):
                 yield from self.experts.take(name, values)
             else:
-                yield name, self._plain(name, values)
+                yield name, self._plain(name, values, is_as_stored=values is not given)
                 yield from ((twin, values) for twin in self._twins_on_disk(name))
 
     def _is_whole(self) -> bool:
