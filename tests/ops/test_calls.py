@@ -3,6 +3,7 @@
 import gc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -169,6 +170,24 @@ def test_the_cache_is_bounded(monkeypatch):
     for rows in range(1, 8):
         module(uneven(rows, K))
     assert len(state.current().calls) == 4
+
+
+@needs_triton
+def test_a_later_launch_puts_each_tensors_address_in_its_place(monkeypatch):
+    from lowprec.backends.triton import launch
+
+    seen = []
+    monkeypatch.setattr(launch, "_through_jit", lambda *arguments, **named: "compiled")
+    monkeypatch.setattr(launch, "_private_launcher", lambda _: (lambda *given: seen.append(given), ("own",)))
+    monkeypatch.setattr(launch, "stream_getter", lambda gpu: lambda: "stream")
+    monkeypatch.setattr(launch, "_chip_options", lambda target: {})
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+    kernel = SimpleNamespace(arg_names=["out", "n", "bias", "x"])
+    start = launch.Launch(kernel, (2,), None, dict.fromkeys(("x", "bias", "out")), n=5)
+    pairs = torch.zeros(3, 2, 4)
+    for x, out in pairs:
+        start(x, None, out)
+    assert seen == [(2, 1, 1, "stream", "own", out.data_ptr(), 5, None, x.data_ptr()) for x, out in pairs[1:]]
 
 
 @pytest.mark.gpu
