@@ -13,10 +13,8 @@ from lowprec.backends.triton.experts.backend import TritonGroupedMM, TritonMoE
 from lowprec.backends.triton.gemm.tiles import BLOCK_KS, SMALLEST_BLOCK_K
 from lowprec.backends.triton.gemm.tuning import TunableGemm
 from lowprec.backends.triton.support import (
-    FEWEST_ROWS_RECODED,
     cannot_launch,
     multiplies_fp4_natively,
-    recodes_weight,
     uses_block_scaled_mma,
 )
 from lowprec.envconfig.settings import Settings
@@ -119,8 +117,8 @@ class TritonMM(TritonKernel, TunableGemm, ScaledMM):
         )
 
     def needs_known_answer(self, problem: MMProblem) -> bool:
-        """Block-scaled tensor cores have never run for us, nor has a prepared batch or a recoded weight."""
-        if (problem.batched and problem.w.layout == PREPARED) or recodes_weight(problem):
+        """Block-scaled tensor cores have never run for us, nor has a prepared batch."""
+        if problem.batched and problem.w.layout == PREPARED:
             return True
         return (problem.target.has_fp4_mma and problem.is_w4a4) or uses_block_scaled_mma(problem)
 
@@ -128,7 +126,7 @@ class TritonMM(TritonKernel, TunableGemm, ScaledMM):
         """A few rows of a batch of prepared weights take the sliced kernel."""
         if problem.batched and problem.w.layout == PREPARED:
             return small._replace(row_bucket=min(problem.row_bucket, small.row_bucket))
-        return small._replace(row_bucket=FEWEST_ROWS_RECODED) if recodes_weight(problem) else small
+        return small
 
     def fuses_quantize(self, problem: MMProblem) -> bool:
         """Emulated NVFP4 needs no codes, and a batched FP8 GEMM quantizes each group as it comes to it."""

@@ -79,6 +79,27 @@ def _private_launcher(compiled: Any) -> tuple[Callable[..., None], tuple[Any, ..
     return launcher, (compiled.function, compiled.packed_metadata, *no_hooks)
 
 
+def starter(compiled: Any, grid: tuple[int, ...]) -> Callable[..., None]:
+    """A function of all the kernel's arguments, for the current device. It takes tensors by address."""
+    grid = (*grid, 1, 1)[:3]
+    launcher, its_own = _private_launcher(compiled) or (None, ())
+    stream = stream_getter(torch.cuda.current_device())
+
+    def start(*arguments: Any) -> None:
+        if launcher is None or _has_launch_hooks():
+            compiled[grid](*arguments, stream=stream())
+        else:
+            launcher(*grid, stream(), *its_own, *arguments)
+
+    return start
+
+
+def _has_launch_hooks() -> bool:
+    before = _runtime.launch_enter_hook
+    after = _runtime.launch_exit_hook
+    return bool(getattr(before, "calls", before) or getattr(after, "calls", after))
+
+
 class _Resolved(NamedTuple):
     """A compiled variant, ready to be started."""
 
@@ -122,9 +143,7 @@ class Launch:
         arguments = template.copy()
         for index, position in positions:
             arguments[position] = tensors[index].data_ptr()
-        before = _runtime.launch_enter_hook
-        after = _runtime.launch_exit_hook
-        if launcher is None or getattr(before, "calls", before) or getattr(after, "calls", after):
+        if launcher is None or _has_launch_hooks():
             self._compiled[self._grid](*arguments[-len(self._kernel.arg_names) :], stream=stream())
         else:
             arguments[_STREAM_POSITION] = stream()

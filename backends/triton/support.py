@@ -8,7 +8,6 @@ import torch
 from packaging.version import Version
 
 from lowprec.envconfig import state
-from lowprec.formats import FN, Format
 from lowprec.formats.layouts import PREPARED
 from lowprec.interfaces import MMProblem, unmet
 from lowprec.platform import Target
@@ -27,10 +26,6 @@ _MOST_ROWS_PACKED = 256
 _MOST_ROWS_PREPARED = 2048
 # A dequantized weight is rounded. The error of a row stays small only as an average over many channels.
 _FEWEST_CHANNELS_DEQUANTIZED = 256
-# An estimate from bandwidth: recoding takes as long as FP8 saves over some 700 rows.
-FEWEST_ROWS_RECODED = 2048
-# A program holds the scales of 16 whole rows.
-_LONGEST_K_RECODED = 2**16
 
 
 def triton_version() -> tuple[int, ...]:
@@ -106,19 +101,5 @@ def dequantizes_weight(problem: MMProblem) -> bool:
         and problem.row_bucket > (_MOST_ROWS_PREPARED if decodes_fast else _MOST_ROWS_PACKED)
         and problem.n >= _FEWEST_CHANNELS_DEQUANTIZED
         and problem.a.dtype == problem.out_dtype == torch.bfloat16
-        and problem.bias_dtype in (None, torch.bfloat16)
-    )
-
-
-def recodes_weight(problem: MMProblem) -> bool:
-    """With many rows, MXFP4 is recoded as FP8 for the FP8 tensor cores, which are twice as fast."""
-    return (
-        problem.target.sm == 90
-        and not problem.batched
-        and (problem.a.format, problem.a.dtype) == (Format.FP8_TOKEN, FN)
-        and (problem.w.format, problem.w.layout) == (Format.MXFP4, PREPARED)
-        and problem.row_bucket >= FEWEST_ROWS_RECODED
-        and problem.k <= _LONGEST_K_RECODED
-        and problem.out_dtype == torch.bfloat16
         and problem.bias_dtype in (None, torch.bfloat16)
     )

@@ -124,7 +124,7 @@ def humming_layers(w: QuantizedTensor, activations: Format | None, copies: int =
     *experts, n, k = w.shape
     parts = {"weight": w.data.view(torch.int32), "weight_scale": w.scale}
     if w.global_scale is not None:
-        parts["weight_scale_2"] = 1 / w.global_scale.view(*experts, 1)
+        parts["weight_scale_2"] = 1 / w.global_scale.flatten()
     inputs = (
         {}
         if activations is None

@@ -6,6 +6,7 @@ of the empty model, its `weight_groups`, and `quantize_group` as soon as it hold
 
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
+from itertools import chain
 from typing import Any
 
 import torch
@@ -88,16 +89,22 @@ def _quantize_in_slices(
     if spec.has_global_scale and global_scale is None:
         global_scale = global_scale_for(_amax(weight))
     scale = None if spec.block_rows else fp8.scale_for(_amax(weight), target_of(weight.device).fp8_dtype)
-    parts = [
+    parts = (
         ops.quantize(each, format, scale=scale, global_scale=global_scale, method=method)
         for each in weight.split(rows)
-    ]
+    )
+    first = next(parts)
+    # Filled in place: slices that were kept to the end would pin the freed temporaries between them.
+    data = first.data.new_empty(len(weight), *first.data.shape[1:])
+    scales = first.scale
+    if scale is None:
+        scales = scales.new_empty(ceil_div(len(weight), block_rows), *scales.shape[1:])
+    for start, part in zip(range(0, len(weight), rows), chain([first], parts), strict=True):
+        data[start : start + rows] = part.data
+        if scale is None:
+            scales[start // block_rows : (start + rows) // block_rows] = part.scale
     return QuantizedTensor.from_parts(
-        torch.cat([part.data for part in parts]),
-        torch.cat([part.scale for part in parts]) if scale is None else parts[0].scale,
-        format,
-        global_scale=parts[0].global_scale,
-        dtype=weight.dtype,
+        data, scales, format, global_scale=first.global_scale, dtype=weight.dtype
     )
 
 

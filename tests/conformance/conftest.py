@@ -28,10 +28,11 @@ quantizer = _fixture("quantize")
 fused_quantizer = _fixture("silu_mul_quantize")
 dequantizer = _fixture("dequantize")
 # On a GPU, auto brings in the backends that take only some calls, wherever a user would get them.
-multiplier = _fixture("scaled_mm", [*COMPLETE, "auto"] if DEVICE == "cuda" else COMPLETE)
-experts = _fixture("moe", also=["grouped_mm"])
+_WITH_AUTO = [*COMPLETE, "auto"] if DEVICE == "cuda" else COMPLETE
+multiplier = _fixture("scaled_mm", _WITH_AUTO)
+experts = _fixture("moe", _WITH_AUTO, also=["grouped_mm"])
 kv_writer = _fixture("write_kv")
-attention = _fixture("paged_attention")
+attention = _fixture("paged_attention", _WITH_AUTO)
 
 
 @pytest.fixture

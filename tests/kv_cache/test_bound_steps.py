@@ -1,37 +1,50 @@
 """A decode step starts its compiled kernels directly, on each call's own tensors."""
 
+import ctypes
 import gc
 import weakref
 
 import pytest
 import torch
+from torch.utils._pytree import tree_map_only
 
 import lowprec
-from lowprec.formats import as_bits
 from lowprec.interfaces import Cache, Sequences
 from lowprec.ops import attention, attention_step
 from lowprec.ops.attention_problems import Options
 from tests.helpers.paged import batch, indices
-from tests.helpers.support import gaussian, needs_triton, raw
+from tests.helpers.support import DEVICE, gaussian, needs_triton, raw
 from tests.kv_cache.support import attentive, generate, tokens
 
 pytestmark = [needs_triton, pytest.mark.filterwarnings("ignore:`past_key_values`")]
 
 
 class Interpreted:
-    """Stands for a compiled kernel: it takes every argument in order, and a tensor only for its address."""
+    """Stands for a compiled kernel: it takes every argument in order, and a tensor by its address."""
 
-    def __init__(self, kernel):
+    def __init__(self, kernel, named):
         self.kernel = kernel
+        self.like = [
+            tree_map_only(
+                torch.Tensor,
+                lambda x: torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta"),
+                named.get(name),
+            )
+            for name in kernel.arg_names
+        ]
 
-    def __getitem__(self, grid):
-        def retyped(value):
-            if isinstance(value, tuple):
-                return value._make(map(retyped, value))
-            return as_bits(value) if isinstance(value, torch.Tensor) else value
+    def starter(self, grid):
+        def retyped(like, value):
+            if isinstance(like, tuple):
+                return like._make(map(retyped, like, value))
+            if not isinstance(like, torch.Tensor):
+                return value
+            size = like.untyped_storage().nbytes()
+            memory = torch.frombuffer((ctypes.c_char * size).from_address(value), dtype=like.dtype)
+            return memory.as_strided(like.shape, like.stride())
 
-        assert len(grid) == 3 and self.kernel.arg_names[-1] == "SM"
-        return lambda *arguments: self.kernel[grid](*map(retyped, arguments[:-1]), 0)
+        assert self.kernel.arg_names[-1] == "SM"
+        return lambda *arguments: self.kernel[grid](*map(retyped, self.like, arguments[:-1]), 0)
 
 
 @pytest.fixture
@@ -43,9 +56,11 @@ def through_jit(monkeypatch):
 
     def counted(kernel, *arguments, **named):
         kernels.append(kernel)
-        return launch(kernel, *arguments, **named) or Interpreted(kernel)
+        return launch(kernel, *arguments, **named) or Interpreted(kernel, named)
 
     monkeypatch.setattr(launches, "launch", counted)
+    if DEVICE == "cpu":
+        monkeypatch.setattr(launches, "starter", Interpreted.starter)
     with lowprec.override(lowprec_backend="triton"):
         yield kernels
 

@@ -1,9 +1,11 @@
 """The recipes that `hopper` runs, how many CTAs of each cluster size an H100 holds, and hard weights."""
 
+import pytest
 import torch
 
 import lowprec
 from lowprec.backends.nvidia.hopper.tiles import Source
+from lowprec.platform import real_target
 from tests.helpers.support import BF16, DEVICE, FN
 
 WEIGHT_ONLY = {
@@ -13,7 +15,18 @@ WEIGHT_ONLY = {
     "mxfp8_w8a16": Source.MXFP8,
 }
 RECIPES = ("fp8_w8a8", "fp8_w8a8_block", *WEIGHT_ONLY)
+EXPERTS_RECIPES = (
+    "nvfp4_w4a16",
+    "mxfp4_w4a16",
+    "fp8_w8a16",
+    "fp8_w8a8",
+    "fp8_w8a8_block",
+    "mxfp4_w4a8_token",
+)
 H100 = {1: 132, 2: 132, 3: 117, 4: 120}
+on_hopper = pytest.mark.skipif(
+    DEVICE == "cpu" or real_target(torch.device(DEVICE, 0)).sm != 90, reason="needs a Hopper GPU"
+)
 
 
 def every_mx_value(format):

@@ -8,7 +8,7 @@ import torch
 
 import lowprec
 from tests.helpers.support import assert_rows_close, exact_product, needs_nvrtc, operands, uneven
-from tests.nvidia.test_hopper import on_hopper
+from tests.nvidia.hopper_facts import on_hopper
 
 pytestmark = [pytest.mark.nvidia, needs_nvrtc]
 NO_CONTEXT = (201, None)
@@ -24,7 +24,7 @@ def test_a_launch_changes_the_context_only_if_that_is_not_its_gpus(current, push
     monkeypatch.setattr(launch, "driver", driver)
     monkeypatch.setattr(launch, "stream_getter", lambda gpu: lambda: 0)
     kernel = SimpleNamespace(gpu=1, context=None, function=None, configuration=lambda ctas: SimpleNamespace())
-    launch.Launch(kernel, 1, {}, [launch.Tensor.OUT])(*[None] * len(launch.Tensor))
+    launch.Launch(kernel, 1, {}, [7])(None)
     expected = ["cuCtxPushCurrent", "cuLaunchKernelEx", "cuCtxPopCurrent"] if pushes else ["cuLaunchKernelEx"]
     assert [call[0] for call in driver.mock_calls] == ["cuCtxGetDevice", *expected]
 

@@ -13,7 +13,7 @@ from lowprec.backends.nvidia.hopper.dense import HopperMM
 from lowprec.dispatch import is_fused
 from lowprec.envconfig import state
 from lowprec.ops import gemm_problems
-from lowprec.platform import parse_target, real_target
+from lowprec.platform import parse_target
 from tests.helpers.support import (
     BF16,
     DEVICE,
@@ -29,12 +29,9 @@ from tests.helpers.support import (
     operands,
     uneven,
 )
-from tests.nvidia.hopper_facts import H100, RECIPES, WEIGHT_ONLY, every_mx_value
+from tests.nvidia.hopper_facts import H100, RECIPES, WEIGHT_ONLY, every_mx_value, on_hopper
 
 pytestmark = [pytest.mark.nvidia, needs_nvrtc]
-on_hopper = pytest.mark.skipif(
-    DEVICE == "cpu" or real_target(torch.device(DEVICE, 0)).sm != 90, reason="needs a Hopper GPU"
-)
 
 
 def choice(recipe, m, n=256, k=256, target="sm_90", dtype=BF16, **options):
@@ -96,8 +93,6 @@ def test_it_keeps_many_rows_that_torch_cannot_take():
         ("mxfp4_w4a16", {"k": 96}, "not prepared"),
         ("mxfp4_w4a16", {"dtype": FP16}, "a is float16"),
         ("mxfp8_w8a16", {"k": 768}, "K of 512"),
-        ("mxfp4_w4a16", {}, "not been timed"),
-        ("mxfp8_w8a16", {"k": 512}, "not been timed"),
     ],
 )
 def test_it_says_what_it_cannot_run(recipe, options, reason):

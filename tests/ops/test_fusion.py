@@ -10,7 +10,7 @@ from lowprec.accuracy import values
 from lowprec.ops import gemm_fusion
 from lowprec.platform import parse_target
 from tests.helpers.support import BF16, DEVICE, FNUZ, FP16, gaussian, uneven
-from tests.nvidia.test_hopper import on_hopper
+from tests.nvidia.hopper_facts import on_hopper
 
 pytestmark = [pytest.mark.nvidia, pytest.mark.slow, *([] if DEVICE == "cpu" else [on_hopper])]
 ROWS, K = 256, 128

@@ -3,9 +3,16 @@
 import torch
 
 from lowprec.backends.nvidia.hopper.base import CompiledHere, cannot_run, needs_triton_to
-from lowprec.backends.nvidia.hopper.tiles import TMA_ALIGNMENT, Source, Tile, candidates
+from lowprec.backends.nvidia.hopper.tiles import (
+    TMA_ALIGNMENT,
+    Source,
+    Tile,
+    as_multiplied,
+    candidates,
+    recodes_weight,
+)
 from lowprec.backends.torch_mm import TorchMM
-from lowprec.backends.triton.support import dequantizes_weight, recodes_weight
+from lowprec.backends.triton.support import dequantizes_weight
 from lowprec.envconfig.settings import Settings
 from lowprec.formats import FN, FP8_BLOCK, Format, family
 from lowprec.formats.layouts import LINEAR, PREPARED
@@ -83,9 +90,9 @@ class HopperMM(CompiledHere, Tunable, ScaledMM):
     def why_not(self, problem: MMProblem, settings: Settings) -> list[str]:
         if reasons := cannot_run(problem.target):
             return reasons
-        needs_triton = Source.of(problem).has_block_scales and problem.a.format
+        needs_triton = problem.w.family != "fp8" and problem.a.format
         return (
-            _operand_limits(problem)
+            _operand_limits(as_multiplied(problem))
             + unmet(
                 (not problem.batched, "it has no batched GEMM"),
                 (problem.a.dtype.itemsize <= 2, "a is float32"),
@@ -98,7 +105,7 @@ class HopperMM(CompiledHere, Tunable, ScaledMM):
         """Where another kernel was measured faster."""
         rows = problem.row_bucket
         if recodes_weight(problem):
-            return ["triton takes so many rows to the FP8 tensor cores"]
+            return []
         if Source.of(problem).is_fp4:
             # It starts and ends more slowly than Triton's thin kernels, which a large weight makes up for.
             return unmet((rows > (8 if problem.n * problem.k > _LARGE_WEIGHT else 16), _FEW_ROWS))

@@ -12,6 +12,8 @@ from lowprec.formats.layouts import LINEAR, PREPARED
 from lowprec.interfaces import GroupedMM, GroupedPlan, GroupedProblem, MoE, MoEPlan, MoEProblem, unmet
 from lowprec.interfaces.tuning import Tunable
 
+_MOST_SLOTS_SLICED = 8
+
 
 def _weight_limits(problem: GroupedProblem) -> list[str]:
     w = problem.w
@@ -94,7 +96,13 @@ class HopperMoE(_Experts, MoE):
         return _why_not((problem.gate_up, problem.down), settings)
 
     def drawbacks(self, problem: MoEProblem, settings: Settings) -> list[str]:
-        return unmet((problem.gate_up.group_bucket > 1, "triton is faster at so few tokens"))
+        gemm = problem.gate_up
+        return unmet(
+            (
+                gemm.group_bucket > 1 and gemm.row_bucket > _MOST_SLOTS_SLICED,
+                "triton is faster at so few tokens",
+            )
+        )
 
     def with_same_kernel(self, small: MoEProblem, problem: MoEProblem) -> MoEProblem:
         return _tiled(small, choose_tile(problem.gate_up), choose_tile(problem.down))

@@ -15,12 +15,14 @@ from lowprec.backends.nvidia.hopper.kernels import (
     wgmma_macros,
 )
 from lowprec.backends.nvidia.hopper.launch import Launch, Matrix, Parameter, Tensor
+from lowprec.backends.nvidia.hopper.recoded import RecodingKernel
 from lowprec.backends.nvidia.hopper.tiles import (
     BLOCK_K,
     LARGEST_CLUSTER,
     TMA_ALIGNMENT,
     Source,
     Tile,
+    as_multiplied,
     choose_tile,
     ranked_tiles,
 )
@@ -135,8 +137,10 @@ class HopperKernel(GemmKernel):
 
 
 def tiles_by_model(problem: MMProblem) -> list[Tile]:
-    return ranked_tiles(problem, _resident_ctas(problem))
+    return ranked_tiles(as_multiplied(problem), _resident_ctas(problem))
 
 
 def plan(problem: MMProblem, tile: Tile | None = None) -> MMPlan | FusedPlan:
-    return plan_around(HopperKernel(problem, tile), problem)
+    multiplied = as_multiplied(problem)
+    kernel = HopperKernel(multiplied, tile)
+    return plan_around(kernel if multiplied is problem else RecodingKernel(problem, kernel), multiplied)

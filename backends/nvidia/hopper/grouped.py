@@ -11,6 +11,7 @@ from lowprec.backends.common.contiguity import aligned_rows, dense
 from lowprec.backends.common.operands import Activations, dense_parts, row_stride
 from lowprec.backends.nvidia.hopper.grouped_tiles import Tile, choose_tile, has_fp8_input
 from lowprec.backends.nvidia.hopper.kernels import (
+    WARPGROUP,
     Variant,
     loaded,
     prepared_maps,
@@ -22,10 +23,15 @@ from lowprec.backends.nvidia.hopper.launch import Launch, Matrix, Parameter, Ten
 from lowprec.backends.nvidia.hopper.tiles import BLOCK_K
 from lowprec.backends.triton.experts.grouped import GroupedKernel, stack_strides
 from lowprec.backends.triton.experts.schedule import WHOLE_GROUPS
+from lowprec.binding import Part, meta
+from lowprec.formats import ceil_div
 from lowprec.interfaces import GroupedProblem
 from lowprec.tensor import QuantizedTensor
+from lowprec.torch_shims import allocator
 
 _WEIGHTS = {"fp8": "Fp8Weights", "nvfp4": "Fp4Weights<Nvfp4Scales>", "mx": "Fp4Weights<Mxfp4Scales>"}
+REORDER = Variant("reorder_columns.cu", {}, warpgroups=2, fills_shared_memory=False)
+_REORDERED_BY_A_THREAD = 16
 
 
 class Given(Tensor):
@@ -40,6 +46,11 @@ class Given(Tensor):
     ORDER = 8
     IDS = 9
     OUT = 10
+
+
+class Reordered(Tensor):
+    FROM = 0
+    TO = 1
 
 
 def specialized(problem: GroupedProblem, tile: Tile, activation: Activation | None) -> Variant:
@@ -80,6 +91,14 @@ def _weight_scales(w: QuantizedTensor) -> list[Parameter]:
     return [Given.W_GLOBAL, *stack_strides(w.global_scale)]
 
 
+def _bind_reordering(problem: GroupedProblem, codes: torch.Tensor) -> Launch:
+    """A call takes the codes, and their place in the order of prepared 4-bit weights."""
+    m, k = codes.shape
+    ctas = ceil_div(m * k, _REORDERED_BY_A_THREAD * WARPGROUP * REORDER.warpgroups)
+    parameters = [Reordered.FROM, codes.stride(0), Reordered.TO, m, k]
+    return Launch(loaded(REORDER, problem.device, problem.target), ctas, {}, parameters)
+
+
 class HopperKernel(GroupedKernel):
     def __init__(self, problem: GroupedProblem) -> None:
         super().__init__(problem, WHOLE_GROUPS)
@@ -94,7 +113,19 @@ class HopperKernel(GroupedKernel):
     def bind_input(self, a: Any) -> tuple[Activations, Callable[..., Any]]:
         if not has_fp8_input(self.problem):
             return super().bind_input(a)
-        return Activations(a.data, a.scale, group_size=a.group_size), lambda *parts: parts
+        codes = Activations(a.data, a.scale, group_size=a.group_size)
+        if self.problem.w.family == "fp8":
+            return codes, lambda *parts: parts
+        like = meta(a.shape, a.data.dtype)
+        reorder = _bind_reordering(self.problem, a.data)
+        allocate = allocator(like, self.problem.device)
+
+        def feed(data: torch.Tensor, scale: torch.Tensor, global_scale: None) -> tuple[Part, ...]:
+            reordered = allocate()
+            reorder(data, reordered)
+            return reordered, scale, None
+
+        return codes._replace(values=like), feed
 
     def bind(
         self,

@@ -1,15 +1,25 @@
-"""How the grouped GEMM is cut into tiles."""
+"""How the grouped GEMM is cut into tiles: by a model of its time, whose constants were fitted on an H200."""
 
+import math
+import statistics
 from typing import NamedTuple
 
-from lowprec.formats import Format
+from lowprec.formats import Format, ceil_div
 from lowprec.interfaces import GroupedProblem
 
 CHANNELS_A_WARPGROUP = 64
-_BLOCK_MS = (16, 32, 64, 96, 128, 160, 192, 256)
+_BLOCK_MS = (16, 32, 64, 96, 128, 192)
 # By the count of consumers, for whom the registers must last. FP8 has a second set of sums.
-_MOST_ROWS = {2: 256, 3: 192, 4: 128}
-_MOST_FP8_ROWS = {2: 160, 3: 96, 4: 32}
+_MOST_ROWS = {2: 128, 3: 192, 4: 128}
+_MOST_FP8_ROWS = {2: 192, 3: 96, 4: 32}
+
+# The model's constants are in microseconds, for one step of the mainloop.
+_PER_STEP = 0.13
+_PER_WARPGROUP = 0.14
+_PER_FP8_WARPGROUP = 0.09
+_PER_TOKEN = 0.0019
+# Sizes of groups that stand for all, in standard deviations. Real routing is less even, so they lean upwards.
+_DEVIATIONS = (-1, 0, 1, 2, 3)
 
 
 class Tile(NamedTuple):
@@ -36,8 +46,22 @@ def candidates(problem: GroupedProblem) -> list[Tile]:
     return [Tile(rows, count) for count, most in most_rows.items() for rows in _BLOCK_MS if rows <= most]
 
 
+def _microseconds_a_step(problem: GroupedProblem, tile: Tile) -> float:
+    """Of the whole GEMM, under even routing. A group's size is then about Poisson."""
+    mean = problem.row_bucket / problem.experts
+    groups = problem.experts * -math.expm1(-mean)
+    rows = problem.row_bucket / groups
+    down = statistics.fmean(ceil_div(max(int(rows + z * mean**0.5), 1), tile.block_m) for z in _DEVIATIONS)
+    width = min(rows / down + tile.width_step / 2, tile.block_m)
+    waves = groups * down * ceil_div(problem.n, tile.block_n) / problem.target.num_sms
+    per_warpgroup = _PER_FP8_WARPGROUP if has_fp8_input(problem) else _PER_WARPGROUP
+    return math.ceil(waves) * (_PER_STEP + tile.warpgroups * (per_warpgroup + _PER_TOKEN * width))
+
+
+def ranked_tiles(problem: GroupedProblem) -> list[Tile]:
+    """Fastest first. Of two equal ones, the shorter has more stages."""
+    return sorted(candidates(problem), key=lambda tile: (_microseconds_a_step(problem, tile), tile.block_m))
+
+
 def choose_tile(problem: GroupedProblem) -> Tile:
-    if isinstance(problem.tiling, Tile):
-        return problem.tiling
-    fitting = [tile for tile in candidates(problem) if tile.warpgroups == 3]
-    return next((tile for tile in fitting if tile.block_m >= problem.group_bucket), fitting[-1])
+    return problem.tiling if isinstance(problem.tiling, Tile) else ranked_tiles(problem)[0]

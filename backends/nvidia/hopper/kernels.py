@@ -14,7 +14,7 @@ from lowprec.platform import Target
 from lowprec.tensor import QuantizedTensor
 
 _ROW_BYTES = 128
-_WARPGROUP = 128
+WARPGROUP = 128
 _INPUTS = 6
 
 
@@ -24,6 +24,7 @@ class Variant(NamedTuple):
     file: str
     macros: Mapping[str, object]
     warpgroups: int
+    fills_shared_memory: bool = True
 
 
 def type_name(dtype: torch.dtype) -> str:
@@ -51,7 +52,8 @@ def _loaded(file: str, macros: tuple[tuple[str, object], ...], gpu: int, threads
 
 def loaded(variant: Variant, device: torch.device, target: Target) -> Kernel:
     macros = tuple(variant.macros.items())
-    return _loaded(variant.file, macros, device.index, _WARPGROUP * variant.warpgroups, target.shared_memory)
+    shared = target.shared_memory if variant.fills_shared_memory else 0
+    return _loaded(variant.file, macros, device.index, WARPGROUP * variant.warpgroups, shared)
 
 
 def swizzled_rows(values: torch.Tensor, box_rows: int) -> Matrix:

@@ -20,7 +20,10 @@ _ROWS = 128
 # Of the keys of one step, or of its values.
 _CODES_A_STEP = 128 * 128
 _MOST_KEYS = 128
-_WARPGROUPS = 3
+_WIDEST_WGMMA = 128
+_WARPGROUPS = 4
+# With fewer programs than this for each SM, a spare one could cost a whole turn. They then get a CTA each.
+_FEWEST_TURNS = 4
 _INDEX_TYPES = {torch.int32: "int", torch.int64: "i64"}
 
 
@@ -64,7 +67,8 @@ def specialized(
         "SHARED_BYTES": target.shared_memory,
         **{name: _INDEX_TYPES[each.dtype] for name, each in indices if each is not None},
     }
-    return Variant("prefill_attention.cu", macros | wgmma_macros((shape.block_n, shape.block_d)), _WARPGROUPS)
+    widths = (shape.block_n, min(shape.block_d, _WIDEST_WGMMA))
+    return Variant("prefill_attention.cu", macros | wgmma_macros(widths), _WARPGROUPS)
 
 
 def _cache(pages: Pages, codes: Given, scale: Given) -> list[Parameter]:
@@ -95,7 +99,8 @@ class PrefillCall(KernelCall):
             *(programs, shape.kv_heads, shape.min_query_rows, shape.window or 0),
             *(Given.OUT, Given.PARTS, Given.LOG_SUMS, Given.LSE, Given.SINKS),
         ]
-        launch = Launch(loaded(variant, query.device, target), min(programs, target.num_sms), {}, parameters)
+        ctas = target.num_sms if programs >= _FEWEST_TURNS * target.num_sms else programs
+        launch = Launch(loaded(variant, query.device, target), ctas, {}, parameters)
         launch(query, keys.codes, keys.scale, values.codes, values.scale, *sequences, *outputs)
 
 

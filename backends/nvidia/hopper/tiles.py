@@ -5,8 +5,9 @@ from collections.abc import Iterator, Mapping
 from enum import Enum
 from typing import NamedTuple
 
-from lowprec.formats import Format, ceil_div
-from lowprec.interfaces import MMProblem
+from lowprec.formats import FN, Format, ceil_div
+from lowprec.formats.layouts import LINEAR, PREPARED
+from lowprec.interfaces import MMProblem, Operand
 
 BLOCK_K = 128
 LARGEST_CLUSTER = 4
@@ -18,6 +19,7 @@ _MIN_BLOCK_M_BY_MULTICAST_A = {1: 0, 2: 32, 4: 128}
 # For all warpgroups along K together. With more, shared memory would hold just two stages for each.
 _MAX_W8A16_TOKENS = 128
 _FEWEST_PERSISTENT_W8A8_ROWS = 256
+_FEWEST_ROWS_RECODED = 1024
 # As (split_k, multicast_a, multicast_b).
 _CLUSTERS = (
     (1, 1, 1),
@@ -50,6 +52,20 @@ _SPLIT_K_PER_OUTPUT = 1e-4
 _OVERLAP_NORM = 4
 
 
+def recodes_weight(problem: MMProblem) -> bool:
+    """With many rows, MXFP4 is recoded as FP8 for the FP8 tensor cores, which are twice as fast."""
+    rows = problem.tiled_like[0] if problem.tiled_like else problem.row_bucket
+    return (
+        (problem.a.format, problem.a.dtype) == (Format.FP8_TOKEN, FN)
+        and (problem.w.format, problem.w.layout) == (Format.MXFP4, PREPARED)
+        and rows >= _FEWEST_ROWS_RECODED
+    )
+
+
+def as_multiplied(problem: MMProblem) -> MMProblem:
+    return problem._replace(w=Operand(Format.FP8_TOKEN, FN, LINEAR)) if recodes_weight(problem) else problem
+
+
 class Source(Enum):
     """The kernels, by their files in csrc/."""
 
@@ -61,6 +77,8 @@ class Source(Enum):
 
     @classmethod
     def of(cls, problem: MMProblem) -> "Source":
+        if recodes_weight(problem):
+            return cls.W8A8
         fp8 = cls.W8A16 if problem.a.format is None else cls.W8A8
         mx = cls.MXFP4 if problem.w.format is Format.MXFP4 else cls.MXFP8
         by_family: dict[str | None, Source] = {"fp8": fp8, "nvfp4": cls.NVFP4, "mx": mx}
@@ -139,7 +157,7 @@ def _is_worthwhile(tile: Tile, source: Source, m: int) -> bool:
 
 def _stores_by_tma(tile: Tile, m: int, n: int) -> bool:
     """Whether an FP8 tile also has a persistent form, whose results leave in 16-byte aligned rows."""
-    is_large = tile.block_n == tile.warpgroups_n * max(_WGMMA_NS) and tile.block_m > _WGMMA_M
+    is_large = (tile.block_m, tile.block_n) in ((256, 128), (128, 256))
     return is_large and tile.split_k == 1 and m >= _FEWEST_PERSISTENT_W8A8_ROWS and n % 8 == 0
 
 

@@ -4,12 +4,13 @@
 """
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
 
-from lowprec.backends.triton.launch import launch
+from lowprec.backends.triton.launch import launch, starter
 from lowprec.binding import are_views
 from lowprec.interfaces.attention import BindablePlan, tensors_of
 from lowprec.platform import Target
@@ -35,43 +36,32 @@ class Launches(NamedTuple):
     is_bindable: bool = True  # the kernels do all the work, and give one tensor at most
 
 
-def _fields(argument: Any) -> Iterator[tuple[int | None, Any]]:
-    return enumerate(argument) if isinstance(argument, tuple) else iter([(None, argument)])
-
-
 class _Start:
     """One compiled kernel with its grid and its arguments. It holds no tensor, only each one's number."""
 
     def __init__(self, compiled: Any, call: KernelCall, number_of: Callable[[torch.Tensor], int]) -> None:
-        self.run = compiled[(*call.grid, 1, 1)[:3]]
-        self.arguments: list[Any] = []
-        self.places: list[tuple[int, int | None, int]] = []
-        self.tuples: list[tuple[int, list[Any], Callable[..., Any]]] = []
-        for position, name in enumerate(call.kernel.arg_names):
+        self.run = starter(compiled, call.grid)
+        # All arguments in one list, with the tuples spread out, and what takes each argument back out of it.
+        self.flat: list[Any] = []
+        self.places: list[tuple[int, int]] = []
+        parts: list[int | slice] = []
+        for name in call.kernel.arg_names:
             # `launch` adds SM, which like any constant is compiled in, and ignored here.
             argument = call.arguments.get(name)
-            fields = []
-            for field, value in _fields(argument):
-                is_tensor = isinstance(value, torch.Tensor)
-                fields.append(None if is_tensor else value)
-                if is_tensor:
-                    self.places.append((position, field, number_of(value)))
-            self.arguments.append(fields[0])
-            if isinstance(argument, tuple):
-                self.tuples.append((position, fields, type(argument)._make))  # type: ignore[attr-defined]
+            is_tuple = isinstance(argument, tuple)
+            first = len(self.flat)
+            for value in argument if isinstance(argument, tuple) else (argument,):
+                if isinstance(value, torch.Tensor):
+                    self.places.append((len(self.flat), number_of(value)))
+                self.flat.append(None if isinstance(value, torch.Tensor) else value)
+            parts.append(slice(first, len(self.flat)) if is_tuple else first)
+        self.nested = itemgetter(*parts)
 
-    def __call__(self, tensors: Sequence[torch.Tensor]) -> None:
-        arguments = self.arguments.copy()
-        for position, fields, _ in self.tuples:
-            arguments[position] = fields.copy()
-        for position, field, number in self.places:
-            if field is None:
-                arguments[position] = tensors[number]
-            else:
-                arguments[position][field] = tensors[number]
-        for position, _, make in self.tuples:
-            arguments[position] = make(arguments[position])
-        self.run(*arguments)
+    def __call__(self, addresses: Sequence[int]) -> None:
+        flat = self.flat.copy()
+        for position, number in self.places:
+            flat[position] = addresses[number]
+        self.run(*self.nested(tuple(flat)))
 
 
 class TritonPlan(BindablePlan):
@@ -112,8 +102,9 @@ class TritonPlan(BindablePlan):
 
         def run(*inputs: torch.Tensor) -> torch.Tensor | None:
             tensors = (*inputs, *[allocate() for allocate in allocators])
+            addresses = [tensor.data_ptr() for tensor in tensors]
             for start in starts:
-                start(tensors)
+                start(addresses)
             return None if result is None else tensors[result]
 
         return run

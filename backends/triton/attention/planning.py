@@ -11,7 +11,7 @@ from lowprec.backends.triton.attention.merge import merge_kernel
 from lowprec.backends.triton.attention.pages import Pages, pages_of
 from lowprec.backends.triton.attention.scheduler import Batch, Shape
 from lowprec.backends.triton.attention.steps import Outputs, Query
-from lowprec.backends.triton.attention.tiles import Tile, decode_tile, padded, prefill_tile
+from lowprec.backends.triton.attention.tiles import Tile, decode_tile, padded_sizes, prefill_tile
 from lowprec.backends.triton.attention.unowned import clearing
 from lowprec.formats import FNUZ, ceil_div, next_power_of_2
 from lowprec.interfaces import AttentionProblem, Cache, Sequences
@@ -127,6 +127,7 @@ class Attention(TritonPlan):
     def _shape(self, phase: Phase, split: Split, has_one_token_each: bool) -> Shape:
         problem = self.problem
         tile = phase.tile
+        block_d, block_v = padded_sizes(problem)
         return Shape(
             kv_heads=problem.kv_heads,
             group=self.group,
@@ -139,8 +140,8 @@ class Attention(TritonPlan):
             fp8_mma=problem.fp8_products,
             block_m=tile.block_m,
             block_n=tile.block_n,
-            block_d=padded(problem.head_size),
-            block_v=padded(problem.value_head_size),
+            block_d=block_d,
+            block_v=block_v,
             valid_rows=self.group if has_one_token_each else tile.block_m,
             min_chunk=tile.min_chunk,
             is_prefill=phase.is_prefill,

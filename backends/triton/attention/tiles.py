@@ -16,6 +16,7 @@ _DECODE_CHUNK = 128
 PREFILL_CHUNK = 1024
 # The shortest K of an FP8 matrix instruction.
 _FEWEST_FP8_KEYS = 32
+_WIDEST_SWIZZLE = 64  # in 16-bit values
 
 
 class Tile(NamedTuple):
@@ -72,6 +73,14 @@ _BY_INSTRUCTION = {"tcgen05": _TCGEN05, "mfma": _CDNA3, "wmma": _RDNA}
 
 def padded(head_size: int) -> int:
     return max(next_power_of_2(head_size), 32)
+
+
+def padded_sizes(problem: AttentionProblem) -> tuple[int, int]:
+    """Of the keys and of the values."""
+    keys, values = padded(problem.head_size), padded(problem.value_head_size)
+    # They take turns in one buffer. If their swizzles differ, Triton 3.6's ptxas loses a WGMMA's descriptor.
+    least = _WIDEST_SWIZZLE if problem.target.sm == 90 and keys != values else 0
+    return max(keys, least), max(values, least)
 
 
 def padded_head_size(problem: AttentionProblem) -> int:

@@ -64,8 +64,15 @@ def load_blocks(
         SPAN: tl.constexpr = SLICES * BLOCK_K
         rows = tile_rows(row_tile, n, BLOCK_N, PAIRED)
         codes = load_runs(data + rows * K, step * SPAN, SPAN, K if MASK_K else None)
-        scales = load_block_scales(scale, rows, step * (SPAN // 32), SPAN // 32, K // 32, MASK_K, LAYOUT)
+        scales = load_block_scales(
+            scale, rows, step * (SPAN // 32), SPAN // 32, K // 32, MASK_K, LAYOUT, True
+        )
         blocks = decode_e4m3(by_slices(codes, SLICES, 32), False, SM).to(tl.float32)
-        blocks *= decode_e8m0(by_slices(scales, SLICES, 1))
-        values = narrow(blocks, DTYPE).reshape(SLICES * BLOCK_N, BLOCK_K)
+        factors = decode_e8m0(by_slices(scales, SLICES, 1))
+        if SM >= 90 and DTYPE.is_bf16():
+            # It holds both exactly, and multiplies two at a time.
+            blocks = blocks.to(DTYPE) * factors.to(DTYPE)
+        else:
+            blocks = narrow(blocks * factors, DTYPE)
+        values = blocks.reshape(SLICES * BLOCK_N, BLOCK_K)
     return values

@@ -141,6 +141,13 @@ def load_runs(rows: tl.tensor, start: tl.tensor, LENGTH: tl.constexpr, end: tl.c
 
 
 @triton.jit
+def bytes_of(words: tl.tensor) -> tl.tensor:
+    """A matrix of uint32 as its bytes. Triton prefetches no load of under four bytes a thread."""
+    fours = tl.join(tl.join(words, words >> 16), tl.join(words >> 8, words >> 24)) & 0xFF
+    return fours.reshape(words.shape[0], 4 * words.shape[1])
+
+
+@triton.jit
 def scale_offsets(row: tl.tensor, column: tl.tensor, BLOCKS: tl.constexpr, LAYOUT: tl.constexpr) -> tl.tensor:
     """Where the scale of a stored row lies, in a public layout. The tiles are defined in layouts.py."""
     if LAYOUT == "linear":
@@ -169,14 +176,20 @@ def load_block_scales(
     BLOCKS: tl.constexpr,
     MASK_K: tl.constexpr,
     LAYOUT: tl.constexpr,
+    BY_WORDS: tl.constexpr = False,
 ) -> tl.tensor:
     """LENGTH scale bytes from `start` in each row. Padding is never read."""
-    columns = (start + tl.arange(0, LENGTH))[None, :]
+    RUN: tl.constexpr = 4 if BY_WORDS and LENGTH % 4 == 0 and BLOCKS % 4 == 0 else 1
+    columns = (start + RUN * tl.arange(0, LENGTH // RUN))[None, :]
     scales = scale + scale_offsets(rows[:, None], columns, BLOCKS, LAYOUT)
+    if RUN > 1:
+        scales = scales.to(tl.pointer_type(tl.uint32))
     if MASK_K:
         codes = tl.load(scales, mask=columns < BLOCKS, other=0)
     else:
         codes = tl.load(scales)
+    if RUN > 1:
+        codes = bytes_of(codes)
     return codes
 
 
@@ -234,14 +247,16 @@ def load_fp4(
     words_base = data.to(tl.pointer_type(tl.uint32))
     if LAYOUT == "prepared":
         bands = tile_rows(row_tile, n // 16, BLOCK_N // 16, PAIRED, 1)
-        # The scales of 32 values: two bytes, or MX's one.
-        pairs_base = scale if MX else scale.to(tl.pointer_type(tl.uint16))
         words = load_runs(
             words_base + bands * (2 * K), step * (2 * SPAN), 2 * SPAN, 2 * K if MASK_K else None
         )
-        pairs = load_runs(
-            pairs_base + bands * (K // 2), step * (SPAN // 2), SPAN // 2, K // 2 if MASK_K else None
-        )
+        # The scales of 32 values: two bytes, or MX's one.
+        if MX:
+            fours = scale.to(tl.pointer_type(tl.uint32)) + bands * (K // 8)
+            pairs = bytes_of(load_runs(fours, step * (SPAN // 8), SPAN // 8, K // 8 if MASK_K else None))
+        else:
+            twos = scale.to(tl.pointer_type(tl.uint16)) + bands * (K // 2)
+            pairs = load_runs(twos, step * (SPAN // 2), SPAN // 2, K // 2 if MASK_K else None)
         words = words.reshape(BLOCK_N // 16, SLICES, BLOCK_K // 64, 8, 4, 2, 2).permute(1, 0, 5, 3, 2, 6, 4)
         pairs = pairs.reshape(BLOCK_N // 16, SLICES, BLOCK_K // 64, 8, 2, 2).permute(1, 0, 4, 3, 2, 5)
         first, second = _decode_scales(pairs.reshape(SLICES * BLOCK_N, BLOCK_K // 32, 1), MX, DTYPE, SM)
@@ -259,7 +274,7 @@ def load_fp4(
         )
         BLOCK: tl.constexpr = 32 if MX else 16
         codes = load_block_scales(
-            scale, rows, step * (SPAN // BLOCK), SPAN // BLOCK, K // BLOCK, MASK_K, LAYOUT
+            scale, rows, step * (SPAN // BLOCK), SPAN // BLOCK, K // BLOCK, MASK_K, LAYOUT, MX
         )
         words = by_slices(words, SLICES, BLOCK // 8)
         first, _ = _decode_scales(by_slices(codes, SLICES, 1).to(tl.uint16), MX, DTYPE, SM)

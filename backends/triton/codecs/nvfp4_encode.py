@@ -76,6 +76,21 @@ def _registers(x: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor
 
 
 @triton.jit
+def quarters(x: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """[blocks, 32] as four of [blocks, 8]."""
+    even, odd = x.reshape(x.shape[0], 2, 2, 8).permute(0, 3, 1, 2).split()
+    first, third = even.split()
+    second, fourth = odd.split()
+    return first, second, third, fourth
+
+
+@triton.jit
+def side_by_side(a: tl.tensor, b: tl.tensor, c: tl.tensor, d: tl.tensor) -> tl.tensor:
+    """Four of [blocks, width], as [blocks, 4 * width]."""
+    return tl.join(tl.join(a, c), tl.join(b, d)).permute(0, 2, 3, 1).reshape(a.shape[0], 4 * a.shape[1])
+
+
+@triton.jit
 def block_amax(low: tl.tensor, high: tl.tensor, SM: tl.constexpr) -> tl.tensor:
     """The largest magnitude of each block in float32; NaN or Inf if the block has one."""
     if SM >= 89 and low.dtype != tl.float32:

@@ -14,11 +14,10 @@ from lowprec.backends.triton.gemm.block_scaled import BlockScaledGemm
 from lowprec.backends.triton.gemm.feed_kinds import Feed, fed_operand, feed_for
 from lowprec.backends.triton.gemm.feeds import bind_feed
 from lowprec.backends.triton.gemm.fp8 import Fp8Kernel
-from lowprec.backends.triton.gemm.recoded import on_recoded_weight
 from lowprec.backends.triton.gemm.tiles import Tile, block_scaled_tile, choose_tile
 from lowprec.backends.triton.quantize.dequantize_blocks import unpack
 from lowprec.backends.triton.quantize.dequantize_fp8 import widen_codes
-from lowprec.backends.triton.support import dequantizes_weight, recodes_weight, uses_block_scaled_mma
+from lowprec.backends.triton.support import dequantizes_weight, uses_block_scaled_mma
 from lowprec.binding import BindableGemm, BoundGemm, GemmOperands, Part, meta
 from lowprec.interfaces import FusedPlan, MMPlan, MMProblem
 from lowprec.platform import Target, made_current
@@ -107,8 +106,6 @@ def plan_with(problem: MMProblem, tile: Tile) -> MMPlan | FusedPlan:
 def plan(problem: MMProblem) -> MMPlan | FusedPlan:
     if uses_block_scaled_mma(problem):
         return plan_with(problem, block_scaled_tile(problem))
-    if recodes_weight(problem):
-        return partial(on_recoded_weight, target=problem.target)
     if dequantizes_weight(problem):
         return partial(_on_dequantized_weight, target=problem.target)
     return plan_with(problem, choose_tile(problem._replace(a=fed_operand(problem))))

@@ -8,7 +8,13 @@ from lowprec.backends.common.contiguity import as_rows
 from lowprec.backends.triton.codecs.e8m0 import E8M0_NAN, decode_e8m0
 from lowprec.backends.triton.codecs.fp4_decode import scale_offsets
 from lowprec.backends.triton.codecs.numerics import decode_e4m3, encode_e4m3, load_input, sm_of, widen
-from lowprec.backends.triton.codecs.nvfp4_encode import encode_words, round_to_e2m1
+from lowprec.backends.triton.codecs.nvfp4_encode import (
+    block_amax,
+    encode_words,
+    quarters,
+    round_to_e2m1,
+    side_by_side,
+)
 from lowprec.backends.triton.codecs.nvfp4_search import neighbours_added
 from lowprec.backends.triton.launch import Launch, tile_columns, wait_for_previous_kernel
 from lowprec.backends.triton.quantize.base import RowQuantizer
@@ -69,19 +75,27 @@ def store_blocks(
     SM: tl.constexpr,
 ) -> None:
     """Quantize `values` [blocks, 32], each of which lies at its `row` and `column`."""
-    COUNT: tl.constexpr = values.shape[0]
     # As integers, magnitudes keep their order, and NaN lies above Inf.
-    amax = tl.max(widen(values).to(tl.int32, bitcast=True) & 0x7FFFFFFF, 1)
+    if BITS == 4:
+        a, b, c, d = quarters(values)
+        front, back = block_amax(a, b, SM), block_amax(c, d, SM)
+        amax = tl.maximum(front.to(tl.int32, bitcast=True), back.to(tl.int32, bitcast=True))
+    else:
+        amax = tl.max(widen(values).to(tl.int32, bitcast=True) & 0x7FFFFFFF, 1)
     finite = amax < _INFINITY_BITS
     byte = tl.maximum((amax + rule) >> 23, 0)
     if SEARCHES:
         byte = _best_scale(widen(values), byte, BITS, SM)
-    multiplier = _reciprocal(byte)[:, None]
+    multiplier = _reciprocal(byte)
     if BITS == 4:
-        multipliers = multiplier.broadcast_to(COUNT, 4).reshape(4 * COUNT)
-        codes = encode_words(values.reshape(4 * COUNT, 8), multipliers, HAS_FP4_CVT, SM).reshape(COUNT, 4)
+        codes = side_by_side(
+            encode_words(a, multiplier, HAS_FP4_CVT, SM)[:, None],
+            encode_words(b, multiplier, HAS_FP4_CVT, SM)[:, None],
+            encode_words(c, multiplier, HAS_FP4_CVT, SM)[:, None],
+            encode_words(d, multiplier, HAS_FP4_CVT, SM)[:, None],
+        )
     else:
-        codes = encode_e4m3(widen(values) * multiplier, False, SM)
+        codes = encode_e4m3(widen(values) * multiplier[:, None], False, SM)
 
     ITEMS: tl.constexpr = 4 if BITS == 4 else 32
     items = ((row * BLOCKS + column) * ITEMS)[:, None] + tl.arange(0, ITEMS)[None, :]
@@ -122,8 +136,18 @@ def _quantize_mx_kernel(
     row = (tl.program_id(0) // ACROSS).to(tl.int64) * ROWS + index // COLUMNS
     column = tl.program_id(0) % ACROSS * COLUMNS + index % COLUMNS
     inside = ((row < m) & (column < BLOCKS))[:, None]
-    first = x + row * row_stride + column * 32
-    values = load_input(first[:, None] + tl.arange(0, 32)[None, :], inside, UP, SM, GATE)
+    first = (x + row * row_stride + column * 32)[:, None]
+    if BITS == 4:
+        # Loading a block in quarters keeps it in one thread, which packs it with no shuffle.
+        first += tl.arange(0, 8)[None, :]
+        values = side_by_side(
+            load_input(first, inside, UP, SM, GATE),
+            load_input(first + 8, inside, UP, SM, GATE),
+            load_input(first + 16, inside, UP, SM, GATE),
+            load_input(first + 24, inside, UP, SM, GATE),
+        )
+    else:
+        values = load_input(first + tl.arange(0, 32)[None, :], inside, UP, SM, GATE)
 
     store_blocks(
         values,

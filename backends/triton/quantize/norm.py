@@ -19,6 +19,7 @@ from lowprec.backends.triton.codecs.numerics import (
     usable_or_nan,
     widen,
 )
+from lowprec.backends.triton.codecs.nvfp4_encode import side_by_side
 from lowprec.backends.triton.launch import Launch, wait_for_previous_kernel
 from lowprec.backends.triton.quantize import mx, nvfp4
 from lowprec.backends.triton.quantize.planning import quantizer_for
@@ -33,6 +34,9 @@ from lowprec.torch_shims import allocator
 _NARROWEST = 128
 _VALUES_PER_THREAD = 16
 _MOST_THREADS = 1024
+# Each thread works out the row's factor in float64. With rows enough, Hopper spreads that over more values.
+_MOST_VALUES_PER_THREAD = 64
+_VALUES_TO_FILL_AN_SM = 2**15
 
 
 @triton.jit
@@ -64,6 +68,23 @@ def _store_fp8(
     tl.store(data + row * K + columns, codes, mask=columns < K)
 
 
+@triton.jit
+def _load_row(row: tl.tensor, end: tl.tensor, WIDTH: tl.constexpr, BY_BLOCKS: tl.constexpr) -> tl.tensor:
+    """Zeros from `end` on. BY_BLOCKS keeps each 32 values in one thread, where 4-bit codes are packed."""
+    if BY_BLOCKS:
+        columns = 32 * tl.arange(0, WIDTH // 32)[:, None] + tl.arange(0, 8)[None, :]
+        values = side_by_side(
+            tl.load(row + columns, mask=columns < end, other=0.0),
+            tl.load(row + columns + 8, mask=columns + 8 < end, other=0.0),
+            tl.load(row + columns + 16, mask=columns + 16 < end, other=0.0),
+            tl.load(row + columns + 24, mask=columns + 24 < end, other=0.0),
+        ).reshape(WIDTH)
+    else:
+        columns = tl.arange(0, WIDTH)
+        values = tl.load(row + columns, mask=columns < end, other=0.0)
+    return values
+
+
 @triton.jit(do_not_specialize=["m", "rule"])
 def _norm_kernel(
     x: tl.tensor,
@@ -88,6 +109,7 @@ def _norm_kernel(
     FNUZ: tl.constexpr,
     HAS_FP4_CVT: tl.constexpr,
     SEARCHES: tl.constexpr,
+    BY_BLOCKS: tl.constexpr,
     SM: tl.constexpr,
 ) -> None:
     """One program normalizes one row, or writes one row of padding. With no FAMILY, `data` gets floats."""
@@ -95,17 +117,24 @@ def _norm_kernel(
     row = tl.program_id(0).to(tl.int64)
     columns = tl.arange(0, WIDTH)
     inside = (columns < K) & (row < m)
-    values = tl.load(x + row * x_stride + columns, mask=inside, other=0.0)
+    end = (row < m).to(tl.int32) * K
+    values = _load_row(x + row * x_stride, end, WIDTH, BY_BLOCKS)
     if residual is not None:
-        added = tl.load(residual + row * residual_stride + columns, mask=inside, other=0.0)
+        added = _load_row(residual + row * residual_stride, end, WIDTH, BY_BLOCKS)
         values = narrow(widen(values) + widen(added), values.dtype)
         tl.store(summed + row * K + columns, values, mask=inside)
     # In float64, the order of the sum does not show in the factor.
     wide = widen(values).to(tl.float64)
     factor = (1.0 / tl.sqrt(tl.sum(wide * wide) / K + tl.cast(eps, tl.float32).to(tl.float64))).to(tl.float32)
-    normalized = widen(narrow(widen(values) * factor, values.dtype))
-    weights = widen(tl.load(weight + columns, mask=columns < K, other=0.0))
-    values = narrow(tl.where(inside, normalized * weights, 0.0), values.dtype)
+    normalized = narrow(widen(values) * factor, values.dtype)
+    weights = _load_row(weight, K, WIDTH, BY_BLOCKS)
+    if SM >= 90 and weights.dtype == values.dtype:
+        # This rounds once too, and multiplies two at a time.
+        values = normalized * weights
+    else:
+        values = narrow(widen(normalized) * widen(weights), values.dtype)
+    if K < WIDTH or LAYOUT != "linear":
+        values = tl.where(inside, values, 0.0)
 
     if FAMILY is None:
         tl.store(data + row * K + columns, values, mask=inside)
@@ -193,6 +222,9 @@ class FusedNorm(BindableNorm):
             if result is not None and has_byte_scales
             else len(rows)
         )
+        fills_chip = programs * width >= _VALUES_TO_FILL_AN_SM * problem.target.num_sms
+        is_wide = fills_chip and problem.target.sm == 90 and x.itemsize == 2 and not problem.searches
+        values_a_thread = _MOST_VALUES_PER_THREAD if is_wide else _VALUES_PER_THREAD
         return Launch(
             _norm_kernel,
             (programs,),
@@ -217,7 +249,8 @@ class FusedNorm(BindableNorm):
             FNUZ=problem.result.dtype == FNUZ,
             HAS_FP4_CVT=bool(sm_of(problem.target)) and problem.target.has_fp4_mma,
             SEARCHES=problem.searches,
-            num_warps=max(min(width // _VALUES_PER_THREAD, _MOST_THREADS) // problem.target.warp_size, 1),
+            BY_BLOCKS=is_wide and result is not None and spec.values_per_byte > 1,
+            num_warps=max(min(width // values_a_thread, _MOST_THREADS) // problem.target.warp_size, 1),
             enable_fp_fusion=False,
         )
 

@@ -115,6 +115,8 @@ def _with_features(case: Attention, odd: Pages, target: Target) -> Iterator[Case
     yield replace(case, pages=usual._replace(head_size=192, other_value_size=128), group=1, return_lse=True)
     every = replace(case, has_sinks=True, softcap=1.5, return_lse=True)
     yield replace(every, pages=odd._replace(kv_heads=1, other_value_size=136), group=3, dtype=FP16)
+    if case.query_lens is not None:
+        yield replace(every, pages=one_head._replace(head_size=64, other_value_size=32), causal=False)
     if target.vendor == "amd" and target.fp8_mma_dtype is not None:
         yield replace(every, pages=one_head, fp8_products=True)
 

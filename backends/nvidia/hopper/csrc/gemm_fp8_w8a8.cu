@@ -12,6 +12,12 @@ constexpr int STRIPS = (BLOCK_M - 1) / (64 * WARPGROUPS_M) + 1, SUMS = WGMMA_N /
 constexpr int GRAIN = GROUPED ? WGMMA_N & -WGMMA_N : 4;
 static_assert(BLOCK_K == ROW_BYTES && WGMMA_N <= BAND && BLOCK_M + BLOCK_N >= 64);
 // Each warp of a persistent CTA has room for BOXES boxes of results.
+#ifndef LEAN
+#define LEAN 1
+#endif
+#ifndef LANES
+#define LANES (GROUPED ? WARP : 1)
+#endif
 #ifndef BOXES
 #define BOXES (GROUPED && STRIPS == 2 ? 1 : 2)
 #endif
@@ -25,7 +31,7 @@ struct alignas(1024) Stage {
 #endif
 };
 // Each lane answers for the scales that it read itself, which lets compute-sanitizer follow them.
-using Fp8Cta = Cta<Stage, 8, GROUPED ? WARP : 1, STAGING_BYTES>;
+using Fp8Cta = Cta<Stage, 8, LANES, STAGING_BYTES>;
 // Two groups of WGMMAs in flight hide the wait for each, but take the registers of a second partial sum.
 constexpr bool IN_PAIRS = (STRIPS + 2) * SUMS <= 192;
 using RegisterBudget = Registers<CONSUMERS, (STRIPS + 1 + IN_PAIRS) * SUMS + 40>;
@@ -126,6 +132,61 @@ INLINE void mainloop(Fp8Cta& cta, Fp8Cta::PipelineState& state, const TileCoord&
   }
 }
 
+// For a persistent CTA, whose two strips have one band of scales. While one warpgroup adds up a part, the
+// tensor cores have only the other's to work on. So all else is done while a warpgroup's own WGMMAs run.
+INLINE void lean_mainloop(Fp8Cta& cta, Fp8Cta::PipelineState& state, const TileCoord& tile, const WarpRole& role,
+                          float (&sums)[STRIPS][SUMS]) {
+  static_assert(!PERSISTENT || (STRIPS == 2 && WGMMA_N == BAND && Fp8Cta::STAGES > 2));
+  const u32 top = role.warpgroup_m * STRIPS * 64, row = top + 16 * role.warp + role.lane / 4;
+  const u32 tokens = descriptor_address(cta.stages[0].tokens + top * ROW_BYTES);
+  const u32 weights = descriptor_address(cta.stages[0].weights + role.warpgroup_n * WGMMA_N * ROW_BYTES);
+  Part part;
+  auto start = [&](int stage, int strip) {
+    const u32 offset = stage * (sizeof(Stage) / 16);
+    part.start(tokens + offset + strip * (64 * ROW_BYTES / 16), weights + offset);
+    part.load_scales(cta.stages[stage], row + 64 * strip, role.warpgroup_n);
+  };
+  auto finish = [&](int strip) {
+    wgmma_wait<0>();
+    part.add_to<WGMMA_N>(sums[strip % STRIPS]);
+  };
+
+  cta.full[state.stage].wait(state.parity);
+#if LEAN == 1
+  start(state.stage, 0);
+#pragma unroll 1
+  for (int done = 0; done < tile.steps - 1; ++done) {
+    const int stage = state.stage;
+    finish(0);
+    start(stage, 1);
+    state.advance();
+    cta.full[state.stage].wait(state.parity);
+    finish(1);
+    start(state.stage, 0);
+    cta.release(stage, done, tile, role);
+  }
+  finish(0);
+  start(state.stage, 1);
+  finish(1);
+  cta.release(state.stage, tile.steps - 1, tile, role);
+  state.advance();
+#else
+  int previous = 0;
+  constexpr int UNROLLED = larger(LEAN, 1);
+#pragma unroll UNROLLED
+  for (int done = 0; done < tile.steps; ++done) {
+    start(state.stage, 0);
+    if (done) cta.release(previous, done - 1, tile, role);
+    finish(0);
+    start(previous = state.stage, 1);
+    state.advance();
+    if (done + 1 < tile.steps) cta.full[state.stage].wait(state.parity);
+    finish(1);
+  }
+  cta.release(previous, tile.steps - 1, tile, role);
+#endif
+}
+
 // The epilogue of a persistent CTA. Each warp hands TMA its results in boxes of 16 tokens by 64 channels,
 // which are still leaving while the next tile starts. A tile that was moved back writes some results that
 // its neighbour writes too, with the same bits.
@@ -196,10 +257,11 @@ KERNEL gemm(const __grid_constant__ TensorMap a, const __grid_constant__ TensorM
     Fp8Cta::PipelineState state{role.warpgroup_k};
     each_tile(m, n, k, tma_rows, GRAIN, [&](const TileCoord& tile, int turn) {
       float sums[STRIPS][SUMS] = {};
-      mainloop(cta, state, tile, role, sums);
 #if PERSISTENT
+      if (LEAN) lean_mainloop(cta, state, tile, role, sums); else mainloop(cta, state, tile, role, sums);
       store(cta, tile, role, turn, sums, results);
 #else
+      mainloop(cta, state, tile, role, sums);
       epilogue(cta, tile, role, sums, out, n);
 #endif
     });
@@ -230,11 +292,11 @@ KERNEL gemm(const __grid_constant__ TensorMap a, const __grid_constant__ TensorM
       const float* band = w_scale + min(tile.channel / BAND + role.lane, (n - 1) / BAND) * w_scale_stride;
       pdl_wait();
       cta.fill(tile, state, [&](Stage& stage, Barrier& full, int step) {
-        if (role.lane < 4) copy_float(stage.band_scales + role.lane, band + step * w_scale_k_stride);
+        if (role.lane < 4) copy_word(stage.band_scales + role.lane, band + step * w_scale_k_stride);
         const float* scale = a_scale + step * a_scale_k_stride + (tile.token + role.lane) * a_scale_stride;
 #pragma unroll
         for (int first = 0; first < BLOCK_M; first += WARP, scale += WARP * a_scale_stride)
-          if (first + role.lane < tile.tokens) copy_float(stage.token_scales + first + role.lane, scale);
+          if (first + role.lane < tile.tokens) copy_word(stage.token_scales + first + role.lane, scale);
         full.arrive_after_copies();
       });
     });

@@ -45,10 +45,10 @@ struct alignas(16) Description {
 };
 
 #ifndef PP
-#define PP 0
+#define PP (BLOCK_M <= 2 * WIDTH_STEP ? 1 : 0)
 #endif
 #ifndef MOST_BYTES
-#define MOST_BYTES SHARED_BYTES
+#define MOST_BYTES (BLOCK_M > 16 ? SHARED_BYTES : 120000)
 #endif
 constexpr int DESCRIPTIONS = BLOCK_M > 64 ? 2 : 4;
 constexpr int STAGES = smaller(SHARED_BYTES - DESCRIPTIONS * sizeof(Description) - 512, MOST_BYTES) / sizeof(Stage);
@@ -187,7 +187,7 @@ INLINE void gather_tokens(Shared& shared, const Problem& p) {
 #if A_GROUPED
 #pragma unroll 1
       for (int at = thread; at < tokens; at += GATHERERS)
-        copy_float(stage.token_scales + at, own.step_scales[at] + step * p.a_scale.step_stride);
+        copy_word(stage.token_scales + at, own.step_scales[at] + step * p.a_scale.step_stride);
 #endif
       shared.full[state.stage].arrive_after_copies();
     }
@@ -218,7 +218,7 @@ struct Consumer {
   template <int WIDTH>
   INLINE void multiply_16_bit(float (&sums)[WIDTH / 2], const Description& own) {
     // With no registers for two fragments, a warpgroup waits for its WGMMAs and the others fill the gap.
-    constexpr int PENDING = WIDTH > BLOCK_M - PP * WIDTH_STEP && WIDTH / 2 + Weights::REGISTERS <= RegisterBudget::CONSUMER;
+    constexpr int PENDING = WIDTH / 2 + Weights::REGISTERS > RegisterBudget::CONSUMER ? 0 : PP;
     int previous = -1, left = p.k;
     pin(sums);
 #pragma unroll 1
@@ -247,18 +247,21 @@ struct Consumer {
       w_scales[row] = p.w_scale.values + own.tile.expert * p.w_scale.expert_stride +
                       p.channel_of(own.tile, row_of<PAIRED>(band, row) + lane / 4) / larger(W_BAND, 1) *
                           p.w_scale.row_stride;
+    Fp8Operands<Codes, PAIRED> codes{band, lane};
 #pragma unroll 1
     for (int left = p.k; left > 0; left -= BLOCK_K, state.advance()) {
       float factors[2] = {W_BAND ? *w_scales[0] : 1.0f, W_BAND ? *w_scales[1] : 1.0f};
       w_scales[0] += p.w_scale.step_stride, w_scales[1] += p.w_scale.step_stride;
       const Stage& stage = shared.stages[state.stage];
       shared.full[state.stage].wait(state.parity);
-      const Fp8Operands<Codes, PAIRED> codes(stage.weights, band, lane, left);
+      const int rounds = codes.start(stage.weights, left);
+      int round = 0;
 #pragma unroll 1
-      for (int round = 0, rounds = codes.rounds(); round < rounds; ++round) {
+      do {
         u32 operands[4][4];
-        float part[WIDTH / 2], scales[2] = {factors[0], factors[1]};
-        codes.decode(operands, scales, round, rounds);
+        float part[WIDTH / 2];
+        codes.decode(operands, stage.weights, round, rounds);
+        const float scales[2] = {factors[0] * codes.factors[0], factors[1] * codes.factors[1]};
         pin(operands), pin(part);
         wgmma_fence();
 #pragma unroll
@@ -276,7 +279,7 @@ struct Consumer {
           sums[at] += part[at] * scales[at / 2 % 2];
 #endif
         }
-      }
+      } while (++round < rounds);
       shared.release(state.stage);
     }
   }

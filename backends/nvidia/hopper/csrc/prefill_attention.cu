@@ -1,8 +1,9 @@
 // Prefill attention over pages of E4M3 codes.
 //
-// A CTA stays on its SM and takes tile after tile of BLOCK_M rows, BLOCK_N keys a step. The producer
-// warpgroup fetches the codes by cp.async and widens them in shared memory. Two consumers have 64 rows each.
-// They take turns at the tensor cores, and each runs a step's softmax beside the last step's second GEMM.
+// A CTA stays on its SM and takes tile after tile of BLOCK_M rows, BLOCK_N keys a step. One producer
+// warpgroup fetches the keys' codes by cp.async and widens them in shared memory, and another the values'.
+// Two consumers have 64 rows each. They take turns at the tensor cores, and each runs a step's softmax beside
+// the last step's second GEMM.
 //
 // Scores are summed from float16, which holds the codes and a scaled query exactly. Probabilities and values
 // are bfloat16, so that no attention sink can push a probability out of range.
@@ -16,8 +17,8 @@
 #ifndef PINGPONG
 #define PINGPONG 1
 #endif
-#ifndef Q_IN_REGISTERS
-#define Q_IN_REGISTERS 0
+#ifndef DIAG
+#define DIAG 0
 #endif
 constexpr int CONSUMERS = 2, STAGES = 2, LANES = BLOCK_D / 16, CHUNKS = 2 * LANES, PANELS = CHUNKS / 8;
 constexpr float LOG2_E = 1.44269504f;
@@ -29,7 +30,7 @@ enum { TURN_OF_CONSUMER = 1, QUERIES_OF_CONSUMER = TURN_OF_CONSUMER + CONSUMERS 
 
 INLINE float not_a_number() { return __int_as_float(0x7FC00000); }
 INLINE float infinity() { return __int_as_float(0x7F800000); }
-INLINE float usable_or_nan(float scale) { return scale > 0 && scale < infinity() ? scale : not_a_number(); }
+INLINE float usable_or_nan(float scale) { return scale >= 0x1p-126f && scale <= 0x1p126f ? scale : not_a_number(); }
 
 template <typename Combine>
 INLINE float across_row(float x, Combine combine) {
@@ -59,68 +60,68 @@ struct Stream {
   Operand<BLOCK_N> stages[STAGES];
   uint4 codes[KEYS_A_THREAD][WARPGROUP];
 };
+struct Barriers {
+  Barrier full[STAGES], empty[STAGES];
+};
 
 struct Shared {
   Stream keys, values;
   Operand<64> queries[CONSUMERS];
-  Barrier keys_full[STAGES], keys_empty[STAGES], values_full[STAGES], values_empty[STAGES];
+  Barriers of_keys, of_values;
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
 struct Pages {
   const u8* codes;
   i64 page_stride, slot_stride, head_stride;
+  int count;
 };
 
-// A thread's keys come in RUNS, each within one page. Its keys start at a multiple of their count.
+// It brings the keys or the values. A thread's rows start at a multiple of their count, and come in RUNS, each
+// within one page.
+template <typename Type>
 struct Producer {
   static constexpr int RUN = smaller(PAGE_SIZE & -PAGE_SIZE, KEYS_A_THREAD), RUNS = KEYS_A_THREAD / RUN;
 
-  const Work& work;
-  const TABLES* table;
-  const int page_count;
-  TABLES pages[RUNS];
+  Stream& stream;
+  Barriers& barriers;
+  const Pages cache;
+  RingState<STAGES> state;
 
   static INLINE u32 thread() { return threadIdx.x % WARPGROUP; }
   static INLINE u32 top() { return thread() / LANES * KEYS_A_THREAD; }
 
-  // The other slots and entries may hold anything, and are never used.
-  INLINE bool is_present(int key) const { return key < work.end && (!WINDOWED || key >= work.first_key); }
-
-  INLINE void look_up(int first) {
-#pragma unroll
-    for (int run = 0; run < RUNS; ++run) {
-      const int key = first + top() + run * RUN;
-      pages[run] = key < work.end ? table[u32(key) / PAGE_SIZE] : 0;
-    }
+  // The slots and the table's entries past the end may hold anything, and are never read.
+  static INLINE TABLES page_of(const Work& work, const TABLES* table, int key) {
+    return key < work.end ? table[u32(key) / PAGE_SIZE] : 0;
   }
 
   // A page that is out of range reads as NaN.
-  INLINE void fetch(Stream& to, const Pages& cache, int first) const {
+  INLINE void fetch(const Work& work, const TABLES* table, int key, TABLES page) const {
     const u32 column = thread() % LANES * 16;
-#pragma unroll
-    for (int run = 0; run < RUNS; ++run) {
-      const int key = first + top() + run * RUN;
-      const bool is_known = pages[run] >= 0 && pages[run] < page_count;
-      const u8* from = cache.codes + work.kv_head * cache.head_stride + column +
-                       pages[run] * cache.page_stride + u32(key) % PAGE_SIZE * cache.slot_stride;
-      if (is_known) {
+#pragma unroll 1
+    for (int run = 0; run < RUNS; ++run, key += RUN) {
+      if (run > 0) page = page_of(work, table, key);
+      const int count = work.end - key, skipped = WINDOWED ? work.first_key - key : 0;
+      const u8* from = cache.codes + work.kv_head * cache.head_stride + column + page * cache.page_stride +
+                       u32(key) % PAGE_SIZE * cache.slot_stride;
+      uint4* to = &stream.codes[run * RUN][thread()];
+      if (page >= 0 && page < cache.count) {
 #pragma unroll
         for (int at = 0; at < RUN; ++at, from += cache.slot_stride)
-          copy_chunk(&to.codes[run * RUN + at][thread()], from, is_present(key + at) && column < HEAD_SIZE);
+          copy_chunk(to + at * WARPGROUP, from, at >= skipped && at < count && column < HEAD_SIZE);
       } else {
 #pragma unroll 1
         for (int at = 0; at < RUN; ++at) {
-          const u32 word = is_present(key + at) ? NAN_CODES : 0;
-          to.codes[run * RUN + at][thread()] = {word, word, word, word};
+          const u32 word = at >= skipped && at < count ? NAN_CODES : 0;
+          to[at * WARPGROUP] = {word, word, word, word};
         }
       }
     }
   }
 
-  template <typename Type>
-  static INLINE void widen_codes(Stream& stream, int stage) {
-    constexpr int BATCH = 4;
+  INLINE void widen_codes() const {
+    constexpr int BATCH = 2;
 #pragma unroll
     for (int first = 0; first < KEYS_A_THREAD; first += BATCH) {
       uint4 codes[BATCH];
@@ -129,37 +130,35 @@ struct Producer {
 #pragma unroll
       for (int at = 0; at < 2 * BATCH; ++at) {
         const uint4 x = codes[at / 2];
+#if DIAG == 1
+        auto pair = [&](u32 word) { return decode_e4m3(half_of(word, at % 2), (float16*)nullptr); };
+#else
         auto pair = [&](u32 word) { return decode_e4m3(half_of(word, at % 2), (Type*)nullptr); };
-        u8* to = stream.stages[stage].chunk(top() + first + at / 2, at % 2 * LANES + thread() % LANES);
+#endif
+        u8* to = stream.stages[state.stage].chunk(top() + first + at / 2, at % 2 * LANES + thread() % LANES);
         *reinterpret_cast<uint4*>(to) = {pair(x.x), pair(x.y), pair(x.z), pair(x.w)};
       }
     }
-    publish_stores();
   }
 
   // Each thread widens only what it fetched itself, a step earlier.
-  INLINE void run(Shared& shared, RingState<STAGES>& state, const Pages& keys, const Pages& values) {
-    look_up(work.start);
-    fetch(shared.keys, keys, work.start), commit_copies();
-    fetch(shared.values, values, work.start), commit_copies();
+  INLINE void bring(const Work& work, const TABLES* table) {
+    int key = work.start + top();
+    TABLES page = page_of(work, table, key);
 #pragma unroll 1
-    for (int left = work.steps(), next = work.start + BLOCK_N; left > 0; --left, next += BLOCK_N) {
-      look_up(next);
-      shared.keys_empty[state.stage].wait(state.parity ^ 1);
-      wait_for_copies<1>();
-      widen_codes<float16>(shared.keys, state.stage);
-      shared.keys_full[state.stage].arrive();
-      if (left > 1) fetch(shared.keys, keys, next);
-      commit_copies();
-
-      shared.values_empty[state.stage].wait(state.parity ^ 1);
-      wait_for_copies<1>();
-      widen_codes<bfloat16>(shared.values, state.stage);
-      shared.values_full[state.stage].arrive();
-      if (left > 1) fetch(shared.values, values, next);
-      commit_copies();
-      state.advance();
+    for (int left = work.steps(); left > 0; --left, state.advance()) {
+      if (DIAG != 2 || left > work.steps() - 2) fetch(work, table, key, page);
+      page = page_of(work, table, key += BLOCK_N);
+      barriers.empty[state.stage].wait(state.parity ^ 1);
+      wait_for_all_copies();
+      if (DIAG != 2 || left > work.steps() - 2) widen_codes();
+      publish_stores();
+      barriers.full[state.stage].arrive();
     }
+  }
+
+  INLINE void run(const Batch& batch, const TABLES* tables, i64 stride) {
+    batch.each_work([&](const Work& work) { bring(work, tables + work.sequence * stride); });
   }
 };
 
@@ -204,6 +203,19 @@ struct Softmax {
   }
 };
 
+// In parts, since one WGMMA of 256 columns needs more registers than a CTA of this size starts with.
+struct Accumulator {
+  static constexpr int WIDTH = smaller(BLOCK_D, 128), PARTS = BLOCK_D / WIDTH;
+
+  float parts[PARTS][WIDTH / 2] = {};
+
+  INLINE float& operator[](int at) { return parts[at / (WIDTH / 2)][at % (WIDTH / 2)]; }
+  INLINE void pin() {
+#pragma unroll
+    for (int part = 0; part < PARTS; ++part) ::pin(parts[part]);
+  }
+};
+
 struct Queries {
   const QUERY* data;
   i64 token_stride, head_stride;
@@ -219,7 +231,6 @@ struct Consumer {
   Shared& shared;
   const u32 warpgroup;
   RingState<STAGES> keys, values;
-  u32 q[CHUNKS / 2][4];
 
   INLINE int row_of(int lower) const { return threadIdx.x / WARP * 16 + threadIdx.x % WARP / 4 + 8 * lower; }
 
@@ -251,14 +262,12 @@ struct Consumer {
 #pragma unroll
       for (int chunk = 0; chunk < CHUNKS; ++chunk) {
         const u32 pair = narrow(value(chunk, 0) * inverse, value(chunk, 1) * inverse, (float16*)nullptr);
-        if constexpr (Q_IN_REGISTERS) {
-          q[chunk / 2][chunk % 2 * 2 + lower] = pair;
-        } else {
-          reinterpret_cast<u32*>(shared.queries[warpgroup].chunk(row_of(lower) % 64, chunk))[threadIdx.x % 4] = pair;
-        }
+        u8* to = shared.queries[warpgroup].chunk(row_of(lower) % 64, chunk);
+        reinterpret_cast<u32*>(to)[threadIdx.x % 4] = pair;
       }
     }
-    if constexpr (!Q_IN_REGISTERS) publish_stores(), named_barrier_sync(QUERIES_OF_CONSUMER + warpgroup, WARPGROUP);
+    publish_stores();
+    named_barrier_sync(QUERIES_OF_CONSUMER + warpgroup, WARPGROUP);
   }
 
   INLINE void start_scores(float (&scores)[BLOCK_N / 2]) {
@@ -269,24 +278,23 @@ struct Consumer {
 #pragma unroll
     for (int block = 0; block < CHUNKS / 2; ++block) {
       const u32 b = stage + Operand<BLOCK_N>::offset_of_16_columns(block);
-      if constexpr (Q_IN_REGISTERS) {
-        Wgmma<BLOCK_N>::f16(scores, q[block], b, block > 0);
-      } else {
-        Wgmma<BLOCK_N>::f16(scores, queries + Operand<64>::offset_of_16_columns(block), b, block > 0);
-      }
+      Wgmma<BLOCK_N>::f16(scores, queries + Operand<64>::offset_of_16_columns(block), b, block > 0);
     }
     wgmma_commit();
   }
 
-  INLINE void start_values(float (&acc)[BLOCK_D / 2], u32 (&probs)[BLOCK_N / 16][4]) {
+  INLINE void start_values(Accumulator& acc, u32 (&probs)[BLOCK_N / 16][4]) {
     // A transposed operand's descriptor also says how far apart the panels are.
     const u32 stage = descriptor_address(&shared.values.stages[values.stage]) | BLOCK_N * ROW_BYTES / 16 << 16;
-    shared.values_full[values.stage].wait(values.parity);
-    pin(acc), pin(probs);
+    shared.of_values.full[values.stage].wait(values.parity);
+    acc.pin(), pin(probs);
     wgmma_fence();
 #pragma unroll
-    for (int block = 0; block < BLOCK_N / 16; ++block)
-      Wgmma<BLOCK_D>::bf16_transposed(acc, probs[block], stage + block * ROW_BYTES);
+    for (int at = 0; at < BLOCK_N / 16 * acc.PARTS; ++at) {
+      const int block = at / acc.PARTS, part = at % acc.PARTS;
+      const u32 columns = Operand<BLOCK_N>::offset_of_16_columns(part * acc.WIDTH / 16);
+      Wgmma<Accumulator::WIDTH>::bf16_transposed(acc.parts[part], probs[block], stage + columns + block * ROW_BYTES);
+    }
     wgmma_commit();
   }
 
@@ -301,44 +309,44 @@ struct Consumer {
       probs[at / 4][at % 4] = narrow(exact[2 * at], exact[2 * at + 1], (bfloat16*)nullptr);
   }
 
-  INLINE void mainloop(const Work& work, Softmax& softmax, float (&acc)[BLOCK_D / 2]) {
+  INLINE void mainloop(const Work& work, Softmax& softmax, Accumulator& acc) {
     u32 probs[BLOCK_N / 16][4];
     float scores[BLOCK_N / 2];
-    shared.keys_full[keys.stage].wait(keys.parity);
+    shared.of_keys.full[keys.stage].wait(keys.parity);
     start_scores(scores);
     wgmma_wait<0>();
     pin(scores);
-    release(shared.keys_empty, keys);
+    release(shared.of_keys.empty, keys);
     softmax.step(scores, work.start);
     round(probs, scores);
 #pragma unroll 1
     for (int first = work.start + BLOCK_N; first < work.end; first += BLOCK_N) {
-      shared.keys_full[keys.stage].wait(keys.parity);
+      shared.of_keys.full[keys.stage].wait(keys.parity);
       if (PINGPONG) named_barrier_sync(TURN_OF_CONSUMER + warpgroup, CONSUMERS * WARPGROUP);
       start_scores(scores);
       start_values(acc, probs);
       if (PINGPONG) named_barrier_arrive(TURN_OF_CONSUMER + 1 - warpgroup, CONSUMERS * WARPGROUP);
       wgmma_wait<1>();
       pin(scores);
-      release(shared.keys_empty, keys);
+      release(shared.of_keys.empty, keys);
       softmax.step(scores, first);
       pin(scores);
       wgmma_wait<0>();
-      pin(acc), pin(probs);
-      release(shared.values_empty, values);
+      acc.pin(), pin(probs);
+      release(shared.of_values.empty, values);
       round(probs, scores);
 #pragma unroll
       for (int at = 0; at < BLOCK_D / 2; ++at) acc[at] *= softmax.rescales[at / 2 % 2];
     }
     start_values(acc, probs);
     wgmma_wait<0>();
-    pin(acc), pin(probs);
-    release(shared.values_empty, values);
+    acc.pin(), pin(probs);
+    release(shared.of_values.empty, values);
   }
 
   // A tile with one chunk goes to `out`, and any other to the parts, to be merged.
   INLINE void store(const Outputs& outputs, const Work& work, int heads, const Softmax& softmax,
-                    const float (&acc)[BLOCK_D / 2], float v_scale) const {
+                    Accumulator& acc, float v_scale) const {
 #pragma unroll
     for (int lower = 0; lower < 2; ++lower) {
       const float sum = row_sum(softmax.sums[lower]);
@@ -376,7 +384,7 @@ struct Consumer {
   }
 };
 
-extern "C" __global__ __launch_bounds__((CONSUMERS + 1) * WARPGROUP, 1) void prefill(
+extern "C" __global__ __launch_bounds__((CONSUMERS + 2) * WARPGROUP, 1) void prefill(
     const QUERY* query, i64 token_stride, i64 head_stride, float softmax_scale, const u8* keys,
     i64 k_page_stride, i64 k_slot_stride, i64 k_head_stride, const float* k_scale, i64 k_scale_stride,
     const u8* values, i64 v_page_stride, i64 v_slot_stride, i64 v_head_stride, const float* v_scale,
@@ -387,24 +395,25 @@ extern "C" __global__ __launch_bounds__((CONSUMERS + 1) * WARPGROUP, 1) void pre
   Shared& shared = *reinterpret_cast<Shared*>(memory);
   const Batch batch{kv_lens, starts, sequences, tokens, capacity, splits, programs, kv_heads, min_rows, window};
   if (threadIdx.x < STAGES) {
-    shared.keys_full[threadIdx.x].init(WARPGROUP), shared.values_full[threadIdx.x].init(WARPGROUP);
-    shared.keys_empty[threadIdx.x].init(4 * CONSUMERS), shared.values_empty[threadIdx.x].init(4 * CONSUMERS);
+    shared.of_keys.full[threadIdx.x].init(WARPGROUP), shared.of_values.full[threadIdx.x].init(WARPGROUP);
+    shared.of_keys.empty[threadIdx.x].init(4 * CONSUMERS), shared.of_values.empty[threadIdx.x].init(4 * CONSUMERS);
   }
   __syncthreads();
   pdl_wait();
 
   // The shuffle tells the compiler that a whole warp has the same value.
   const u32 warpgroup = __shfl_sync(~0u, threadIdx.x / WARPGROUP, 0);
-  if (warpgroup == CONSUMERS) {
-    give_up_registers<Q_IN_REGISTERS ? 40 : 72>();
-    RingState<STAGES> state;
-    batch.each_work([&](const Work& work) {
-      Producer{work, tables + work.sequence * table_stride, page_count}.run(
-          shared, state, {keys, k_page_stride, k_slot_stride, k_head_stride},
-          {values, v_page_stride, v_slot_stride, v_head_stride});
-    });
+  if (warpgroup >= CONSUMERS) {
+    give_up_registers<40>();
+    if (warpgroup == CONSUMERS) {
+      const Pages pages{keys, k_page_stride, k_slot_stride, k_head_stride, page_count};
+      Producer<float16>{shared.keys, shared.of_keys, pages}.run(batch, tables, table_stride);
+    } else {
+      const Pages pages{values, v_page_stride, v_slot_stride, v_head_stride, page_count};
+      Producer<bfloat16>{shared.values, shared.of_values, pages}.run(batch, tables, table_stride);
+    }
   } else {
-    take_registers<Q_IN_REGISTERS ? 232 : 216>();
+    take_registers<216>();
     Consumer consumer{shared, warpgroup};
     if (PINGPONG && warpgroup == 1) named_barrier_arrive(TURN_OF_CONSUMER, CONSUMERS * WARPGROUP);
     batch.each_work([&](const Work& work) {
@@ -419,7 +428,7 @@ extern "C" __global__ __launch_bounds__((CONSUMERS + 1) * WARPGROUP, 1) void pre
         softmax.first_visible[lower] = position + 1 - window;
         softmax.end_visible[lower] = CAUSAL ? min(position + 1, work.end) : work.end;
       }
-      float acc[BLOCK_D / 2] = {};
+      Accumulator acc;
       consumer.mainloop(work, softmax, acc);
       consumer.store({out, parts, log_sums, lse, sinks}, work, kv_heads * GROUP, softmax, acc, result_scale);
     });

@@ -31,6 +31,7 @@ struct alignas(8) Nvfp4Scales {
     return times_each(both, BFLOAT ? 0x7B007B00 : 0x58005800);  // 2^119 or 2^7
   }
   static INLINE u32 apply(u32 both, int, int j, u32 pair) { return times(pair, half_of(both, j / 2)); }
+  INLINE void finish(u32 (&)[4][4]) const {}
 };
 
 // For bfloat16 alone, since float16 could not hold them.
@@ -39,11 +40,25 @@ struct alignas(4) Mxfp4Scales {
 
   u16 rows[2];
 
-  // The scales of both words of a row.
-  INLINE u32 decode(int row, int) const { return decode_e8m0(rows[row]); }
-  // Exact for every scale. That takes two multiplies, since 2^126 * scale can overflow.
-  static INLINE u32 apply(u32 both, int word, int, u32 pair) {
-    return times(times_each(pair, 0x7E807E80), half_of(both, word));  // 2^126
+  // Those of both words of a row, times the 2^126 that `decode_e2m1` needs. That overflows past the byte 128.
+  INLINE u32 decode(int row, int) const {
+    return lesser_halves(pick_bytes(rows[row], 0, 0x4140), 128) * 128 + 0x3F003F00;
+  }
+  static INLINE u32 apply(u32 both, int word, int, u32 pair) { return times(pair, half_of(both, word)); }
+
+  // So a larger scale, which is rare, takes a second multiply.
+  INLINE void finish(u32 (&operands)[4][4]) const {
+    if (!is_so_in_any_lane((rows[0] | rows[1]) & 0x8080)) return;
+#pragma unroll
+    for (int at = 0; at < 4; ++at) {
+      const int row = at % 2, word = at / 2;
+      const u16 rest = times(decode_e8m0(larger(u8(rows[row] >> 8 * word), 128)), 0x3F00);  // 0.5
+#pragma unroll
+      for (int j = 0; j < 4; ++j) {
+        u32& pair = operands[2 * word + j / 2][j % 2 * 2 + row];
+        pair = times(pair, rest);
+      }
+    }
   }
 };
 
@@ -73,6 +88,7 @@ struct Fp4Weights {
                 Scales::apply(both, word, j, decode_e2m1(words[row][word], j));
         }
       }
+      scales.finish(operands);
     }
   };
 

@@ -61,6 +61,15 @@ INLINE u32 pick_bytes(u32 low, u32 high, u32 selectors) {
   return picked;
 }
 
+INLINE u32 lesser_halves(u32 both, u16 limit) {
+  asm("min.u16x2 %0, %0, %1;" : "+r"(both) : "r"(limit * 0x10001u));
+  return both;
+}
+
+// In a rare branch. The compiler would otherwise run its instructions every time, and select their results.
+INLINE void keep_branch() { __syncwarp(); }
+INLINE bool is_so_in_any_lane(bool rare) { return __builtin_expect(__any_sync(~0u, rare), false); }
+
 INLINE float fast_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
@@ -222,6 +231,9 @@ INLINE u64 evict_normally() {
 }
 
 INLINE void tma_load(void* to, Barrier& done, const TensorMap& map, int column, int row, u64 policy) {
+#if PREFETCH
+  if (policy == 0) { asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(&map), "r"(column), "r"(row) : "memory"); return; }
+#endif
   asm volatile(
       "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
       " [%0], [%2, {%3, %4}], [%1], %5;" ::"r"(shared_address(to)),
@@ -259,13 +271,8 @@ INLINE void copy_chunk(void* to, const void* from, bool is_inside, bool is_wante
       "l"(from), "r"(u32(is_inside)), "r"(u32(is_wanted))
       : "memory");
 }
-INLINE void copy_float(float* to, const float* from) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(to)), "l"(from) : "memory");
-}
-INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
-template <int PENDING>
-INLINE void wait_for_copies() {
-  asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+INLINE void copy_word(void* to, const void* from) {
+  asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], 4;" ::"r"(shared_address(to)), "l"(from) : "memory");
 }
 INLINE void wait_for_all_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 

@@ -108,8 +108,15 @@ struct WeightOnlyGemm {
     RegisterBudget::for_producer();
     if (role.warp == 0 && role.lane == 0) {
       PipelineState state{0};
-      each_tile(m, n, k, tma_rows, Weights::GRAIN, [&](const TileCoord& tile, int) {
+      each_tile(m, n, k, tma_rows, Weights::GRAIN, [&](const TileCoord& tile, int turn) {
+#if PREFETCH
+        if (turn == 0)
+          for (int step = 0; step < min(tile.steps, PREFETCH); ++step) copy(cta.stages[0].weights, cta.full[0], (tile.first_step + step) * BLOCK_K, tile, 0);
+#endif
         pdl_wait();
+#if EARLY
+        pdl_trigger();
+#endif
         const u64 policy = weight_policy(m);
         cta.fill(tile, state, [&](Stage& stage, Barrier& full, int step) {
           full.arrive_and_expect(FRAGMENTS * tile.token_bytes() + sizeof(Weights));
