@@ -23,6 +23,8 @@ from lowprec.platform import real_target
 
 # With fewer, a GEMM is short, and gains more from starting beside its own quantizer.
 _FEWEST_ROWS = 256
+# Inductor makes a row twice, for its maximum and for its codes. A wider one costs more than our launch.
+_WIDEST_FUSED = 8192
 _INFINITY_BITS = {torch.bfloat16: 0x7F80, torch.float16: 0x7C00}
 _MAGNITUDE_BITS = 0x7FFF
 _BY_TOKENS = Packing(Format.FP8_TOKEN, LINEAR, None)
@@ -94,7 +96,7 @@ def _rewrite(node: Node) -> None:
     if x is None or not _is_worthwhile(x) or not _quantizes_by_tokens(node):
         return
     gemms = sorted(user for user in source.users if _quantizes_by_tokens(user) and user.args[1] is source)
-    fuses = _has_fusable_producer(source)
+    fuses = _has_fusable_producer(source) and torch_shims.traced_sizes(x)[-1] <= _WIDEST_FUSED
     if not fuses and len(gemms) == 1:
         return
     data, scale = _inserted(_by_torch if fuses else _by_our_kernel, source, gemms[0])

@@ -80,18 +80,14 @@ def kernels():
         for part in ast.walk(node)
     }
     launchable = {node.name: path for node, path in jitted if node.name not in used}
-    return launchable | {path.name: path for path in SOURCES.rglob("gemm_*.cu")}
+    return launchable | {path.name: path for path in SOURCES.rglob("*.cu") if path.stem != "probe"}
 
 
 def cannot_run(target):
     """{name: why} of the kernels that are for other chips."""
     has_mma = multiplies_fp4_natively(target) or target.arch == "gfx950"
     reasons = {} if has_mma else {"_mm_block_scaled_kernel": "it needs block-scaled tensor cores"}
-    hoppers = [
-        name
-        for name, path in kernels().items()
-        if path.suffix == ".cu" or "sm90" in path.name or path.stem == "recoded"
-    ]
+    hoppers = [name for name, path in kernels().items() if path.suffix == ".cu" or path.stem == "redo"]
     return reasons | dict.fromkeys([] if target.sm == 90 else hoppers, "it needs Hopper")
 
 
@@ -111,7 +107,9 @@ def launches(target):
 
     with noted(triton.runtime.jit.KernelInterface, "__getitem__", lambda kernel: kernel.fn.__name__):
         if target.sm == 90 and importlib.util.find_spec("cuda.bindings"):
-            with noted(importlib.import_module("lowprec.backends.nvidia.hopper.gemm"), "machine_code", str):
+            with noted(
+                importlib.import_module("lowprec.backends.nvidia.hopper.kernels"), "machine_code", str
+            ):
                 yield names
         else:
             yield names
@@ -124,11 +122,7 @@ def without_cublas():
     def on_cpu(product):
         return lambda *operands, out: out.copy_(product(*(each.cpu().float() for each in operands)))
 
-    def scaled_mm(a, w, a_scale, w_scale, bias, _, dtype):
-        product = (a.float() * a_scale).cpu() @ (w.float() * w_scale).cpu()
-        return (product.to(a.device) + (0 if bias is None else bias)).to(dtype)
-
-    with mock.patch.multiple(torch, mm=on_cpu(torch.mm), addmm=on_cpu(torch.addmm), _scaled_mm=scaled_mm):
+    with mock.patch.multiple(torch, mm=on_cpu(torch.mm), addmm=on_cpu(torch.addmm)):
         yield
 
 

@@ -5,8 +5,11 @@ import torch
 
 import lowprec
 from lowprec.backends.nvidia.hopper.tiles import Source
-from lowprec.platform import real_target
-from tests.helpers.support import BF16, DEVICE, FN
+from lowprec.formats import recipes
+from lowprec.interfaces import Operand
+from lowprec.ops.experts.problems import grouped_problem
+from lowprec.platform import parse_target, real_target
+from tests.helpers.support import BF16, DEVICE, FN, gaussian, uneven
 
 WEIGHT_ONLY = {
     "fp8_w8a16": Source.W8A16,
@@ -41,3 +44,17 @@ def every_mx_value(format):
     # An infinite weight meets the zeros of the identity.
     expected = values.masked_fill(values.isinf().any(1, keepdim=True), torch.nan)
     return torch.eye(512, device=DEVICE, dtype=BF16), lowprec.prepare(w), expected
+
+
+def stack_of(recipe, experts, n, k, **options):
+    weights = (
+        lowprec.quantize(uneven(n, k) / k**0.5, recipes.RECIPES[recipe].weights, **options)
+        for _ in range(experts)
+    )
+    return lowprec.prepare(lowprec.stack(weights))
+
+
+def experts_problem(recipe):
+    x, activations = gaussian(1, 128), recipes.RECIPES[recipe].activations
+    a = lowprec.quantize(x, activations) if activations else x
+    return grouped_problem(parse_target("sm_90"), Operand.of(a), 1, stack_of(recipe, 1, 128, 128), None, BF16)

@@ -49,6 +49,9 @@ def choice(recipe, m, n=256, k=256, target="sm_90", dtype=BF16, **options):
         ("fp8_w8a8_block", ["triton", "hopper", "hopper", "hopper", "torch", "torch"]),
         ("fp8_w8a8_tensor", ["triton", "hopper", "hopper", "hopper", "torch", "torch"]),
         ("fp8_w8a16", ["triton", "triton", "hopper", "hopper", "hopper", "triton"]),
+        ("mxfp4_w4a16", ["triton", "triton", "hopper", "hopper", "hopper", "hopper"]),
+        ("mxfp4_w4a8_token", ["triton", "triton", "hopper", "hopper", "hopper", "hopper"]),
+        ("mxfp8_w8a16", ["triton", "triton", "hopper", "hopper", "hopper", "triton"]),
     ],
 )
 def test_it_is_chosen_at_the_row_counts_where_it_is_fastest(recipe, expected):
@@ -62,6 +65,7 @@ def test_it_is_chosen_at_the_row_counts_where_it_is_fastest(recipe, expected):
         (128, 16384, 28672, False),
         (256, 3584, 18944, False),
         (256, 8192, 8192, False),
+        (4096, 4096, 28672, False),
     ],
 )
 def test_it_leaves_a_long_fp8_product_to_torch_if_that_fills_the_chip(rows, n, k, yields):
@@ -92,7 +96,7 @@ def test_it_keeps_many_rows_that_torch_cannot_take():
         ("nvfp4_w4a16", {"dtype": FP32}, "a is float32"),
         ("mxfp4_w4a16", {"k": 96}, "not prepared"),
         ("mxfp4_w4a16", {"dtype": FP16}, "a is float16"),
-        ("mxfp8_w8a16", {"k": 768}, "K of 512"),
+        ("mxfp8_w8a16", {"k": 320}, "K of 128"),
     ],
 )
 def test_it_says_what_it_cannot_run(recipe, options, reason):
@@ -154,7 +158,7 @@ def test_every_tile_gives_the_product_of_ragged_shapes(recipe, tile, monkeypatch
     # The first goes round the ring and crosses the bands of scales. The last leaves splits with no step.
     shapes = ((2 * tile.block_m + 3, 1040, 4160), (4 * tile.block_m, 272, 320), (600, 2064, 64), (1, 16, 64))
     for m, n, k in shapes:
-        k += -k % 512 if recipe == "mxfp8_w8a16" else 0
+        k += -k % 128 if recipe == "mxfp8_w8a16" else 0
         (a, w), bias = operands(recipe, uneven(m, k, dtype=dtype) / 8, uneven(n, k) / 8), gaussian(n)
         with lowprec.override(lowprec_backend="scaled_mm=hopper"):
             out = lowprec.scaled_mm(a, w, bias)
@@ -169,6 +173,25 @@ def test_the_last_band_of_tokens_may_be_short(recipe):
     a, w = operands(recipe, uneven(4500, 512), uneven(1808, 512))
     with lowprec.override(lowprec_backend="scaled_mm=hopper"):
         assert_rows_close(lowprec.scaled_mm(a, w), exact_product(a, w))
+
+
+@pytest.mark.gpu
+@on_hopper
+@pytest.mark.parametrize("m", [1028, 1030])
+@pytest.mark.parametrize(
+    "tile",
+    [
+        tiles.Tile(128, 256, warpgroups_n=2, multicast_b=2, persistent=True),
+        tiles.Tile(128, 256, warpgroups_n=2, multicast_a=2, persistent=True),
+    ],
+    ids=str,
+)
+def test_a_persistent_tile_reads_group_scales_by_columns_whether_or_not_tma_can(m, tile, monkeypatch):
+    monkeypatch.setattr("lowprec.backends.nvidia.hopper.gemm.choose_tile", lambda *_: tile)
+    x, w, bias = uneven(m, 832), lowprec.quantize(uneven(4360, 832), "fp8_block"), gaussian(4360)
+    with lowprec.override(lowprec_backend="scaled_mm=hopper"):
+        out = lowprec.linear(x, w, bias, activations="fp8_group")
+    assert_rows_close(out, exact_product(lowprec.quantize(x, "fp8_group"), w, bias))
 
 
 @pytest.mark.gpu

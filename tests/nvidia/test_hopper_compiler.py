@@ -7,16 +7,22 @@ import time
 
 import pytest
 
+from lowprec.activations import Activation
+from lowprec.backends.nvidia.hopper import grouped_tiles
 from lowprec.backends.nvidia.hopper.tiles import choose_tile
+from lowprec.interfaces import Cache, Sequences
+from lowprec.ops.attention_problems import Options, attention_problem
 from lowprec.ops.gemm_problems import mm_problem
 from lowprec.platform import parse_target
+from tests.helpers.paged import batch
 from tests.helpers.support import BF16, FP16, gaussian, needs_nvrtc, operands
-from tests.nvidia.hopper_facts import H100, RECIPES
+from tests.nvidia.hopper_facts import EXPERTS_RECIPES, H100, RECIPES, experts_problem
 from tests.targets.hazards import disassemble, overwritten_operands
 
 pytestmark = [pytest.mark.nvidia, needs_nvrtc]
 PROBE = ("probe.cu", {"CLUSTER": 2})
 REGISTERS = 2**16
+A_FEW_WORDS = 32
 MORE_SHAPES = ((64, 28672), (256, 4096), (256, 6144), (4096, 4096))
 
 
@@ -24,6 +30,19 @@ MORE_SHAPES = ((64, 28672), (256, 4096), (256, 6144), (4096, 4096))
 def compiler(tmp_path, monkeypatch):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     return pytest.importorskip("lowprec.backends.nvidia.hopper.nvrtc")
+
+
+def spilled_bytes(compiler, variant, instruction):
+    """Of a kernel that must have the instruction, and none of the faults that WGMMA is prone to."""
+    # Beside a driver, NVRTC has a cache of its own, and gives no report for what it finds there.
+    code, report = compiler.compile_source(variant.file, variant.macros | {"FRESH": time.time_ns()})
+    assembly = disassemble(code)
+    assert overwritten_operands(assembly) == []
+    assert instruction in assembly and "serialized" not in report
+    # A warpgroup would wait for ever for registers that the block did not start with.
+    registers = int(re.search(r"Used (\d+) registers", report)[1])
+    assert "USETMAXREG" not in assembly or registers == REGISTERS // (128 * variant.warpgroups) // 8 * 8
+    return int(re.search(r"(\d+) bytes spill stores", report)[1])
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
@@ -37,17 +56,49 @@ def test_gemms_compile_to_overlapping_matrix_instructions(recipe, rows, n, compi
     a, w = operands(recipe, gaussian(1, 128, dtype=dtype), gaussian(128, 128))
     problem = mm_problem(parse_target("sm_90"), a, w, None, dtype)._replace(row_bucket=rows, n=n, k=4096)
     tile = choose_tile(problem, H100)
-    name, macros = specialized(problem, tile)
-    # Beside a driver, NVRTC has a cache of its own, and gives no report for what it finds there.
-    code, report = compiler.compile_source(name, macros | {"FRESH": time.time_ns()})
-    assembly = disassemble(code)
-    assert overwritten_operands(assembly) == []
-    assert ("HGMMA" if recipe.endswith("a16") else "QGMMA") in assembly and "serialized" not in report
-    assert not recipe.endswith("a16") or " 0 bytes spill stores" in report
-    # A warpgroup would wait for ever for registers that the block did not start with.
-    threads = 128 * (tile.warpgroups_m * tile.warpgroups_n * tile.warpgroups_k + 1)
-    registers = int(re.search(r"Used (\d+) registers", report)[1])
-    assert "USETMAXREG" not in assembly or registers == REGISTERS // threads // 8 * 8
+    spills = spilled_bytes(
+        compiler, specialized(problem, tile), "HGMMA" if recipe.endswith("a16") else "QGMMA"
+    )
+    assert spills == 0 or not recipe.endswith("a16")
+
+
+@pytest.mark.parametrize("recipe", EXPERTS_RECIPES)
+@pytest.mark.parametrize(
+    "tokens", [16, *(pytest.param(count, marks=pytest.mark.slow) for count in (256, 4096))]
+)
+def test_grouped_gemms_compile_to_overlapping_matrix_instructions(recipe, tokens, compiler):
+    from lowprec.backends.nvidia.hopper.grouped import specialized
+
+    problem = experts_problem(recipe)._replace(
+        experts=32, n=5760, row_bucket=4 * tokens, group_bucket=tokens // 4
+    )
+    variant = specialized(problem, grouped_tiles.choose_tile(problem), Activation("swiglu"))
+    assert spilled_bytes(compiler, variant, "HGMMA" if recipe.endswith("a16") else "QGMMA") <= A_FEW_WORDS
+
+
+@pytest.mark.parametrize(
+    "head_size", [128, *(pytest.param(size, marks=pytest.mark.slow) for size in (64, 256))]
+)
+def test_the_prefill_compiles_to_overlapping_matrix_instructions(head_size, compiler, monkeypatch):
+    from lowprec.backends.nvidia.hopper import prefill
+
+    variants = []
+    monkeypatch.setattr(prefill, "loaded", lambda variant, device: variants.append(variant))
+    monkeypatch.setattr(prefill, "Launch", lambda *_: lambda *tensors: None)
+    monkeypatch.setattr("lowprec.backends.triton.attention.launches.launch", lambda *_, **named: None)
+    paged = batch([40], [20], head_size=head_size)
+    cache = Cache(paged.key_cache, paged.value_cache, paged.k_scale, paged.v_scale)
+    arguments = (paged.query, cache, Sequences(paged.block_tables, paged.kv_lens, paged.cu_query_lens))
+    problem = attention_problem(parse_target("sm_90"), *arguments, Options(1.0, True, None))
+    prefill.HopperPrefill(problem)(*arguments, 1.0)
+    assert spilled_bytes(compiler, *variants, "HGMMA") <= A_FEW_WORDS
+
+
+def test_the_kernels_that_move_codes_compile(compiler):
+    from lowprec.backends.nvidia.hopper import grouped, recoded
+
+    for variant in (grouped.REORDER, recoded.RECODE):
+        assert "PRMT" in disassemble(compiler.machine_code(variant.file, variant.macros))
 
 
 def test_a_compile_error_carries_the_compilers_words(compiler):

@@ -8,9 +8,6 @@ import torch
 import lowprec
 from lowprec.backends.nvidia.hopper import grouped_tiles
 from lowprec.formats.recipes import RECIPES
-from lowprec.interfaces import Operand
-from lowprec.ops.experts.problems import grouped_problem
-from lowprec.platform import parse_target
 from tests.helpers.paged import indices
 from tests.helpers.support import (
     BF16,
@@ -23,16 +20,9 @@ from tests.helpers.support import (
     needs_nvrtc,
     uneven,
 )
-from tests.nvidia.hopper_facts import EXPERTS_RECIPES, on_hopper
+from tests.nvidia.hopper_facts import EXPERTS_RECIPES, experts_problem, on_hopper, stack_of
 
 pytestmark = [pytest.mark.nvidia, needs_nvrtc]
-
-
-def stack_of(recipe, experts, n, k, **options):
-    weights = (
-        lowprec.quantize(uneven(n, k) / k**0.5, RECIPES[recipe].weights, **options) for _ in range(experts)
-    )
-    return lowprec.prepare(lowprec.stack(weights))
 
 
 def choice(recipe, tokens=16, inner=128, target="sm_90", dtype=BF16, **options):
@@ -64,15 +54,9 @@ def test_it_says_what_it_cannot_run(recipe, options, reason):
     assert reason in choice(recipe, **options).rejected["hopper"][0]
 
 
-def problem_of(recipe):
-    x, activations = gaussian(1, 128), RECIPES[recipe].activations
-    a = lowprec.quantize(x, activations) if activations else x
-    return grouped_problem(parse_target("sm_90"), Operand.of(a), 1, stack_of(recipe, 1, 128, 128), None, BF16)
-
-
 def sampled_tiles(recipe):
     """Each count of warpgroups, with its shortest and its tallest tile."""
-    tiles = grouped_tiles.candidates(problem_of(recipe))
+    tiles = grouped_tiles.candidates(experts_problem(recipe))
     by_count = (list(group) for _, group in itertools.groupby(tiles, lambda tile: tile.warpgroups))
     return [tile for group in by_count for tile in (group[0], group[-1])]
 

@@ -1,7 +1,4 @@
-"""The tensor maps, parameters and decoding of `hopper`'s weight-only kernels, compiled for the CPU.
-
-The NVFP4 and FP8 kernels have run on a GPU, so here they check the stand-in.
-"""
+"""The tensor maps, parameters and decoding of `hopper`'s weight-only kernels, compiled for the CPU."""
 
 import ctypes
 import functools
@@ -14,7 +11,7 @@ import torch
 
 import lowprec
 from lowprec.backends import known_answers
-from lowprec.backends.nvidia.hopper import HopperMM
+from lowprec.backends.nvidia.hopper.dense import HopperMM
 from lowprec.backends.questions import known_answer
 from lowprec.ops.gemm_problems import mm_problem
 from tests.helpers.support import (
@@ -71,14 +68,14 @@ def compile_for_cpu(tmp_path_factory):
         subprocess.run(["g++", *options, "-x", "c++", folder / name, "-o", library], check=True)
         return ctypes.CDLL(library)
 
-    return lambda name, macros, *_: compiled(name, *(f"-D{k}={v}" for k, v in macros if k in MACROS))
+    return lambda variant, _: compiled(variant.file, *(f"-D{name}={variant.macros[name]}" for name in MACROS))
 
 
 @pytest.fixture
 def multiply(compile_for_cpu, monkeypatch):
     from lowprec.backends.nvidia.hopper import gemm, tiles
 
-    monkeypatch.setattr(gemm, "_loaded", compile_for_cpu)
+    monkeypatch.setattr(gemm, "loaded", compile_for_cpu)
     monkeypatch.setattr(gemm, "Launch", launch_on_cpu)
     monkeypatch.setattr(gemm, "_resident_ctas", lambda problem: H100)
     monkeypatch.setattr(gemm, "choose_tile", lambda *_: tiles.Tile(64, 192, warpgroups_n=3))
@@ -96,7 +93,7 @@ def multiply(compile_for_cpu, monkeypatch):
 
 @pytest.mark.parametrize("recipe", [*WEIGHT_ONLY, "mxfp4_w4a8_token", "mxfp4_w4a4", "mxfp8_w8a8"])
 def test_it_gives_the_product_of_ragged_shapes(recipe, multiply):
-    shapes = ((3, 260, 1024), (1, 4, 512)) if recipe.startswith("mxfp8") else ((3, 272, 320), (1, 16, 64))
+    shapes = ((3, 260, 384), (1, 4, 128)) if recipe.startswith("mxfp8") else ((3, 272, 320), (1, 16, 64))
     for m, n, k in shapes:
         a, w = operands(recipe, uneven(m, k), uneven(n, k))
         bias = gaussian(n)

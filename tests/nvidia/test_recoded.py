@@ -1,10 +1,13 @@
 """`mxfp4_w4a8_token` on Hopper's FP8 tensor cores, and its slower paths for what E4M3 cannot hold."""
 
+from unittest import mock
+
 import pytest
 import torch
 
 import lowprec
 from lowprec.backends.common.operands import Activations
+from lowprec.backends.nvidia.hopper import grouped_tiles
 from lowprec.backends.nvidia.hopper.dense import HopperMM
 from lowprec.backends.nvidia.hopper.tiles import recodes_weight
 from lowprec.backends.questions import known_answer
@@ -46,7 +49,18 @@ def grouped(a, w, bias=None):
         return lowprec.grouped_mm(a, stack, indices([a.shape[0]]), bias=None if bias is None else bias[None])
 
 
-both_kernels = pytest.mark.parametrize("multiply", [dense, grouped])
+def grouped_by(tile):
+    def multiply(*operands):
+        with mock.patch.object(grouped_tiles, "ranked_tiles", lambda problem: [tile]):
+            return grouped(*operands)
+
+    return pytest.param(multiply, id=str(tile))
+
+
+# The shorter tile scales its sums, and the taller its weights.
+every_kernel = pytest.mark.parametrize(
+    "multiply", [dense, grouped_by(grouped_tiles.Tile(32, 4)), grouped_by(grouped_tiles.Tile(96, 3))]
+)
 
 
 def with_scales(scale):
@@ -64,7 +78,7 @@ def assert_exact(multiply, w):
 
 @pytest.mark.gpu
 @on_hopper
-@both_kernels
+@every_kernel
 @pytest.mark.parametrize(
     ("m", "n", "k", "dtype"), [(600, N, K, BF16), (1, 32, 64, BF16), (3, 96, 2880, FP16)]
 )
@@ -79,7 +93,7 @@ def test_it_gives_the_product(multiply, m, n, k, dtype):
 
 @pytest.mark.gpu
 @on_hopper
-@both_kernels
+@every_kernel
 @pytest.mark.parametrize("block", [0, 5, 9])
 @pytest.mark.parametrize(
     ("usual", "odd"),
@@ -93,7 +107,7 @@ def test_each_weight_comes_out_exactly_whatever_its_row_spans(multiply, usual, o
 
 @pytest.mark.gpu
 @on_hopper
-@both_kernels
+@every_kernel
 @pytest.mark.parametrize("stride", [1, 3, 6])
 def test_each_weight_comes_out_exactly_while_its_rows_scales_wander(multiply, stride):
     steps = torch.randint(-stride, stride + 1, (N, K // 32), device=DEVICE)
@@ -102,7 +116,7 @@ def test_each_weight_comes_out_exactly_while_its_rows_scales_wander(multiply, st
 
 @pytest.mark.gpu
 @on_hopper
-@both_kernels
+@every_kernel
 @pytest.mark.parametrize("usual", [3, 120, 250])
 def test_a_nan_scale_spoils_its_own_channel_alone(multiply, usual):
     scale = torch.full((N, K // 32), usual, device=DEVICE)

@@ -16,11 +16,13 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 import lowprec
+from lowprec.backends.common.operands import Activations
 from lowprec.backends.triton import (
     TritonDequantizer,
     TritonMM,
     TritonQuantizer,
 )
+from lowprec.backends.triton.gemm.redo import bind_redo
 from lowprec.formats.layouts import AITER_TILES
 from lowprec.formats.recipes import RECIPES
 from lowprec.ops import dequantization, gemm_problems, quantization
@@ -118,8 +120,9 @@ def fused_cases(target):
             )
     if target.sm == 90:
         a, w = lowprec.quantize(empty(4096), "fp8_token"), prepared(lowprec.quantize(empty(SIDE), "mxfp4"))
-        plan = TritonMM().plan(gemm_problems.mm_problem(target, a, w, None, a.dtype))
-        yield "recoded_w4a8 4096", plan, (a, w, None)
+        redo = bind_redo(gemm_problems.mm_problem(target, a, w, None, a.dtype), Activations(a.data, a.scale))
+        inexact = empty(1, torch.int32)
+        yield "redone_w4a16 4096", redo, (a.data, a.scale, w.data, w.scale, inexact, None, empty(4096))
     a, w = (lowprec.quantize(empty(rows), "fp8_token") for rows in (64, SIDE))
     w = rearranged(w, AITER_TILES)
     yield (

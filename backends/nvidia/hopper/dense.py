@@ -4,7 +4,7 @@ import torch
 
 from lowprec.backends.nvidia.hopper.base import CompiledHere, cannot_run, needs_triton_to
 from lowprec.backends.nvidia.hopper.tiles import (
-    TMA_ALIGNMENT,
+    BLOCK_K,
     Source,
     Tile,
     as_multiplied,
@@ -16,7 +16,6 @@ from lowprec.backends.triton.support import dequantizes_weight
 from lowprec.envconfig.settings import Settings
 from lowprec.formats import FN, FP8_BLOCK, Format, family
 from lowprec.formats.layouts import LINEAR, PREPARED
-from lowprec.formats.mx import MX_BLOCK
 from lowprec.interfaces import FusedPlan, MMPlan, MMProblem, ScaledMM, unmet
 from lowprec.interfaces.tuning import Tunable
 
@@ -26,8 +25,8 @@ _LONG_K = 8192
 _TALLEST_TILE = 256
 _LIKELY_TILES = 6
 _TORCH_TILE = 128 * 128
-# TMA needs each row of the scales aligned.
-_MXFP8_COLUMNS = TMA_ALIGNMENT * MX_BLOCK
+# For each SM. Then the last wave of our persistent tiles costs less than torch's slower mainloop.
+_MANY_TILES = 6 * _TORCH_TILE
 _FEW_ROWS = "triton is faster at so few rows"
 _OUTER_SCALED = (Format.FP8_TENSOR, Format.FP8_TOKEN)
 
@@ -42,10 +41,8 @@ def _block_scale_limits(problem: MMProblem, source: Source) -> list[str]:
         return unmet((problem.w.layout == PREPARED, "the weight is not prepared for Hopper")) + reasons
     return reasons + unmet(
         (problem.w.layout == LINEAR, "the weight's scales are not in the linear layout"),
-        (
-            problem.n % 4 == 0 and problem.k % _MXFP8_COLUMNS == 0,
-            f"N must be a multiple of 4 and K of {_MXFP8_COLUMNS}",
-        ),
+        # A step's scales are copied as one word.
+        (problem.n % 4 == 0 and problem.k % BLOCK_K == 0, f"N must be a multiple of 4 and K of {BLOCK_K}"),
     )
 
 
@@ -72,6 +69,8 @@ def _against_torch(problem: MMProblem, settings: Settings) -> list[str]:
     if "torch" in settings.lowprec_disabled_backends or TorchMM().why_not(problem.unfused, settings):
         return []
     rows = problem.row_bucket
+    if problem.w.format is Format.FP8_BLOCK and rows * problem.n >= _MANY_TILES * problem.target.num_sms:
+        return []
     many = 1024 if Format.FP8_TOKEN in (problem.a.format, problem.format) else 256
     # Our gain is in starting, ending and filling the chip. Over a long K only the last counts.
     fills_chip = rows >= 256 and rows * problem.n >= 0.9 * _TORCH_TILE * problem.target.num_sms
@@ -130,8 +129,7 @@ class HopperMM(CompiledHere, Tunable, ScaledMM):
     def with_same_kernel(self, small: MMProblem, problem: MMProblem) -> MMProblem:
         """Each tile is a kernel of its own, and needs rows enough to fill it."""
         rows = max(small.row_bucket, min(problem.row_bucket, _TALLEST_TILE))
-        k = _MXFP8_COLUMNS if Source.of(problem) is Source.MXFP8 else small.k
-        return small._replace(row_bucket=rows, k=k, tiled_like=(problem.row_bucket, problem.n, problem.k))
+        return small._replace(row_bucket=rows, tiled_like=(problem.row_bucket, problem.n, problem.k))
 
     def plan(self, problem: MMProblem) -> MMPlan | FusedPlan:
         from lowprec.backends.nvidia.hopper import gemm

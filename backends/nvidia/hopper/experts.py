@@ -3,7 +3,13 @@
 import torch
 
 from lowprec.backends.nvidia.hopper.base import CompiledHere, cannot_run, needs_triton_to
-from lowprec.backends.nvidia.hopper.grouped_tiles import Tile, candidates, choose_tile, has_fp8_input
+from lowprec.backends.nvidia.hopper.grouped_tiles import (
+    Tile,
+    candidates,
+    choose_tile,
+    has_fp8_input,
+    ranked_tiles,
+)
 from lowprec.backends.nvidia.hopper.tiles import BLOCK_K, TMA_ALIGNMENT
 from lowprec.backends.triton.experts.tiles import MOST_EXPERTS
 from lowprec.envconfig.settings import Settings
@@ -13,6 +19,7 @@ from lowprec.interfaces import GroupedMM, GroupedPlan, GroupedProblem, MoE, MoEP
 from lowprec.interfaces.tuning import Tunable
 
 _MOST_SLOTS_SLICED = 8
+_LIKELY_TILES = 3
 
 
 def _weight_limits(problem: GroupedProblem) -> list[str]:
@@ -79,7 +86,7 @@ class HopperGroupedMM(_Experts, GroupedMM):
         return candidates(problem)
 
     def likely_tiles(self, problem: GroupedProblem) -> list[Tile]:
-        return [choose_tile(problem)]
+        return ranked_tiles(problem)[:_LIKELY_TILES]
 
     def plan_with(self, problem: GroupedProblem, tile: Tile) -> GroupedPlan:
         return self.plan(problem._replace(tiling=tile))
@@ -117,7 +124,9 @@ class HopperMoE(_Experts, MoE):
         return [tile for tile in candidates(problem.gate_up) if tile in candidates(problem.down)]
 
     def likely_tiles(self, problem: MoEProblem) -> list[Tile]:
-        usual = (choose_tile(problem.gate_up), choose_tile(problem.down))
+        usual = {
+            tile for gemm in (problem.gate_up, problem.down) for tile in ranked_tiles(gemm)[:_LIKELY_TILES]
+        }
         return [tile for tile in self.tiles(problem) if tile in usual]
 
     def plan_with(self, problem: MoEProblem, tile: Tile) -> MoEPlan:

@@ -19,7 +19,6 @@ from lowprec.backends.nvidia.hopper.recoded import RecodingKernel
 from lowprec.backends.nvidia.hopper.tiles import (
     BLOCK_K,
     LARGEST_CLUSTER,
-    TMA_ALIGNMENT,
     Source,
     Tile,
     as_multiplied,
@@ -70,7 +69,8 @@ def _resident_ctas(problem: MMProblem) -> dict[int, int]:
     """For each size of cluster. One lies in a single GPC, and those differ between GPUs."""
     resident = {1: problem.target.num_sms}
     for size in range(2, LARGEST_CLUSTER + 1):
-        probe = loaded(Variant("probe.cu", {"CLUSTER": size}, 1), problem.device, problem.target)
+        macros = {"CLUSTER": size, "SHARED_BYTES": problem.target.shared_memory}
+        probe = loaded(Variant("probe.cu", macros, warpgroups=1), problem.device)
         resident[size] = size * probe.clusters_at_once(size)
     return resident
 
@@ -79,11 +79,7 @@ def _weight_maps(source: Source, tile: Tile, w: QuantizedTensor) -> dict[Given, 
     """For a `w` from `readable_weight`."""
     if source.is_fp4:
         return dict(zip((Given.W, Given.W_SCALE), prepared_maps(w, tile.block_n), strict=True))
-    maps = {Given.W: swizzled_rows(w.data, tile.block_n // tile.multicast_b)}
-    if source is Source.MXFP8:
-        n, blocks = w.scale.shape
-        maps[Given.W_SCALE] = Matrix(1, (n, blocks), blocks, (tile.block_n, TMA_ALIGNMENT), swizzled=False)
-    return maps
+    return {Given.W: swizzled_rows(w.data, tile.block_n // tile.multicast_b)}
 
 
 class HopperKernel(GemmKernel):
@@ -95,7 +91,7 @@ class HopperKernel(GemmKernel):
         self._source = Source.of(problem)
         self._tile = tile
         self._resident = resident[tile.cluster]
-        self._kernel = loaded(specialized(problem, tile), problem.device, problem.target)
+        self._kernel = loaded(specialized(problem, tile), problem.device)
 
     def readable_values(self, values: torch.Tensor) -> torch.Tensor:
         return aligned_rows(values)
@@ -110,7 +106,8 @@ class HopperKernel(GemmKernel):
         a_scale = [Given.A_SCALE, row_stride(a.scale)]
         w_scale = [Given.W_SCALE, row_stride(w.scale)]
         if self._source.has_block_scales:
-            return [*a_scale, int(a.divides), Given.W_GLOBAL, row_stride(w.global_scale)]
+            w_global = [Given.W_GLOBAL, row_stride(w.global_scale)]
+            return [*a_scale, int(a.divides), *(w_global if self._source.is_fp4 else w_scale)]
         if self._source is Source.W8A16:
             return w_scale
         assert a.scale is not None

@@ -9,7 +9,7 @@ import torch
 from lowprec.activations import Activation
 from lowprec.backends.common.contiguity import aligned_rows, dense
 from lowprec.backends.common.operands import Activations, dense_parts, row_stride
-from lowprec.backends.nvidia.hopper.grouped_tiles import Tile, choose_tile, has_fp8_input
+from lowprec.backends.nvidia.hopper.grouped_tiles import Tile, choose_tile, has_fp8_input, scales_sums
 from lowprec.backends.nvidia.hopper.kernels import (
     WARPGROUP,
     Variant,
@@ -30,7 +30,7 @@ from lowprec.tensor import QuantizedTensor
 from lowprec.torch_shims import allocator
 
 _WEIGHTS = {"fp8": "Fp8Weights", "nvfp4": "Fp4Weights<Nvfp4Scales>", "mx": "Fp4Weights<Mxfp4Scales>"}
-REORDER = Variant("reorder_columns.cu", {}, warpgroups=2, fills_shared_memory=False)
+REORDER = Variant("reorder_columns.cu", {}, warpgroups=2)
 _REORDERED_BY_A_THREAD = 16
 
 
@@ -62,6 +62,7 @@ def specialized(problem: GroupedProblem, tile: Tile, activation: Activation | No
         "BLOCK_K": BLOCK_K,
         "WARPGROUPS": tile.warpgroups,
         "WIDTH_STEP": tile.width_step,
+        "SCALES_SUMS": int(scales_sums(problem, tile)),
         "SHARED_BYTES": problem.target.shared_memory,
         "WEIGHTS": _WEIGHTS[str(w.family)],
         "HAS_BLOCK_SCALES": int(w.family != "fp8"),
@@ -96,7 +97,12 @@ def _bind_reordering(problem: GroupedProblem, codes: torch.Tensor) -> Launch:
     m, k = codes.shape
     ctas = ceil_div(m * k, _REORDERED_BY_A_THREAD * WARPGROUP * REORDER.warpgroups)
     parameters = [Reordered.FROM, codes.stride(0), Reordered.TO, m, k]
-    return Launch(loaded(REORDER, problem.device, problem.target), ctas, {}, parameters)
+    return Launch(
+        loaded(REORDER, problem.device),
+        ctas,
+        {},
+        parameters,
+    )
 
 
 class HopperKernel(GroupedKernel):
@@ -114,7 +120,7 @@ class HopperKernel(GroupedKernel):
         if not has_fp8_input(self.problem):
             return super().bind_input(a)
         codes = Activations(a.data, a.scale, group_size=a.group_size)
-        if self.problem.w.family == "fp8":
+        if not scales_sums(self.problem, self._tile):
             return codes, lambda *parts: parts
         like = meta(a.shape, a.data.dtype)
         reorder = _bind_reordering(self.problem, a.data)
@@ -139,7 +145,7 @@ class HopperKernel(GroupedKernel):
         problem = self.problem
         _, alpha, limit, up_offset = activation or Activation("none")
         return Launch(
-            loaded(specialized(problem, self._tile, activation), problem.device, problem.target),
+            loaded(specialized(problem, self._tile, activation), problem.device),
             problem.target.num_sms,
             # A tile takes its weights in two halves, which may be the gate's and up's.
             _weight_maps(w, self._tile.block_n // 2),

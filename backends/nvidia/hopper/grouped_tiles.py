@@ -5,13 +5,14 @@ import statistics
 from typing import NamedTuple
 
 from lowprec.formats import Format, ceil_div
-from lowprec.interfaces import GroupedProblem
+from lowprec.interfaces import GroupedProblem, in_last_bucket
 
 CHANNELS_A_WARPGROUP = 64
-_BLOCK_MS = (16, 32, 64, 96, 128, 192)
+_BLOCK_MS = (16, 32, 48, 64, 96, 128, 192)
 # By the count of consumers, for whom the registers must last. FP8 has a second set of sums.
 _MOST_ROWS = {2: 128, 3: 192, 4: 128}
-_MOST_FP8_ROWS = {2: 192, 3: 96, 4: 32}
+_MOST_FP8_ROWS = {2: 192, 3: 96, 4: 48}
+_MOST_SCALED_ROWS = 64
 
 # The model's constants are in microseconds, for one step of the mainloop.
 _PER_STEP = 0.13
@@ -33,12 +34,17 @@ class Tile(NamedTuple):
     @property
     def width_step(self) -> int:
         """The kernel has a mainloop for each multiple of this many tokens."""
-        return 16 if self.block_m <= 96 else 32
+        return 8 if self.block_m <= 48 else 16 if self.block_m <= 96 else 32
 
 
 def has_fp8_input(problem: GroupedProblem) -> bool:
     """Whether the FP8 tensor cores multiply. Any other quantized input is widened first."""
     return problem.a.family == "fp8" and (problem.w.family == "fp8" or problem.w.format is Format.MXFP4)
+
+
+def scales_sums(problem: GroupedProblem, tile: Tile) -> bool:
+    """Whether MXFP4's scales are applied after the FP8 WGMMAs, which pays for few tokens."""
+    return has_fp8_input(problem) and problem.w.family == "mx" and tile.block_m <= _MOST_SCALED_ROWS
 
 
 def candidates(problem: GroupedProblem) -> list[Tile]:
@@ -49,8 +55,10 @@ def candidates(problem: GroupedProblem) -> list[Tile]:
 def _microseconds_a_step(problem: GroupedProblem, tile: Tile) -> float:
     """Of the whole GEMM, under even routing. A group's size is then about Poisson."""
     mean = problem.row_bucket / problem.experts
+    if in_last_bucket(problem.row_bucket):
+        mean = max(mean, problem.group_bucket / 2)
     groups = problem.experts * -math.expm1(-mean)
-    rows = problem.row_bucket / groups
+    rows = mean * problem.experts / groups
     down = statistics.fmean(ceil_div(max(int(rows + z * mean**0.5), 1), tile.block_m) for z in _DEVIATIONS)
     width = min(rows / down + tile.width_step / 2, tile.block_m)
     waves = groups * down * ceil_div(problem.n, tile.block_n) / problem.target.num_sms

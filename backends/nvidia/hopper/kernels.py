@@ -10,7 +10,6 @@ from lowprec.backends.nvidia.hopper.launch import Kernel, Matrix
 from lowprec.backends.nvidia.hopper.nvrtc import machine_code
 from lowprec.backends.nvidia.hopper.tiles import BLOCK_K
 from lowprec.formats.layouts import FRAGMENT_ROWS
-from lowprec.platform import Target
 from lowprec.tensor import QuantizedTensor
 
 _ROW_BYTES = 128
@@ -19,12 +18,14 @@ _INPUTS = 6
 
 
 class Variant(NamedTuple):
-    """A file of csrc/ and its macros. The first word of its name is that of its function."""
+    """A file of csrc/ and its macros. The first word of its name is that of its function.
+
+    It is launched with SHARED_BYTES of dynamic shared memory, if it has that macro.
+    """
 
     file: str
     macros: Mapping[str, object]
     warpgroups: int
-    fills_shared_memory: bool = True
 
 
 def type_name(dtype: torch.dtype) -> str:
@@ -50,9 +51,9 @@ def _loaded(file: str, macros: tuple[tuple[str, object], ...], gpu: int, threads
     return Kernel(machine_code(file, dict(macros)), function, gpu, threads, shared)
 
 
-def loaded(variant: Variant, device: torch.device, target: Target) -> Kernel:
+def loaded(variant: Variant, device: torch.device) -> Kernel:
     macros = tuple(variant.macros.items())
-    shared = target.shared_memory if variant.fills_shared_memory else 0
+    shared = variant.macros.get("SHARED_BYTES", 0)
     return _loaded(variant.file, macros, device.index, WARPGROUP * variant.warpgroups, shared)
 
 

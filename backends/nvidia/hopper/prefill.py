@@ -100,7 +100,7 @@ class PrefillCall(KernelCall):
             *(Given.OUT, Given.PARTS, Given.LOG_SUMS, Given.LSE, Given.SINKS),
         ]
         ctas = target.num_sms if programs >= _FEWEST_TURNS * target.num_sms else programs
-        launch = Launch(loaded(variant, query.device, target), ctas, {}, parameters)
+        launch = Launch(loaded(variant, query.device), ctas, {}, parameters)
         launch(query, keys.codes, keys.scale, values.codes, values.scale, *sequences, *outputs)
 
 

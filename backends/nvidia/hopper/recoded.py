@@ -18,9 +18,7 @@ from lowprec.tensor import QuantizedTensor
 from lowprec.torch_shims import allocator
 
 _WARPGROUPS = 4
-RECODE = Variant(
-    "recode_mxfp4.cu", {"THREADS": _WARPGROUPS * WARPGROUP}, _WARPGROUPS, fills_shared_memory=False
-)
+RECODE = Variant("recode_mxfp4.cu", {"THREADS": _WARPGROUPS * WARPGROUP}, _WARPGROUPS)
 
 
 class Given(Tensor):
@@ -48,7 +46,7 @@ class RecodingKernel(GemmKernel):
         bands = n // FRAGMENT_ROWS
         scratch = (meta((n, k), FN), meta((n, 1), torch.float32), meta((bands,), torch.int32))
         allocators = [allocator(each, problem.device) for each in scratch]
-        recode = Launch(loaded(RECODE, problem.device, problem.target), bands, {}, [*Given, k])
+        recode = Launch(loaded(RECODE, problem.device), bands, {}, [*Given, k])
         as_fp8 = QuantizedTensor(*scratch[:2], None, Format.FP8_TOKEN, LINEAR, None, w.dtype)
         multiply = self._fp8.bind(a, as_fp8, bias, out)
         redo = bind_redo(problem, a)

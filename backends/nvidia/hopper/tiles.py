@@ -40,6 +40,7 @@ _PER_MULTICAST_CTA = 0.03
 _W8A8_PER_STEP = 0.014
 _W8A8_PER_OUTPUT = 2e-5
 _W8A8_PER_WARPGROUP_ROW = 1.4e-4
+_W8A8_PERSISTENT_SHARE = 0.95
 _WEIGHT_ONLY_PER_STEP = 0.065
 _WEIGHT_ONLY_PER_OUTPUT = 2.7e-5
 _PER_DEQUANTIZED_CHANNEL = 1.3e-3
@@ -157,8 +158,8 @@ def _is_worthwhile(tile: Tile, source: Source, m: int) -> bool:
 
 def _stores_by_tma(tile: Tile, m: int, n: int) -> bool:
     """Whether an FP8 tile also has a persistent form, whose results leave in 16-byte aligned rows."""
-    is_large = (tile.block_m, tile.block_n) in ((256, 128), (128, 256))
-    return is_large and tile.split_k == 1 and m >= _FEWEST_PERSISTENT_W8A8_ROWS and n % 8 == 0
+    is_fastest = (tile.block_m, tile.block_n, tile.split_k) == (128, 256, 1) and tile.cluster <= 2
+    return is_fastest and m >= _FEWEST_PERSISTENT_W8A8_ROWS and n % 8 == 0
 
 
 def candidates(source: Source, m: int, n: int) -> Iterator[Tile]:
@@ -183,7 +184,8 @@ def _compute_time(source: Source, tile: Tile) -> float:
     if source is Source.W8A8:
         rows = max(tile.block_m, _WGMMA_M)
         wgmma = _W8A8_PER_STEP + _W8A8_PER_OUTPUT * rows * tile.block_n
-        return wgmma + _W8A8_PER_WARPGROUP_ROW * rows * tile.warpgroups_n
+        step = wgmma + _W8A8_PER_WARPGROUP_ROW * rows * tile.warpgroups_n
+        return step * _W8A8_PERSISTENT_SHARE if tile.persistent else step
     wgmma = _WEIGHT_ONLY_PER_STEP + _WEIGHT_ONLY_PER_OUTPUT * tile.block_m * tile.block_n
     return wgmma + _PER_DEQUANTIZED_CHANNEL * tile.block_n
 

@@ -3,15 +3,14 @@
 import triton
 import triton.language as tl
 
-from lowprec.backends.triton.codecs.e8m0 import decode_e8m0
 from lowprec.backends.triton.codecs.fp4_decode import (
     by_slices,
-    load_block_scales,
+    load_e8m0,
     load_fp4,
     load_runs,
     tile_rows,
 )
-from lowprec.backends.triton.codecs.numerics import decode_e4m3, narrow
+from lowprec.backends.triton.codecs.numerics import decode_e4m3, narrow, widen
 from lowprec.formats.spec import FormatSpec
 
 
@@ -64,15 +63,13 @@ def load_blocks(
         SPAN: tl.constexpr = SLICES * BLOCK_K
         rows = tile_rows(row_tile, n, BLOCK_N, PAIRED)
         codes = load_runs(data + rows * K, step * SPAN, SPAN, K if MASK_K else None)
-        scales = load_block_scales(
-            scale, rows, step * (SPAN // 32), SPAN // 32, K // 32, MASK_K, LAYOUT, True
-        )
+        scales = load_e8m0(scale, rows, step * (SPAN // 32), SPAN // 32, K // 32, MASK_K, LAYOUT, SM)
         blocks = decode_e4m3(by_slices(codes, SLICES, 32), False, SM).to(tl.float32)
-        factors = decode_e8m0(by_slices(scales, SLICES, 1))
+        factors = by_slices(scales, SLICES, 1)
         if SM >= 90 and DTYPE.is_bf16():
             # It holds both exactly, and multiplies two at a time.
-            blocks = blocks.to(DTYPE) * factors.to(DTYPE)
+            blocks = blocks.to(DTYPE) * factors
         else:
-            blocks = narrow(blocks * factors, DTYPE)
+            blocks = narrow(blocks * widen(factors), DTYPE)
         values = blocks.reshape(SLICES * BLOCK_N, BLOCK_K)
     return values

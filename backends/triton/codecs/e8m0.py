@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from lowprec.backends.triton.codecs.numerics import widen
 from lowprec.formats import mx
 
 E8M0_NAN = tl.constexpr(mx.E8M0_NAN)
@@ -17,7 +18,41 @@ def decode_e8m0(scale: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _as_bfloat16(x: tl.tensor) -> tl.tensor:
+def decode_e8m0_words(words: tl.tensor, SM: tl.constexpr) -> tl.tensor:
+    """A matrix of uint32 as the scales of its bytes, in bfloat16."""
+    if SM >= 80:
+        # Two at a time. The maximum makes 0 into 2^-127, and Inf * 0 + Inf makes 255 into NaN.
+        a, b, c, d = tl.inline_asm_elementwise(
+            """{
+            .reg .b32 low, high, least, zero;
+            mov.b32 least, 0x00400040;
+            mov.b32 zero, 0;
+            prmt.b32 low, $4, 0, 0x4140;
+            prmt.b32 high, $4, 0, 0x4342;
+            shl.b32 low, low, 7;
+            shl.b32 high, high, 7;
+            max.bf16x2 low, low, least;
+            max.bf16x2 high, high, least;
+            fma.rn.bf16x2 low, low, zero, low;
+            fma.rn.bf16x2 high, high, zero, high;
+            mov.b32 {$0, $1}, low;
+            mov.b32 {$2, $3}, high;
+            }""",
+            "=h,=h,=h,=h,r",
+            [words],
+            (tl.bfloat16, tl.bfloat16, tl.bfloat16, tl.bfloat16),
+            is_pure=True,
+            pack=1,
+        )
+        scales = tl.join(tl.join(a, c), tl.join(b, d))
+    else:
+        fours = tl.join(tl.join(words, words >> 16), tl.join(words >> 8, words >> 24))
+        scales = as_bfloat16(decode_e8m0(fours & 0xFF))
+    return scales.reshape(words.shape[0], 4 * words.shape[1])
+
+
+@triton.jit
+def as_bfloat16(x: tl.tensor) -> tl.tensor:
     """For values that it holds exactly."""
     return (x.to(tl.uint32, bitcast=True) >> 16).to(tl.uint16).to(tl.bfloat16, bitcast=True)
 
@@ -40,12 +75,12 @@ def scale_e2m1_pair(pair: tl.tensor, scale: tl.tensor, SM: tl.constexpr) -> tupl
             mov.b32 {$0, $1}, both;
             }""",
             "=h,=h,r,h",
-            [pair, _as_bfloat16(scale)],
+            [pair, scale],
             (tl.bfloat16, tl.bfloat16),
             is_pure=True,
             pack=1,
         )
     else:
-        low = _as_bfloat16((pair << 16).to(tl.float32, bitcast=True) * 2.0**126 * scale)
-        high = _as_bfloat16((pair >> 16 << 16).to(tl.float32, bitcast=True) * 2.0**126 * scale)
+        low = as_bfloat16((pair << 16).to(tl.float32, bitcast=True) * 2.0**126 * widen(scale))
+        high = as_bfloat16((pair >> 16 << 16).to(tl.float32, bitcast=True) * 2.0**126 * widen(scale))
     return low, high

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from lowprec.backends.triton.codecs.e8m0 import decode_e8m0, scale_e2m1_pair
+from lowprec.backends.triton.codecs.e8m0 import as_bfloat16, decode_e8m0, decode_e8m0_words, scale_e2m1_pair
 from lowprec.backends.triton.codecs.numerics import decode_e4m3, narrow
 
 # NVFP4 is loaded as code * scale / TILE_FACTOR. That is exact in both 16-bit types, and it saves a multiply.
@@ -16,10 +16,10 @@ def _decode_scales(
 ) -> tuple[tl.tensor, tl.tensor]:
     """The two E4M3 scales of a uint16, each times the power of two that `_decode_pair` needs.
 
-    With MX, one E8M0 byte stands for both.
+    With MX, `pair` is one decoded scale that stands for both.
     """
     if MX:
-        first = decode_e8m0(pair)
+        first = pair
         second = first
     elif SM >= 89 and DTYPE.is_bf16():
         first, second = tl.inline_asm_elementwise(
@@ -141,13 +141,6 @@ def load_runs(rows: tl.tensor, start: tl.tensor, LENGTH: tl.constexpr, end: tl.c
 
 
 @triton.jit
-def bytes_of(words: tl.tensor) -> tl.tensor:
-    """A matrix of uint32 as its bytes. Triton prefetches no load of under four bytes a thread."""
-    fours = tl.join(tl.join(words, words >> 16), tl.join(words >> 8, words >> 24)) & 0xFF
-    return fours.reshape(words.shape[0], 4 * words.shape[1])
-
-
-@triton.jit
 def scale_offsets(row: tl.tensor, column: tl.tensor, BLOCKS: tl.constexpr, LAYOUT: tl.constexpr) -> tl.tensor:
     """Where the scale of a stored row lies, in a public layout. The tiles are defined in layouts.py."""
     if LAYOUT == "linear":
@@ -176,10 +169,9 @@ def load_block_scales(
     BLOCKS: tl.constexpr,
     MASK_K: tl.constexpr,
     LAYOUT: tl.constexpr,
-    BY_WORDS: tl.constexpr = False,
+    RUN: tl.constexpr = 1,
 ) -> tl.tensor:
-    """LENGTH scale bytes from `start` in each row. Padding is never read."""
-    RUN: tl.constexpr = 4 if BY_WORDS and LENGTH % 4 == 0 and BLOCKS % 4 == 0 else 1
+    """LENGTH scale bytes from `start` in each row, or with a RUN of 4 their words. Padding is never read."""
     columns = (start + RUN * tl.arange(0, LENGTH // RUN))[None, :]
     scales = scale + scale_offsets(rows[:, None], columns, BLOCKS, LAYOUT)
     if RUN > 1:
@@ -188,9 +180,28 @@ def load_block_scales(
         codes = tl.load(scales, mask=columns < BLOCKS, other=0)
     else:
         codes = tl.load(scales)
-    if RUN > 1:
-        codes = bytes_of(codes)
     return codes
+
+
+@triton.jit
+def load_e8m0(
+    scale: tl.tensor,
+    rows: tl.tensor,
+    start: tl.tensor,
+    LENGTH: tl.constexpr,
+    BLOCKS: tl.constexpr,
+    MASK_K: tl.constexpr,
+    LAYOUT: tl.constexpr,
+    SM: tl.constexpr,
+) -> tl.tensor:
+    """The same, decoded to bfloat16. Triton prefetches no load of under four bytes a thread."""
+    RUN: tl.constexpr = 4 if LENGTH % 4 == 0 and BLOCKS % 4 == 0 else 1
+    codes = load_block_scales(scale, rows, start, LENGTH, BLOCKS, MASK_K, LAYOUT, RUN)
+    if RUN == 4:
+        scales = decode_e8m0_words(codes, SM)
+    else:
+        scales = as_bfloat16(decode_e8m0(codes))
+    return scales
 
 
 @triton.jit
@@ -253,7 +264,9 @@ def load_fp4(
         # The scales of 32 values: two bytes, or MX's one.
         if MX:
             fours = scale.to(tl.pointer_type(tl.uint32)) + bands * (K // 8)
-            pairs = bytes_of(load_runs(fours, step * (SPAN // 8), SPAN // 8, K // 8 if MASK_K else None))
+            pairs = decode_e8m0_words(
+                load_runs(fours, step * (SPAN // 8), SPAN // 8, K // 8 if MASK_K else None), SM
+            )
         else:
             twos = scale.to(tl.pointer_type(tl.uint16)) + bands * (K // 2)
             pairs = load_runs(twos, step * (SPAN // 2), SPAN // 2, K // 2 if MASK_K else None)
@@ -273,11 +286,13 @@ def load_fp4(
             words_base + rows * (K // 8), step * (SPAN // 8), SPAN // 8, K // 8 if MASK_K else None
         )
         BLOCK: tl.constexpr = 32 if MX else 16
-        codes = load_block_scales(
-            scale, rows, step * (SPAN // BLOCK), SPAN // BLOCK, K // BLOCK, MASK_K, LAYOUT, MX
-        )
+        if MX:
+            codes = load_e8m0(scale, rows, step * (SPAN // 32), SPAN // 32, K // 32, MASK_K, LAYOUT, SM)
+        else:
+            codes = load_block_scales(scale, rows, step * (SPAN // 16), SPAN // 16, K // 16, MASK_K, LAYOUT)
         words = by_slices(words, SLICES, BLOCK // 8)
-        first, _ = _decode_scales(by_slices(codes, SLICES, 1).to(tl.uint16), MX, DTYPE, SM)
+        codes = by_slices(codes, SLICES, 1)
+        first, _ = _decode_scales(codes if MX else codes.to(tl.uint16), MX, DTYPE, SM)
         values = _decode_words(words, first, first, MX, DTYPE, SM).permute(0, 1, 2, 3, 5, 4)
     return values.reshape(SLICES * BLOCK_N, BLOCK_K)
 

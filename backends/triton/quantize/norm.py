@@ -251,7 +251,8 @@ class FusedNorm(BindableNorm):
             SEARCHES=problem.searches,
             BY_BLOCKS=is_wide and result is not None and spec.values_per_byte > 1,
             num_warps=max(min(width // values_a_thread, _MOST_THREADS) // problem.target.warp_size, 1),
-            enable_fp_fusion=False,
+            # For FP8, the only products that are added are the squares, which are exact.
+            enable_fp_fusion=spec.family == "fp8",
         )
 
     def bind_readable(

@@ -154,6 +154,9 @@ class Nvfp4Quantizer(RowQuantizer):
         # More blocks a thread hide the scattered stores of tiled scales, where there are registers for them.
         threads = _WIDEST_TILE if problem.gated else _WIDEST_TILE // 2
         tile_blocks = _WIDEST_TILE if problem.gated or problem.searches else 2 * _WIDEST_TILE
+        if problem.gated and result.layout != LINEAR:
+            # Two rows of a tile of scales at once.
+            threads = tile_blocks = 2 * _WIDEST_TILE
         tile_rows = tile_blocks // columns
         padded_m = result.scale.numel() // result.scale.shape[-1]
         return Launch(

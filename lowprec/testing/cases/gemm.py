@@ -140,6 +140,7 @@ def _of_fp8(w8a16: ScaledMM, w8a8: ScaledMM, tensor: ScaledMM, block: ScaledMM) 
     for case in (w8a8, block):
         yield replace(case, shape=_FILLS_A_CHIP)
         yield replace(case, shape=_IN_CLUSTERS)
+        yield _as_linear(case, shape=(1028, *_IN_TURNS[1:]), bias=True)
         # K in whole blocks and N not.
         for m in _ROWS[2:]:
             yield _as_linear(case, shape=(m, 136, 384), dtype=FP16, bias=True)
@@ -177,7 +178,6 @@ def _of_mx(case: ScaledMM) -> Iterator[Case]:
 
 
 def _of_mx_on_hopper(w4a16: ScaledMM, w8a16: ScaledMM, token: ScaledMM) -> Iterator[Case]:
-    # K in the whole rows of scales that TMA needs.
     for m in (13, 100):
         yield replace(w8a16, shape=(m, 132, 1536), bias=True)
     for case in (w4a16, w8a16):

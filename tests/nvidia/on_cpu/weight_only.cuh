@@ -49,6 +49,22 @@ inline u32 times_each(u32 both, u32 factors) {
   return pair_of([&](int at) { return widen(half_of(both, at)) * widen(half_of(factors, at)); });
 }
 inline u32 times(u32 both, u16 factor) { return times_each(both, factor * 0x10001u); }
+inline u32 pick_bytes(u32 low, u32 high, u32 selectors) {
+  u32 picked = 0;
+  for (int at = 0; at < 4; ++at)
+    picked |= u8((u64(high) << 32 | low) >> 8 * (selectors >> 4 * at & 7)) << 8 * at;
+  return picked;
+}
+inline u32 lesser_halves(u32 both, u16 limit) {
+  return std::min(half_of(both, 0), limit) | u32(std::min(half_of(both, 1), limit)) << 16;
+}
+inline bool is_so_in_any_lane(bool own) { return own; }
+inline int larger(int a, int b) { return std::max(a, b); }
+using std::min;
+template <bool PAIRED>
+u32 row_of(u32 band, u32 lower) {
+  return BAND_ROWS * band + 8 * lower;
+}
 inline u32 decode_e8m0(u16 pair) {
   return pair_of([&](int at) {
     const u8 byte = pair >> 8 * at;
@@ -97,7 +113,13 @@ inline void tma_load(void* to, Barrier& done, const TensorMap& map, int column, 
   done.bytes += map.box_rows * width;
 }
 
-inline void copy_weights(u8* to, Barrier& done, const TensorMap& map, int column, const TileCoord& tile, u64) {
+inline void copy_word(void* to, const void* from) {
+  faults += (u64(to) | u64(from)) % 4;
+  std::memcpy(to, from, 4);
+}
+
+inline void copy_weights(u8* to, Barrier& done, const TensorMap& map, int column, const TileCoord& tile,
+                         u64) {
   tma_load(to, done, map, column, tile.channel, 0);
 }
 
@@ -105,12 +127,12 @@ template <typename Weights>
 struct WeightOnlyGemm {
   using Decoded = float[BLOCK_N][BLOCK_K];
 
-  static void decode(const Weights& weights, int step, Decoded& values) {
+  static void decode(const Weights& weights, Decoded& values) {
     for (int band = 0; band < BLOCK_N / BAND_ROWS; ++band) {
       for (int fragment = 0; fragment < FRAGMENTS; ++fragment) {
         for (int lane = 0; lane < WARP; ++lane) {
           u32 operands[4][4];
-          weights.read(step, band, fragment, lane).decode(operands);
+          weights.read(band, fragment, lane).decode(operands);
           for (int at = 0; at < 32; ++at) {
             const int quarter = at / 8, operand = at / 2 % 4, half = at % 2;
             const int row = BAND_ROWS * band + lane / 4 + operand % 2 * 8;
@@ -122,19 +144,22 @@ struct WeightOnlyGemm {
     }
   }
 
-  template <typename CopyWeights>
-  static void run(const TensorMap& a, OuterScale a_scale, OuterScale w_scale, const BIAS* bias, OUT* out, int m,
-                  int n, int k, int, CopyWeights copy) {
+  template <typename CopyWeights, typename CopyRest = int>
+  static void run(const TensorMap& a, OuterScale a_scale, OuterScale w_scale, const BIAS* bias, OUT* out,
+                  int m, int n, int k, int, CopyWeights copy, CopyRest copy_rest = {}) {
     alignas(1024) static Weights weights;
     static Decoded values;
     for (int first = 0; first < n; first += BLOCK_N) {
-      const TileCoord tile{std::min(first, (std::max(n - BLOCK_N, 0) + Weights::GRAIN - 1) & -Weights::GRAIN)};
+      const TileCoord tile{
+          std::min(first, (std::max(n - BLOCK_N, 0) + Weights::GRAIN - 1) & -Weights::GRAIN)};
       std::vector<double> sums(m * BLOCK_N);
       for (int column = 0; column < k; column += BLOCK_K) {
         Barrier full;
         copy(weights, full, column, tile, 0);
-        faults += full.bytes != sizeof(Weights);
-        decode(weights, column / BLOCK_K, values);
+        faults += full.bytes != Weights::TMA_BYTES;
+        if constexpr (Weights::TMA_BYTES < sizeof(Weights))
+          for (int lane = 0; lane < WARP; ++lane) copy_rest(weights, column, tile, lane);
+        decode(weights, values);
         for (int at = 0; at < m * BLOCK_N; ++at) {
           const u16* inputs = reinterpret_cast<const u16*>(a.base + at / BLOCK_N * a.row_bytes) + column;
           for (int along = 0; along < BLOCK_K; ++along)

@@ -17,7 +17,8 @@ struct Activation {
     if (NAME == silu) return times_sigmoid(gate, gate) * up;
     if (NAME == gelu) return 0.5f * gate * (1.0f + erff(gate * 0.70710678f)) * up;
     // tanh's form is x * sigmoid(2 * sqrt(2 / pi) * (x + 0.044715 * x^3)).
-    if (NAME == gelu_tanh) return times_sigmoid(gate, 1.59576912f * gate * (1.0f + 0.044715f * gate * gate)) * up;
+    if (NAME == gelu_tanh)
+      return times_sigmoid(gate, 1.59576912f * gate * (1.0f + 0.044715f * gate * gate)) * up;
     // fminf would turn NaN into the limit.
     gate = gate > limit ? limit : gate;
     up = up > limit ? limit : up < -limit ? -limit : up;

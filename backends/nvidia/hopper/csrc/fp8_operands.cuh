@@ -4,8 +4,8 @@
 //     row r              [0]                    [2]
 //     row r + 8          [1]                    [3]
 //
-// One of these serves a whole tile. `start` begins a step, and says in how many rounds it is multiplied.
-// After each `decode`, `factors` has the scales that the two rows' sums still need.
+// `decode` also multiplies each row's factor by the scale that its sums still need. A step is multiplied in
+// `rounds()` rounds.
 #pragma once
 #include "e2m1_to_e4m3.cuh"
 #include "fp8_rows.cuh"
@@ -16,100 +16,86 @@ struct Fp8Operands;
 
 template <bool PAIRED>
 struct Fp8Operands<Fp8Weights, PAIRED> {
-  const u32 band, lane;
-  const float factors[2] = {1.0f, 1.0f};
+  const u8* codes;
+  u32 row, chunk;
 
-  INLINE int start(const Fp8Weights&, int) { return 1; }
-  INLINE void decode(u32 (&operands)[4][4], const Fp8Weights& weights, int, int) {
-    const u32 row = row_of<PAIRED>(band, lane / 8 % 2) + lane % 8;
+  INLINE Fp8Operands(const Fp8Weights& weights, u32 band, u32 lane, int)
+      : codes(reinterpret_cast<const u8*>(weights.pairs)),
+        row(row_of<PAIRED>(band, lane / 8 % 2) + lane % 8),
+        chunk(lane / 16) {}
+  INLINE int rounds() const { return 1; }
+  INLINE void decode(u32 (&operands)[4][4], float (&)[2], int, int) const {
 #pragma unroll
     for (int block = 0; block < 4; ++block)
-      load_matrices(operands[block], reinterpret_cast<const u8*>(&weights) + swizzled(row, 2 * block + lane / 16));
+      load_matrices(operands[block], codes + swizzled(row, 2 * block + chunk));
   }
 };
 
-// MXFP4 becomes E4M3 under a scale of each row's, its top. That is exact for the scales from the top down to
-// 2^-SPAN of it, so a top seldom has to move. Where a step's four scales span more, each block gets a round
-// of its own, in which the other three are zero.
-//
-// The lanes keep the columns that the prepared layout gives them, and reorder_columns.cu moves the tokens'.
+// MXFP4 becomes E4M3 under the largest of a row's four scales. That is exact while they span at most 2^11.
+// Where they span more, each block gets a round of its own, in which the other three are zero.
 template <bool PAIRED>
 struct Fp8Operands<Fp4Weights<Mxfp4Scales>, PAIRED> {
-  using Weights = Fp4Weights<Mxfp4Scales>;
-  // The table under the top. Halving an entry takes 8 from its byte, for as long as it stays normal.
+  // E2M1's eight magnitudes times 2^HEADROOM, in E4M3. Halving one takes 8 from its byte.
   static constexpr u32 LOW = 0x6C686000, HIGH = 0x7C787470, HALF_LOW = 0x08080800, HALF_HIGH = 0x08080808;
-  static constexpr u32 SPAN = 11, SPARE = 3, EACH_BYTE = 0x01010101;
+  static constexpr float UNIT = 1.0f / (1 << HEADROOM);
+  static constexpr u32 WIDEST_SPAN = 11;
 
-  const u32 band, lane;
-  u32 scales[2], tops[2] = {};  // a byte for each block
-  float factors[2];
-  bool has_tops = false;
+  const Fp4Weights<Mxfp4Scales>& weights;
+  u32 band, lane, scales[2];
+
+  INLINE Fp8Operands(const Fp4Weights<Mxfp4Scales>& weights, u32 band, u32 lane, int columns_left)
+      : weights(weights), band(band), lane(lane) {
+    // The zeros past K must not widen the span.
+    const Mxfp4Scales first = weights.read<PAIRED>(band, 0, lane).scales;
+    const Mxfp4Scales second = weights.read<PAIRED>(band, columns_left > FRAGMENT, lane).scales;
+#pragma unroll
+    for (int row = 0; row < 2; ++row) scales[row] = first.rows[row] | u32(second.rows[row]) << 16;
+  }
 
   INLINE u32 scale(int row, int block) const { return pick_bytes(scales[row], 0, 0x4440 + block); }
-
-  INLINE void set_top(int row, u32 top) {
-    tops[row] = top * EACH_BYTE;
-    factors[row] = widen(bfloat16{half_of(decode_e8m0(top), 0)}) * (1.0f / (1 << HEADROOM));
+  INLINE u32 largest(int row) const {
+    return max(max(scale(row, 0), scale(row, 1)), max(scale(row, 2), scale(row, 3)));
+  }
+  INLINE u32 span(int row) const {
+    return largest(row) - min(min(scale(row, 0), scale(row, 1)), min(scale(row, 2), scale(row, 3)));
+  }
+  // A warpgroup's four warps must agree.
+  INLINE int rounds() const {
+    return named_barrier_any(1 + band / 4, WARPGROUP, max(span(0), span(1)) > WIDEST_SPAN) ? 4 : 1;
   }
 
-  // A warpgroup's four warps must agree on the rounds.
-  INLINE bool in_any_thread(bool own) const { return named_barrier_any(1 + band / 4, WARPGROUP, own); }
+  // The layout is that of 16-bit operands, where nibble 4h + j of lane c has the column 8j + 2c + h. This
+  // takes half of the nibbles of two such lanes, and puts them in the order of their columns.
+  INLINE u32 own_nibbles(u32 first, u32 second) const {
+    const bool is_high = lane & 2;
+    const u32 kept = pick_bytes(first, second, is_high ? 0x7362 : 0x5140);
+    const u32 moved = pick_bytes(first, second, is_high ? 0x5140 : 0x7362);
+    const u32 mask = is_high ? 0xF0F0F0F0 : 0x0F0F0F0F;
+    return kept & mask | __funnelshift_l(moved, moved, is_high ? 28 : 4) & ~mask;
+  }
 
-  INLINE int move_tops() {
-    bool is_wide = false;
-    has_tops = true;
+  INLINE void decode(u32 (&operands)[4][4], float (&factors)[2], int round, int rounds) const {
+    u32 tops[2];
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      const u32 largest = max(max(scale(row, 0), scale(row, 1)), max(scale(row, 2), scale(row, 3)));
-      const u32 least = min(min(scale(row, 0), scale(row, 1)), min(scale(row, 2), scale(row, 3)));
-      is_wide |= largest - least > SPAN;
-      // 255 is NaN. A top near 0 would take a scale near 255 for one just below it.
-      const u32 top = max(min(min(largest + SPARE, least + SPAN), 254), largest);
-      has_tops &= top > 2 * SPAN && top < 255;
-      set_top(row, top);
-    }
-    if (!in_any_thread(is_wide)) return 1;
-    has_tops = false;
-    return 4;
-  }
-
-  INLINE int start(const Weights& weights, int columns_left) {
-    // The zeros past K must not widen the span.
-    const Mxfp4Scales first = weights.read<PAIRED>(0, band, 0, lane).scales;
-    const Mxfp4Scales second = weights.read<PAIRED>(0, band, columns_left > FRAGMENT, lane).scales;
-    u32 outside = !has_tops;
-#pragma unroll
-    for (int row = 0; row < 2; ++row) {
-      scales[row] = pick_bytes(first.rows[row], second.rows[row], 0x5410);
-      const u32 halvings = tops[row] - scales[row];
-      outside |= (halvings | halvings + (15 - SPAN) * EACH_BYTE) & 0xF0F0F0F0;
-    }
-    return in_any_thread(outside) ? move_tops() : 1;
-  }
-
-  INLINE void decode(u32 (&operands)[4][4], const Weights& weights, int round, int rounds) {
-    u32 halvings[2] = {tops[0] - scales[0], tops[1] - scales[1]};
-    if (rounds > 1) {
-      keep_branch();
-#pragma unroll
-      for (int row = 0; row < 2; ++row) set_top(row, scale(row, round)), halvings[row] = 0;
+      tops[row] = rounds == 1 ? largest(row) : scale(row, round);
+      factors[row] *= widen(bfloat16{half_of(decode_e8m0(tops[row]), 0)}) * UNIT;
     }
 #pragma unroll
     for (int fragment = 0; fragment < FRAGMENTS; ++fragment) {
-      const uint4 codes = weights.read<PAIRED>(0, band, fragment, lane).codes;
-      const u32 words[4] = {codes.x, codes.y, codes.z, codes.w};
+      const u32 neighbour = lane / 4 * 4 + lane % 2 * 2;
+      const uint4 a = weights.read<PAIRED>(band, fragment, neighbour).codes;
+      const uint4 b = weights.read<PAIRED>(band, fragment, neighbour + 1).codes;
+      const u32 words[4] = {own_nibbles(a.x, b.x), own_nibbles(a.y, b.y), own_nibbles(a.z, b.z),
+                            own_nibbles(a.w, b.w)};
 #pragma unroll
       for (int at = 0; at < 4; ++at) {
         const int row = at / 2, block = 2 * fragment + at % 2;
-        const u32 own = pick_bytes(halvings[row], 0, 0x4440 + block);
-        const uint2 eight = as_e4m3(words[at], {LOW - own * HALF_LOW, HIGH - own * HALF_HIGH});
+        const u32 doublings = scale(row, block) - tops[row];
+        const uint2 table = {LOW + doublings * HALF_LOW, HIGH + doublings * HALF_HIGH};
+        const uint2 eight = as_e4m3(words[at], table, rounds == 1 || round == block);
         operands[block][row] = eight.x, operands[block][2 + row] = eight.y;
       }
-    }
-    if (rounds > 1) {
-      keep_branch();
-#pragma unroll
-      for (int at = 0; at < 16; ++at) operands[at / 4][at % 4] *= at / 4 == round;
     }
   }
 };

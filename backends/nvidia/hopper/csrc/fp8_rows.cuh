@@ -7,7 +7,7 @@ static_assert(BLOCK_K == ROW_BYTES);
 struct Fp8Weights {
   static constexpr float FACTOR = 1.0f;
   static constexpr int GRAIN = 4;  // results are stored in fours
-  static constexpr int REGISTERS = 72;
+  static constexpr int REGISTERS = 72, TMA_BYTES = BLOCK_N * BLOCK_K;
 
   // Each 16 columns are eight pairs of codes. TMA puts them at their place xor the row modulo 8.
   u16 pairs[BLOCK_N][BLOCK_K / 16][8];
@@ -23,7 +23,7 @@ struct Fp8Weights {
   };
 
   template <bool PAIRED = false>
-  INLINE Fragment read(int, u32 band, int fragment, int lane) const {
+  INLINE Fragment read(u32 band, int fragment, int lane) const {
     Fragment own;
 #pragma unroll
     for (int at = 0; at < 16; ++at) {

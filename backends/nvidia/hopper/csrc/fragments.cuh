@@ -59,7 +59,7 @@ INLINE void multiply_fragments(float (&sums)[SUMS], u32 tokens, Read read, Done 
       }
     }
     wgmma_commit();
-    if (PENDING >= 0 || fragment) wgmma_wait<larger(PENDING, 0)>();
+    wgmma_wait<PENDING>();
     if (fragment == 0) last_step_is_done();
   }
 }

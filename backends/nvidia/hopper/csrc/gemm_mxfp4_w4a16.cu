@@ -4,4 +4,4 @@
 static_assert(BFLOAT);
 using Weights = Fp4Weights<Mxfp4Scales>;
 
-#include "block_scaled_entry.cuh"
+#include "fp4_entry.cuh"

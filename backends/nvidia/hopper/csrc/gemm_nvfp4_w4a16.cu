@@ -3,4 +3,4 @@
 
 using Weights = Fp4Weights<Nvfp4Scales>;
 
-#include "block_scaled_entry.cuh"
+#include "fp4_entry.cuh"

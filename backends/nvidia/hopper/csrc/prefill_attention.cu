@@ -2,206 +2,21 @@
 //
 // A CTA stays on its SM and takes tile after tile of BLOCK_M rows, BLOCK_N keys a step. One producer
 // warpgroup fetches the keys' codes by cp.async and widens them in shared memory, and another the values'.
-// Two consumers have 64 rows each. They take turns at the tensor cores, and each runs a step's softmax beside
-// the last step's second GEMM.
+// Two consumers have 64 rows each, and run a step's softmax beside the last step's second GEMM.
 //
 // Scores are summed from float16, which holds the codes and a scaled query exactly. Probabilities and values
 // are bfloat16, so that no attention sink can push a probability out of range.
-//
-// A thread widens 16 codes of a key to two chunks of 16 bytes: the even pairs and the odd ones. With LANES
-// threads to a key, the pair c of chunk LANES * odd + lane has the columns 16 * lane + 4 * c + 2 * odd and the
-// next. That order is free of bank conflicts, and gives a consumer four adjacent columns of a query or result.
-#include "prefill_schedule.cuh"
+#include "prefill_producer.cuh"
+#include "softmax.cuh"
 #include "wgmma.cuh"
 
-#ifndef PINGPONG
-#define PINGPONG 1
-#endif
-#ifndef DIAG
-#define DIAG 0
-#endif
-constexpr int CONSUMERS = 2, STAGES = 2, LANES = BLOCK_D / 16, CHUNKS = 2 * LANES, PANELS = CHUNKS / 8;
 constexpr float LOG2_E = 1.44269504f;
-// Below every score, but finite, so that a row with no key yet subtracts no infinities.
-constexpr float NO_SCORE = -3e38f;
-constexpr u32 NAN_CODES = 0x7F7F7F7F;
 static_assert(BLOCK_M == 64 * CONSUMERS && HEAD_SIZE % 16 == 0);
-enum { TURN_OF_CONSUMER = 1, QUERIES_OF_CONSUMER = TURN_OF_CONSUMER + CONSUMERS };
 
 INLINE float not_a_number() { return __int_as_float(0x7FC00000); }
-INLINE float infinity() { return __int_as_float(0x7F800000); }
-INLINE float usable_or_nan(float scale) { return scale >= 0x1p-126f && scale <= 0x1p126f ? scale : not_a_number(); }
-
-template <typename Combine>
-INLINE float across_row(float x, Combine combine) {
-  x = combine(x, __shfl_xor_sync(~0u, x, 1));
-  return combine(x, __shfl_xor_sync(~0u, x, 2));
+INLINE float usable_or_nan(float scale) {
+  return scale >= 0x1p-126f && scale <= 0x1p126f ? scale : not_a_number();
 }
-INLINE float row_max(float x) {
-  return across_row(x, [](float a, float b) { return fmaxf(a, b); });
-}
-INLINE float row_sum(float x) {
-  return across_row(x, [](float a, float b) { return a + b; });
-}
-
-// 16-bit values, in panels of 64 columns.
-template <int ROWS>
-struct alignas(1024) Operand {
-  u8 panels[PANELS][ROWS * ROW_BYTES];
-
-  INLINE u8* chunk(u32 row, u32 index) { return panels[index / 8] + swizzled(row, index % 8); }
-  static INLINE u32 offset_of_16_columns(int block) { return block / 4 * (ROWS * ROW_BYTES / 16) + block % 4 * 2; }
-};
-
-constexpr int KEYS_A_THREAD = BLOCK_N * LANES / WARPGROUP;
-
-// The keys or the values, on their way to the consumers.
-struct Stream {
-  Operand<BLOCK_N> stages[STAGES];
-  uint4 codes[KEYS_A_THREAD][WARPGROUP];
-};
-struct Barriers {
-  Barrier full[STAGES], empty[STAGES];
-};
-
-struct Shared {
-  Stream keys, values;
-  Operand<64> queries[CONSUMERS];
-  Barriers of_keys, of_values;
-};
-static_assert(sizeof(Shared) <= SHARED_BYTES);
-
-struct Pages {
-  const u8* codes;
-  i64 page_stride, slot_stride, head_stride;
-  int count;
-};
-
-// It brings the keys or the values. A thread's rows start at a multiple of their count, and come in RUNS, each
-// within one page.
-template <typename Type>
-struct Producer {
-  static constexpr int RUN = smaller(PAGE_SIZE & -PAGE_SIZE, KEYS_A_THREAD), RUNS = KEYS_A_THREAD / RUN;
-
-  Stream& stream;
-  Barriers& barriers;
-  const Pages cache;
-  RingState<STAGES> state;
-
-  static INLINE u32 thread() { return threadIdx.x % WARPGROUP; }
-  static INLINE u32 top() { return thread() / LANES * KEYS_A_THREAD; }
-
-  // The slots and the table's entries past the end may hold anything, and are never read.
-  static INLINE TABLES page_of(const Work& work, const TABLES* table, int key) {
-    return key < work.end ? table[u32(key) / PAGE_SIZE] : 0;
-  }
-
-  // A page that is out of range reads as NaN.
-  INLINE void fetch(const Work& work, const TABLES* table, int key, TABLES page) const {
-    const u32 column = thread() % LANES * 16;
-#pragma unroll 1
-    for (int run = 0; run < RUNS; ++run, key += RUN) {
-      if (run > 0) page = page_of(work, table, key);
-      const int count = work.end - key, skipped = WINDOWED ? work.first_key - key : 0;
-      const u8* from = cache.codes + work.kv_head * cache.head_stride + column + page * cache.page_stride +
-                       u32(key) % PAGE_SIZE * cache.slot_stride;
-      uint4* to = &stream.codes[run * RUN][thread()];
-      if (page >= 0 && page < cache.count) {
-#pragma unroll
-        for (int at = 0; at < RUN; ++at, from += cache.slot_stride)
-          copy_chunk(to + at * WARPGROUP, from, at >= skipped && at < count && column < HEAD_SIZE);
-      } else {
-#pragma unroll 1
-        for (int at = 0; at < RUN; ++at) {
-          const u32 word = at >= skipped && at < count ? NAN_CODES : 0;
-          to[at * WARPGROUP] = {word, word, word, word};
-        }
-      }
-    }
-  }
-
-  INLINE void widen_codes() const {
-    constexpr int BATCH = 2;
-#pragma unroll
-    for (int first = 0; first < KEYS_A_THREAD; first += BATCH) {
-      uint4 codes[BATCH];
-#pragma unroll
-      for (int at = 0; at < BATCH; ++at) codes[at] = stream.codes[first + at][thread()];
-#pragma unroll
-      for (int at = 0; at < 2 * BATCH; ++at) {
-        const uint4 x = codes[at / 2];
-#if DIAG == 1
-        auto pair = [&](u32 word) { return decode_e4m3(half_of(word, at % 2), (float16*)nullptr); };
-#else
-        auto pair = [&](u32 word) { return decode_e4m3(half_of(word, at % 2), (Type*)nullptr); };
-#endif
-        u8* to = stream.stages[state.stage].chunk(top() + first + at / 2, at % 2 * LANES + thread() % LANES);
-        *reinterpret_cast<uint4*>(to) = {pair(x.x), pair(x.y), pair(x.z), pair(x.w)};
-      }
-    }
-  }
-
-  // Each thread widens only what it fetched itself, a step earlier.
-  INLINE void bring(const Work& work, const TABLES* table) {
-    int key = work.start + top();
-    TABLES page = page_of(work, table, key);
-#pragma unroll 1
-    for (int left = work.steps(); left > 0; --left, state.advance()) {
-      if (DIAG != 2 || left > work.steps() - 2) fetch(work, table, key, page);
-      page = page_of(work, table, key += BLOCK_N);
-      barriers.empty[state.stage].wait(state.parity ^ 1);
-      wait_for_all_copies();
-      if (DIAG != 2 || left > work.steps() - 2) widen_codes();
-      publish_stores();
-      barriers.full[state.stage].arrive();
-    }
-  }
-
-  INLINE void run(const Batch& batch, const TABLES* tables, i64 stride) {
-    batch.each_work([&](const Work& work) { bring(work, tables + work.sequence * stride); });
-  }
-};
-
-// The online softmax of a lane's two rows, in base 2. Each lane sums only its own columns.
-struct Softmax {
-  float factors[2], bases[2] = {NO_SCORE, NO_SCORE}, sums[2] = {}, rescales[2];
-  int first_visible[2], end_visible[2];
-
-  INLINE void mask(float (&scores)[BLOCK_N / 2], int first) const {
-    const bool has_edge = first + BLOCK_N > end_visible[0] || (WINDOWED && first < first_visible[1]);
-    if (!__any_sync(~0u, has_edge)) return;
-    first += threadIdx.x % 4 * 2;
-#pragma unroll
-    for (int at = 0; at < BLOCK_N / 2; ++at) {
-      const int row = at / 2 % 2, key = at / 4 * 8 + at % 2;
-      if (key >= end_visible[row] - first || (WINDOWED && key < first_visible[row] - first))
-        scores[at] = -infinity();
-    }
-  }
-
-  // Scores in, probabilities out.
-  INLINE void step(float (&scores)[BLOCK_N / 2], int first) {
-    mask(scores, first);
-#pragma unroll
-    for (int row = 0; row < 2; ++row) {
-      float best[2] = {scores[2 * row], scores[2 * row + 1]};
-#pragma unroll
-      for (int at = 2; at < BLOCK_N / 4; ++at)
-        best[at % 2] = fmaxf(best[at % 2], scores[at / 2 * 4 + 2 * row + at % 2]);
-      const float base = fmaxf(row_max(fmaxf(best[0], best[1])) * factors[row], bases[row]);
-      rescales[row] = fast_exp2(bases[row] - base);
-      bases[row] = base;
-    }
-    float own[2] = {};
-#pragma unroll
-    for (int at = 0; at < BLOCK_N / 2; ++at) {
-      scores[at] = fast_exp2(scores[at] * factors[at / 2 % 2] - bases[at / 2 % 2]);
-      own[at / 2 % 2] += scores[at];
-    }
-#pragma unroll
-    for (int row = 0; row < 2; ++row) sums[row] = sums[row] * rescales[row] + own[row];
-  }
-};
 
 // In parts, since one WGMMA of 256 columns needs more registers than a CTA of this size starts with.
 struct Accumulator {
@@ -244,8 +59,9 @@ struct Consumer {
                           (work.kv_head * GROUP + row % GROUP) * queries.head_stride + threadIdx.x % 4 * 4;
 #pragma unroll
       for (int at = 0; at < LANES; ++at)
-        fours[lower][at] =
-            row < work.rows && 16 * at < HEAD_SIZE ? *reinterpret_cast<const uint2*>(from + 16 * at) : uint2{};
+        fours[lower][at] = row < work.rows && 16 * at < HEAD_SIZE
+                               ? *reinterpret_cast<const uint2*>(from + 16 * at)
+                               : uint2{};
     }
 #pragma unroll
     for (int lower = 0; lower < 2; ++lower) {
@@ -267,7 +83,7 @@ struct Consumer {
       }
     }
     publish_stores();
-    named_barrier_sync(QUERIES_OF_CONSUMER + warpgroup, WARPGROUP);
+    named_barrier_sync(1 + warpgroup, WARPGROUP);
   }
 
   INLINE void start_scores(float (&scores)[BLOCK_N / 2]) {
@@ -285,7 +101,8 @@ struct Consumer {
 
   INLINE void start_values(Accumulator& acc, u32 (&probs)[BLOCK_N / 16][4]) {
     // A transposed operand's descriptor also says how far apart the panels are.
-    const u32 stage = descriptor_address(&shared.values.stages[values.stage]) | BLOCK_N * ROW_BYTES / 16 << 16;
+    const u32 stage = descriptor_address(&shared.values.stages[values.stage]) | BLOCK_N * ROW_BYTES / 16
+                                                                                    << 16;
     shared.of_values.full[values.stage].wait(values.parity);
     acc.pin(), pin(probs);
     wgmma_fence();
@@ -293,7 +110,8 @@ struct Consumer {
     for (int at = 0; at < BLOCK_N / 16 * acc.PARTS; ++at) {
       const int block = at / acc.PARTS, part = at % acc.PARTS;
       const u32 columns = Operand<BLOCK_N>::offset_of_16_columns(part * acc.WIDTH / 16);
-      Wgmma<Accumulator::WIDTH>::bf16_transposed(acc.parts[part], probs[block], stage + columns + block * ROW_BYTES);
+      Wgmma<Accumulator::WIDTH>::bf16_transposed(acc.parts[part], probs[block],
+                                                 stage + columns + block * ROW_BYTES);
     }
     wgmma_commit();
   }
@@ -322,10 +140,8 @@ struct Consumer {
 #pragma unroll 1
     for (int first = work.start + BLOCK_N; first < work.end; first += BLOCK_N) {
       shared.of_keys.full[keys.stage].wait(keys.parity);
-      if (PINGPONG) named_barrier_sync(TURN_OF_CONSUMER + warpgroup, CONSUMERS * WARPGROUP);
       start_scores(scores);
       start_values(acc, probs);
-      if (PINGPONG) named_barrier_arrive(TURN_OF_CONSUMER + 1 - warpgroup, CONSUMERS * WARPGROUP);
       wgmma_wait<1>();
       pin(scores);
       release(shared.of_keys.empty, keys);
@@ -356,7 +172,9 @@ struct Consumer {
       const i64 place = is_whole ? i64(work.first_token + row / GROUP) * heads + head
                                  : i64(work.program) * BLOCK_M + row_of(lower);
       // What spoils a result spoils its log-sum.
-      float log_sum = v_scale != v_scale ? v_scale : sum == 0 ? NO_SCORE : softmax.bases[lower] + __log2f(sum);
+      float log_sum = v_scale != v_scale ? v_scale
+                      : sum == 0         ? NO_SCORE
+                                         : softmax.bases[lower] + __log2f(sum);
       float share = sum == 0 ? 1.0f : __frcp_rn(sum);
       if (is_whole && outputs.sinks) {
         const float sink = widen(outputs.sinks[head]) * LOG2_E, lead = sink - log_sum;
@@ -393,10 +211,12 @@ extern "C" __global__ __launch_bounds__((CONSUMERS + 2) * WARPGROUP, 1) void pre
     int min_rows, int window, QUERY* out, float* parts, float* log_sums, float* lse, const SINKS* sinks) {
   extern __shared__ __align__(1024) u8 memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);
-  const Batch batch{kv_lens, starts, sequences, tokens, capacity, splits, programs, kv_heads, min_rows, window};
+  const Batch batch{kv_lens, starts,   sequences, tokens,   capacity,
+                    splits,  programs, kv_heads,  min_rows, window};
   if (threadIdx.x < STAGES) {
     shared.of_keys.full[threadIdx.x].init(WARPGROUP), shared.of_values.full[threadIdx.x].init(WARPGROUP);
-    shared.of_keys.empty[threadIdx.x].init(4 * CONSUMERS), shared.of_values.empty[threadIdx.x].init(4 * CONSUMERS);
+    shared.of_keys.empty[threadIdx.x].init(4 * CONSUMERS),
+        shared.of_values.empty[threadIdx.x].init(4 * CONSUMERS);
   }
   __syncthreads();
   pdl_wait();
@@ -415,10 +235,10 @@ extern "C" __global__ __launch_bounds__((CONSUMERS + 2) * WARPGROUP, 1) void pre
   } else {
     take_registers<216>();
     Consumer consumer{shared, warpgroup};
-    if (PINGPONG && warpgroup == 1) named_barrier_arrive(TURN_OF_CONSUMER, CONSUMERS * WARPGROUP);
     batch.each_work([&](const Work& work) {
       const float factor = usable_or_nan(k_scale[work.kv_head * k_scale_stride]) * softmax_scale * LOG2_E;
-      const float result_scale = work.is_bad ? not_a_number() : usable_or_nan(v_scale[work.kv_head * v_scale_stride]);
+      const float result_scale =
+          work.is_bad ? not_a_number() : usable_or_nan(v_scale[work.kv_head * v_scale_stride]);
       Softmax softmax;
       consumer.load_queries({query, token_stride, head_stride}, work, softmax.factors);
 #pragma unroll
@@ -432,6 +252,5 @@ extern "C" __global__ __launch_bounds__((CONSUMERS + 2) * WARPGROUP, 1) void pre
       consumer.mainloop(work, softmax, acc);
       consumer.store({out, parts, log_sums, lse, sinks}, work, kv_heads * GROUP, softmax, acc, result_scale);
     });
-    if (PINGPONG && warpgroup == 0) named_barrier_sync(TURN_OF_CONSUMER, CONSUMERS * WARPGROUP);
   }
 }

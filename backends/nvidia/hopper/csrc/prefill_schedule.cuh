@@ -17,7 +17,9 @@ struct Batch {
   int sequences, tokens, capacity, splits, programs, kv_heads, min_rows, window;
 
   INLINE int first_token(int sequence) const { return min(max(i64(starts[sequence]), 0ll), i64(tokens)); }
-  INLINE int first_tile(int sequence) const { return u32(first_token(sequence)) * GROUP / BLOCK_M + sequence; }
+  INLINE int first_tile(int sequence) const {
+    return u32(first_token(sequence)) * GROUP / BLOCK_M + sequence;
+  }
 
   // False for a spare program.
   INLINE bool find(int program, Work& work) const {
@@ -35,7 +37,8 @@ struct Batch {
     if (work.first_row >= work.rows || work.rows < min_rows) return false;
 
     const i64 length = kv_lens[sequence], floor = max(i64(starts[max(sequence - 1, 0)]), 0ll);
-    work.is_bad = starts[sequence] < floor || starts[sequence + 1] > tokens || length < 0 || length > capacity;
+    work.is_bad =
+        starts[sequence] < floor || starts[sequence + 1] > tokens || length < 0 || length > capacity;
     int end_key = work.is_bad ? 0 : length;
     work.history = end_key - own_tokens;
     if (CAUSAL) end_key = min(end_key, work.history + (work.first_row + BLOCK_M - 1) / GROUP + 1);

@@ -70,6 +70,7 @@ struct Fp4Weights {
 
   uint4 codes[BLOCK_N / BAND_ROWS][FRAGMENTS][WARP];
   Scales scales[BLOCK_N / BAND_ROWS][FRAGMENTS][WARP / 4];
+  static constexpr int TMA_BYTES = sizeof(codes) + sizeof(scales);
 
   struct Fragment {
     uint4 codes;
@@ -93,7 +94,7 @@ struct Fp4Weights {
   };
 
   template <bool PAIRED = false>
-  INLINE Fragment read(int, u32 band, int fragment, int lane) const {
+  INLINE Fragment read(u32 band, int fragment, int lane) const {
     if constexpr (!PAIRED) return {codes[band][fragment][lane], scales[band][fragment][lane / 4]};
     const u32 gate = band / 2, up = gate + BLOCK_N / 2 / BAND_ROWS, lower = band % 2;
     const uint2 gate_codes = reinterpret_cast<const uint2*>(&codes[gate][fragment][lane])[lower];
@@ -108,6 +109,7 @@ struct Fp4Weights {
                    int channel, u64 policy, int row = 0) {
     constexpr int COLUMNS_A_BYTE = BLOCK_K / sizeof(scales[0]);
     tma_load(codes + row / BAND_ROWS, full, all_codes, column, channel / BAND_ROWS, policy);
-    tma_load(scales + row / BAND_ROWS, full, all_scales, column / COLUMNS_A_BYTE, channel / BAND_ROWS, policy);
+    tma_load(scales + row / BAND_ROWS, full, all_scales, column / COLUMNS_A_BYTE, channel / BAND_ROWS,
+             policy);
   }
 };

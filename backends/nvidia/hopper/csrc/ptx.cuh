@@ -66,8 +66,6 @@ INLINE u32 lesser_halves(u32 both, u16 limit) {
   return both;
 }
 
-// In a rare branch. The compiler would otherwise run its instructions every time, and select their results.
-INLINE void keep_branch() { __syncwarp(); }
 INLINE bool is_so_in_any_lane(bool rare) { return __builtin_expect(__any_sync(~0u, rare), false); }
 
 INLINE float fast_exp2(float x) {
@@ -231,9 +229,6 @@ INLINE u64 evict_normally() {
 }
 
 INLINE void tma_load(void* to, Barrier& done, const TensorMap& map, int column, int row, u64 policy) {
-#if PREFETCH
-  if (policy == 0) { asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(&map), "r"(column), "r"(row) : "memory"); return; }
-#endif
   asm volatile(
       "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
       " [%0], [%2, {%3, %4}], [%1], %5;" ::"r"(shared_address(to)),
@@ -247,6 +242,15 @@ INLINE void tma_load_multicast(void* to, Barrier& done, const TensorMap& map, in
       "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster.L2::cache_hint"
       " [%0], [%2, {%3, %4}], [%1], %5, %6;" ::"r"(shared_address(to)),
       "r"(shared_address(&done)), "l"(&map), "r"(column), "r"(row), "h"(ranks), "l"(policy)
+      : "memory");
+}
+
+// A multiple of 16 bytes, aligned as many.
+INLINE void bulk_load(void* to, Barrier& done, const void* from, int bytes) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%2], %3, [%1];" ::"r"(
+          shared_address(to)),
+      "r"(shared_address(&done)), "l"(from), "r"(bytes)
       : "memory");
 }
 
@@ -272,7 +276,8 @@ INLINE void copy_chunk(void* to, const void* from, bool is_inside, bool is_wante
       : "memory");
 }
 INLINE void copy_word(void* to, const void* from) {
-  asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], 4;" ::"r"(shared_address(to)), "l"(from) : "memory");
+  asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], 4;" ::"r"(shared_address(to)), "l"(from)
+               : "memory");
 }
 INLINE void wait_for_all_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 

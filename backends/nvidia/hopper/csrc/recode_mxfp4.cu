@@ -28,7 +28,8 @@ extern "C" __global__ __launch_bounds__(THREADS) void recode(const u32* codes, c
   __syncthreads();
   pdl_wait();
 
-  // The layout is drawn in layouts.py. `part` numbers a fragment's blocks as its scales lie: [g][half][block].
+  // The layout is drawn in layouts.py. `part` numbers a fragment's blocks as its scales lie:
+  // [g][half][block].
   const int fragments = k / FRAGMENT, first = threadIdx.x / A_FRAGMENT, part = threadIdx.x % A_FRAGMENT / 2;
   const int row = part / 4 + part / 2 % 2 * 8, upper = threadIdx.x % 2;
   scales += i64(blockIdx.x) * fragments * 32 + part;

@@ -1,18 +1,15 @@
-// E4M3 tokens in the order of prepared 4-bit weights: of each 32 columns, 8j + 2c + h moves to 16h + 4c + j.
+// E4M3 tokens in the order of prepared 4-bit weights, whose even nibbles make one operand and odd ones
+// another. Of each 32 columns, 16p + 8q + 2c + h moves to 16q + 4c + 2h + p.
 #include "ptx.cuh"
 
-// A thread writes 16 columns, those of one h.
+// A thread writes 16 columns, those of one q.
 extern "C" __global__ void reorder(const u8* codes, i64 stride, uint4* out, int m, int k) {
   const i64 index = i64(blockIdx.x) * blockDim.x + threadIdx.x, row = index / (k / 16);
-  const u32 block = (index - row * (k / 16)) / 2, h = threadIdx.x % 2;
+  const u32 block = (index - row * (k / 16)) / 2, q = threadIdx.x % 2;
   pdl_wait();
   if (row >= m) return;
-  const uint4* from = reinterpret_cast<const uint4*>(codes + row * stride) + 2 * block;
-  const uint4 a = from[0], b = from[1];
-  // Two lanes' columns for two values of j.
-  const u32 own = 0x6240 + 0x1111 * h;
-  const u32 first[2] = {pick_bytes(a.x, a.z, own), pick_bytes(b.x, b.z, own)};
-  const u32 second[2] = {pick_bytes(a.y, a.w, own), pick_bytes(b.y, b.w, own)};
-  out[index] = {pick_bytes(first[0], first[1], 0x5410), pick_bytes(first[0], first[1], 0x7632),
-                pick_bytes(second[0], second[1], 0x5410), pick_bytes(second[0], second[1], 0x7632)};
+  const uint2* from = reinterpret_cast<const uint2*>(codes + row * stride) + 4 * block + q;
+  const uint2 low = from[0], high = from[2];
+  out[index] = {pick_bytes(low.x, high.x, 0x5140), pick_bytes(low.x, high.x, 0x7362),
+                pick_bytes(low.y, high.y, 0x5140), pick_bytes(low.y, high.y, 0x7362)};
 }

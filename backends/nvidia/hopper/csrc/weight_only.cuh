@@ -13,7 +13,9 @@ struct WeightOnlyGemm {
     u8 tokens[FRAGMENTS][BLOCK_M * ROW_BYTES];
     Weights weights;
   };
-  using Pipeline = Cta<Stage, 4>;
+  // What TMA does not bring of the weights, the lanes of the second producer warp do.
+  static constexpr bool COPIED_BY_LANES = Weights::TMA_BYTES < sizeof(Weights);
+  using Pipeline = Cta<Stage, 4, COPIED_BY_LANES ? WARP : 1>;
   using PipelineState = typename Pipeline::PipelineState;
   static constexpr int REGISTERS_FOR_TWO = SUMS + Weights::REGISTERS;
   using RegisterBudget = Registers<CONSUMERS, REGISTERS_FOR_TWO>;
@@ -31,10 +33,9 @@ struct WeightOnlyGemm {
     for (int done = role.warpgroup_k; done < tile.steps; done += WARPGROUPS_K, state.advance(WARPGROUPS_K)) {
       const Weights& weights = cta.stages[state.stage].weights;
       cta.full[state.stage].wait(state.parity);
-      const int step = tile.first_step + done;
       multiply_fragments<BLOCK_M, PENDING>(
           sums, first_tokens + state.stage * sizeof(Stage) / 16,
-          [&](int fragment) { return weights.read(step, band_of(role), fragment, role.lane); },
+          [&](int fragment) { return weights.read(band_of(role), fragment, role.lane); },
           [&] {
             if (previous >= 0) cta.release(previous, done - WARPGROUPS_K, tile, role);
           });
@@ -83,11 +84,12 @@ struct WeightOnlyGemm {
     });
   }
 
-  template <typename CopyWeights>
+  template <typename CopyWeights, typename CopyRest = int>
   static INLINE void run(const TensorMap& a, OuterScale a_scale, OuterScale w_scale, const BIAS* bias,
-                         OUT* out, int m, int n, int k, int tma_rows, CopyWeights copy) {
+                         OUT* out, int m, int n, int k, int tma_rows, CopyWeights copy,
+                         CopyRest copy_rest = {}) {
     const WarpRole role;
-    Pipeline& cta = Pipeline::start(1);
+    Pipeline& cta = Pipeline::start(COPIED_BY_LANES ? 1 + WARP : 1);
 
     if (role.is_consumer()) {
       RegisterBudget::for_consumer();
@@ -108,18 +110,11 @@ struct WeightOnlyGemm {
     RegisterBudget::for_producer();
     if (role.warp == 0 && role.lane == 0) {
       PipelineState state{0};
-      each_tile(m, n, k, tma_rows, Weights::GRAIN, [&](const TileCoord& tile, int turn) {
-#if PREFETCH
-        if (turn == 0)
-          for (int step = 0; step < min(tile.steps, PREFETCH); ++step) copy(cta.stages[0].weights, cta.full[0], (tile.first_step + step) * BLOCK_K, tile, 0);
-#endif
+      each_tile(m, n, k, tma_rows, Weights::GRAIN, [&](const TileCoord& tile, int) {
         pdl_wait();
-#if EARLY
-        pdl_trigger();
-#endif
         const u64 policy = weight_policy(m);
         cta.fill(tile, state, [&](Stage& stage, Barrier& full, int step) {
-          full.arrive_and_expect(FRAGMENTS * tile.token_bytes() + sizeof(Weights));
+          full.arrive_and_expect(FRAGMENTS * tile.token_bytes() + Weights::TMA_BYTES);
           copy(stage.weights, full, step * BLOCK_K, tile, policy);
 #pragma unroll
           for (int fragment = 0; fragment < FRAGMENTS; ++fragment)
@@ -130,6 +125,18 @@ struct WeightOnlyGemm {
       each_tile(m, n, k, tma_rows, Weights::GRAIN, [&](const TileCoord& tile, int turn) {
         cta.load_outer(tile, turn, a_scale, w_scale, Weights::FACTOR, bias, m, n);
       });
+    } else if constexpr (COPIED_BY_LANES) {
+      if (role.warp == 1) {
+        PipelineState state;
+        each_tile(m, n, k, tma_rows, Weights::GRAIN, [&](const TileCoord& tile, int) {
+          pdl_wait();
+          cta.fill(tile, state, [&](Stage& stage, Barrier& full, int step) {
+            copy_rest(stage.weights, step * BLOCK_K, tile, role.lane);
+            full.arrive_after_copies();
+          });
+        });
+        wait_for_all_copies();
+      }
     }
     cta.follow();
   }

@@ -30,8 +30,8 @@ INLINE void pin(u32 (&operands)[COUNT][4]) {
   for (int at = 0; at < 4 * COUNT; ++at) asm volatile("" : "+r"(operands[at / 4][at % 4]));
 }
 
-// Each is sums = a b, plus the old sums if it `adds`. b is a descriptor's address, and so is an `a` that is no
-// array. A transposed b has its K down the rows.
+// Each is sums = a b, plus the old sums if it `adds`. b is a descriptor's address, and so is an `a` that is
+// no array. A transposed b has its K down the rows.
 template <int WIDTH>
 struct Wgmma;
 

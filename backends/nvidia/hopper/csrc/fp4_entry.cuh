@@ -1,4 +1,4 @@
-// The kernel for `Weights` that have codes and block scales. Include it after them. MX has no global scale.
+// The kernel for 4-bit `Weights`. Include it after them. MX has no global scale.
 #pragma once
 #include "weight_only.cuh"
 
