@@ -39,10 +39,9 @@ def test_torch_takes_the_recipes_that_the_chip_has_tensor_cores_for(arch):
 
 @pytest.mark.nvidia
 @needs_nvrtc
-def test_hopper_takes_every_recipe_but_mxfp8_at_a_short_k_on_its_own_chip():
+def test_hopper_takes_every_recipe_on_its_own_chip():
     with pretend("sm_90"):
-        # MXFP8 needs a longer K than these operands have.
-        assert recipes_of("hopper") == {recipe for recipe in RECIPES if not recipe.startswith("mxfp8")}
+        assert recipes_of("hopper") == set(RECIPES)
 
 
 @pytest.mark.nvidia

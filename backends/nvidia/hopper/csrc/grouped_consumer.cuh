@@ -103,7 +103,7 @@ struct Consumer {
         float parts[BLOCKS][WIDTH / 2];
 #pragma unroll
         for (int fragment = 0; fragment < BLOCKS / 2; ++fragment) {
-          const auto own = weights.read<PAIRED>(band, first / 2 + fragment, lane);
+          const auto own = weights.template read<PAIRED>(band, first / 2 + fragment, lane);
           const u32 words[4] = {own.codes.x, own.codes.y, own.codes.z, own.codes.w};
 #pragma unroll
           for (int at = 0; at < 4; ++at) {
