@@ -51,7 +51,7 @@ def grouped(a, w, bias=None):
 
 def grouped_by(tile):
     def multiply(*operands):
-        with mock.patch.object(grouped_tiles, "ranked_tiles", lambda problem: [tile]):
+        with mock.patch.object(grouped_tiles, "ranked_tiles", return_value=[tile]):
             return grouped(*operands)
 
     return pytest.param(multiply, id=str(tile))

@@ -18,6 +18,7 @@ from lowprec.formats.layouts import LINEAR, PREPARED
 from lowprec.interfaces import GroupedMM, GroupedPlan, GroupedProblem, MoE, MoEPlan, MoEProblem, unmet
 from lowprec.interfaces.tuning import Tunable
 
+_FORMATS = family("nvfp4", "fp8", "mx")
 _MOST_SLOTS_SLICED = 8
 _LIKELY_TILES = 3
 
@@ -66,11 +67,9 @@ def _why_not(gemms: tuple[GroupedProblem, ...], settings: Settings) -> list[str]
     return [*limits, *needs_triton_to("schedule its rows", settings)]
 
 
-class _Experts(CompiledHere, Tunable):
-    formats = family("nvfp4", "fp8", "mx")
+class HopperGroupedMM(CompiledHere, Tunable, GroupedMM):
+    formats = _FORMATS
 
-
-class HopperGroupedMM(_Experts, GroupedMM):
     def why_not(self, problem: GroupedProblem, settings: Settings) -> list[str]:
         return _why_not((problem,), settings)
 
@@ -98,7 +97,9 @@ def _tiled(problem: MoEProblem, first: Tile, second: Tile) -> MoEProblem:
     )
 
 
-class HopperMoE(_Experts, MoE):
+class HopperMoE(CompiledHere, Tunable, MoE):
+    formats = _FORMATS
+
     def why_not(self, problem: MoEProblem, settings: Settings) -> list[str]:
         return _why_not((problem.gate_up, problem.down), settings)
 

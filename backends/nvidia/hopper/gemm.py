@@ -104,7 +104,7 @@ class HopperKernel(GemmKernel):
     def _scales(self, a: Activations, w: QuantizedTensor) -> list[Parameter]:
         """The kernel's parameters between its tensor maps and the bias."""
         a_scale = [Given.A_SCALE, row_stride(a.scale)]
-        w_scale = [Given.W_SCALE, row_stride(w.scale)]
+        w_scale: list[Parameter] = [Given.W_SCALE, row_stride(w.scale)]
         if self._source.has_block_scales:
             w_global = [Given.W_GLOBAL, row_stride(w.global_scale)]
             return [*a_scale, int(a.divides), *(w_global if self._source.is_fp4 else w_scale)]

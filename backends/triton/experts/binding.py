@@ -120,9 +120,7 @@ class PortableKernel(GroupedKernel):
             **_weight_arguments(w),
         )
 
-    def gradient(
-        self, a: torch.Tensor, w: QuantizedTensor, offsets: torch.Tensor, bias: Part
-    ) -> torch.Tensor:
+    def gradient(self, a: Any, w: QuantizedTensor, offsets: torch.Tensor, bias: Part) -> torch.Tensor:
         """The GroupedPlan of a transposed problem, which has no bias."""
         problem = self.problem
         tile = self.tiling.tile
