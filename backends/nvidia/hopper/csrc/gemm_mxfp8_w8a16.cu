@@ -43,7 +43,7 @@ KERNEL gemm(const __grid_constant__ TensorMap a, const __grid_constant__ TensorM
       },
       // A row has four bytes of scales for a step, and TMA copies at least 16.
       [&](Weights& to, int column, const TileCoord& tile, int lane) {
-#pragma unroll
+#pragma unroll 2  // a producer has 32 registers
         for (int first = 0; first < BLOCK_N; first += WARP) {
           const int channel = min(tile.channel + first + lane, n - 1);
           copy_word(to.scales[first + lane], w_scale + channel * w_scale_stride + column / Weights::BLOCK);
