@@ -96,8 +96,8 @@ def assert_last_row_is(q, alone):
 
 
 def small_operands(recipe, m, n, k):
-    """Many rows of bfloat16 would go to torch's own GEMM."""
-    dtype = FP16 if RECIPES[recipe].activations is None else BF16
+    """Many rows of bfloat16 would go to torch's own GEMM. `hopper` takes MX in nothing else."""
+    dtype = FP16 if RECIPES[recipe].activations is None and not recipe.startswith("mx") else BF16
     return operands(recipe, noise(m, k, dtype=dtype), noise(n, k))
 
 

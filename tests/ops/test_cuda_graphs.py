@@ -109,7 +109,7 @@ def test_after_a_warmup_no_row_count_compiles_a_kernel(monkeypatch, recipe):
     monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **call: compiled.append(call["repr"]))
     if real_target(torch.device(DEVICE, 0)).sm == 90:
         monkeypatch.setattr(
-            "lowprec.backends.nvidia.hopper.gemm.machine_code", lambda *call: compiled.append(call)
+            "lowprec.backends.nvidia.hopper.kernels.machine_code", lambda *call: compiled.append(call)
         )
     for rows in range(1, 65):
         module(uneven(rows, 1024))

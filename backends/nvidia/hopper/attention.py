@@ -16,6 +16,7 @@ class HopperAttention(CompiledHere, PagedAttention):
     def why_not(self, problem: AttentionProblem, settings: Settings) -> list[str]:
         return cannot_run(problem.target) or unmet(
             (not problem.is_decode, "it has no kernel for decode"),
+            (problem.dtype.itemsize == 2, "the query must be float16 or bfloat16"),
             (problem.cache_dtype == FN, f"its keys and values must be {FN}"),
             (problem.head_size in _HEAD_SIZES, "the head size must be a multiple of 16, from 48 to 256"),
         ) + needs_triton_to("take the short sequences", settings)

@@ -27,7 +27,8 @@ def sm_of(target: Target) -> int:
 
 @triton.jit
 def widen(x: tl.tensor) -> tl.tensor:
-    if INTERPRETED and x.dtype == tl.bfloat16:
+    """To float32. Given a cast from bfloat16, LLVM would do arithmetic that ends in float16 in float16."""
+    if x.dtype == tl.bfloat16:
         wide = (x.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
     else:
         wide = x.to(tl.float32)

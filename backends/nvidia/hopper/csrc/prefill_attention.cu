@@ -31,6 +31,8 @@ struct Accumulator {
   }
 };
 
+static_assert(sizeof(QUERY) == 2);
+
 struct Queries {
   const QUERY* data;
   i64 token_stride, head_stride;
