@@ -77,9 +77,9 @@ class HopperGroupedMM(CompiledHere, Tunable, GroupedMM):
         return small._replace(tiling=choose_tile(problem))
 
     def plan(self, problem: GroupedProblem) -> GroupedPlan:
-        from lowprec.backends.nvidia.hopper.grouped import HopperKernel
+        from lowprec.backends.nvidia.hopper.grouped import HopperGroupedKernel
 
-        return HopperKernel(problem)
+        return HopperGroupedKernel(problem)
 
     def tiles(self, problem: GroupedProblem) -> list[Tile]:
         return candidates(problem)
@@ -105,21 +105,17 @@ class HopperMoE(CompiledHere, Tunable, MoE):
 
     def drawbacks(self, problem: MoEProblem, settings: Settings) -> list[str]:
         gemm = problem.gate_up
-        return unmet(
-            (
-                gemm.group_bucket > 1 and gemm.row_bucket > _MOST_SLOTS_SLICED,
-                "triton is faster at so few tokens",
-            )
-        )
+        has_rows_enough = gemm.group_bucket > 1 and gemm.row_bucket > _MOST_SLOTS_SLICED
+        return unmet((has_rows_enough, "triton is faster at so few tokens"))
 
     def with_same_kernel(self, small: MoEProblem, problem: MoEProblem) -> MoEProblem:
         return _tiled(small, choose_tile(problem.gate_up), choose_tile(problem.down))
 
     def plan(self, problem: MoEProblem) -> MoEPlan:
-        from lowprec.backends.nvidia.hopper.grouped import HopperKernel
+        from lowprec.backends.nvidia.hopper.grouped import HopperGroupedKernel
         from lowprec.backends.triton.experts.layer import FusedMoE
 
-        return FusedMoE(problem, HopperKernel(problem.gate_up), HopperKernel(problem.down))
+        return FusedMoE(problem, HopperGroupedKernel(problem.gate_up), HopperGroupedKernel(problem.down))
 
     def tiles(self, problem: MoEProblem) -> list[Tile]:
         return [tile for tile in candidates(problem.gate_up) if tile in candidates(problem.down)]

@@ -97,15 +97,10 @@ def _bind_reordering(problem: GroupedProblem, codes: torch.Tensor) -> Launch:
     m, k = codes.shape
     ctas = ceil_div(m * k, _REORDERED_BY_A_THREAD * WARPGROUP * REORDER.warpgroups)
     parameters = [Reordered.FROM, codes.stride(0), Reordered.TO, m, k]
-    return Launch(
-        loaded(REORDER, problem.device),
-        ctas,
-        {},
-        parameters,
-    )
+    return Launch(loaded(REORDER, problem.device), ctas, {}, parameters)
 
 
-class HopperKernel(GroupedKernel):
+class HopperGroupedKernel(GroupedKernel):
     def __init__(self, problem: GroupedProblem) -> None:
         super().__init__(problem, WHOLE_GROUPS)
         self._tile = choose_tile(problem)
