@@ -18,6 +18,7 @@ class Batch(NamedTuple):
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     mask: Any  # the attention_mask among them, or None
+    is_own_text: bool = False  # whether the model wrote it
 
     def real_rows(self, x: torch.Tensor) -> torch.Tensor:
         """A layer's input as a matrix, less the padding. Some models flatten their tokens first."""
@@ -33,6 +34,8 @@ Watcher = Callable[[Batch], AbstractContextManager[Any]]
 
 
 def _batch(given: Any, parameters: Iterable[str]) -> Batch:
+    if isinstance(given, Batch):
+        return given
     if isinstance(given, Mapping):
         return Batch((), dict(given), given.get("attention_mask"))
     if not isinstance(given, torch.Tensor | tuple | list):

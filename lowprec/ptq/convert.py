@@ -17,7 +17,7 @@ from lowprec.ptq.blockwise import BlockByBlock
 from lowprec.ptq.calibration import batches_of, evaluating
 from lowprec.ptq.conversion import Conversion
 from lowprec.ptq.embeddings import EmbeddingsConversion
-from lowprec.ptq.own_text import SELF, check_can_write, is_self, own_text
+from lowprec.ptq.own_text import SELF, check_can_write, is_self, own_text, with_own_text
 
 ModelT = TypeVar("ModelT", bound=torch.nn.Module)
 KV_CACHES = ("fp8",)
@@ -60,7 +60,8 @@ def quantize_model(
 
     `calibration` holds batches to call the model with, or is "self" for a language model to write its own.
     It gives static input scales, and with `kv_cache="fp8"` static KV scales. The methods "gptq" and "refine"
-    need it. `embeddings` is a format for the tokens' table, and for a head that is tied to it.
+    need it, and "refine" adds a language model's own text to the batches. `embeddings` is a format for the
+    tokens' table, and for a head that is tied to it.
     """
     check_model(model)
     check_method(method, calibration is not None)
@@ -86,6 +87,7 @@ def quantize_model(
             batches = batches_of(own_text(model) if is_self(calibration) else calibration, model)
             conversion.calibrate(batches, attention)
         if method in _CALIBRATED_METHODS and has_work:
+            batches = with_own_text(model, batches) if method == "refine" else batches
             BlockByBlock(conversion, batches).replace_all(description)
         else:
             conversion.replace_each(description)

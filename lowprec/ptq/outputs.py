@@ -51,7 +51,7 @@ def run_batch(
     model: torch.nn.Module, batch: Batch, index: int, who: str = "The model", logits: bool | None = None
 ) -> Outputs:
     """The model gets a copy, which it may change. `logits` overrides what the result's names say."""
-    args, kwargs, _ = pytree.tree_map_only(torch.Tensor, torch.clone, batch)
+    args, kwargs, *_ = pytree.tree_map_only(torch.Tensor, torch.clone, batch)
     try:
         result = model(*args, **kwargs)
     except torch.OutOfMemoryError:

@@ -1,4 +1,4 @@
-"""The calibration text that a language model writes for itself: `calibration="self"`."""
+"""The calibration text that a language model writes for itself, for `calibration="self"` and `refine`."""
 
 from typing import Any
 
@@ -6,7 +6,8 @@ import torch
 
 from lowprec.errors import ArgumentError
 from lowprec.formats import ceil_div
-from lowprec.ptq.calibration import evaluating
+from lowprec.log import log
+from lowprec.ptq.calibration import Batch, evaluating
 from lowprec.ptq.outputs import with_progress
 
 SELF = "self"
@@ -36,9 +37,13 @@ def is_self(batches: object) -> bool:
     return isinstance(batches, str) and batches == SELF
 
 
-def check_can_write(model: Any) -> None:
+def _can_write(model: Any) -> bool:
     can_generate = hasattr(model, "can_generate") and model.can_generate()
-    if not can_generate or model.config.is_encoder_decoder or model.main_input_name != "input_ids":
+    return can_generate and not model.config.is_encoder_decoder and model.main_input_name == "input_ids"
+
+
+def check_can_write(model: Any) -> None:
+    if not _can_write(model):
         raise ArgumentError(
             f"Calibration {SELF!r} needs a causal language model, and a {type(model).__name__} cannot "
             "generate text from nothing; give it some of your inputs."
@@ -66,7 +71,7 @@ def _continued(model: Any, prompts: torch.Tensor, length: int) -> torch.Tensor:
         raise ArgumentError(f"The model cannot write its calibration text: {error!r}") from error
 
 
-def own_text(model: Any, tokens: int = TOKENS) -> list[torch.Tensor]:
+def own_text(model: Any, tokens: int = TOKENS) -> list[Batch]:
     """Batches with about this many tokens in all. The seed is fixed, and torch's own is left as it was."""
     check_can_write(model)
     config = model.config.get_text_config()
@@ -83,4 +88,25 @@ def own_text(model: Any, tokens: int = TOKENS) -> list[torch.Tensor]:
             generator.manual_seed(0)
         groups = with_progress(prompts.split(_SEQUENCES_AT_ONCE), "Writing a calibration text")
         texts = [_continued(model, group, length) for group in groups]
-    return [batch for group in texts for batch in group.split(_SEQUENCES_A_BATCH)]
+    parts = (part for group in texts for part in group.split(_SEQUENCES_A_BATCH))
+    return [Batch((part,), {}, None, is_own_text=True) for part in parts]
+
+
+def _token_count(batch: Batch) -> int:
+    ids = batch.args[0] if batch.args else batch.kwargs.get("input_ids")
+    return len(batch.real_rows(ids[..., None])) if isinstance(ids, torch.Tensor) and ids.numel() else 0
+
+
+def with_own_text(model: Any, batches: list[Batch]) -> list[Batch]:
+    """`batches` and, if the model can write, as many tokens again of its own text, up to `TOKENS`.
+
+    A fit to one kind of text alone does badly on the others, and the model writes many kinds.
+    """
+    if not _can_write(model) or any(batch.is_own_text for batch in batches):
+        return batches
+    tokens = min(sum(map(_token_count, batches)), TOKENS)
+    try:
+        return batches + own_text(model, tokens) if tokens else batches
+    except ArgumentError as error:
+        log.warning("refine uses only the batches that it was given. %s", error)
+        return batches

@@ -132,7 +132,7 @@ class SequentialRunner:
         return found
 
     def _run(self, index: int) -> None:
-        args, kwargs, _ = _copied(self.batches[index])
+        args, kwargs, *_ = _copied(self.batches[index])
         self.model(*args, **kwargs)
 
     def _pass(self, block: str, index: int, answers: Mapping[str, Any]) -> list[Any]:

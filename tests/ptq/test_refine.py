@@ -156,14 +156,82 @@ def test_an_interrupt_leaves_every_layer_whole_and_a_second_call_finishes(monkey
     assert quantized_names(model) == ["0", "1", "2"]
 
 
+def tokens_of(batches):
+    return torch.cat([batch.args[0] for batch in batches])
+
+
 def test_a_models_own_text_is_fixed_and_varied_whatever_its_generation_config():
     model = tiny_gpt2().to(DEVICE)
-    first = torch.cat(own_text.own_text(model, 256))
+    first = tokens_of(own_text.own_text(model, 256))
     model.generation_config.update(do_sample=True, top_k=1, temperature=0.1, max_length=5)
     state = torch.manual_seed(5).get_state()
-    assert torch.cat(own_text.own_text(model.train(), 256)).equal(first)
+    assert tokens_of(own_text.own_text(model.train(), 256)).equal(first)
     assert torch.get_rng_state().equal(state) and model.training
     assert first.shape == (4, 64) and len(first.unique()) > 100
+
+
+@pytest.fixture
+def written(monkeypatch):
+    """The number of tokens in each text that a model writes."""
+    counts, write = [], own_text._continued
+
+    def counted(model, prompts, length):
+        counts.append(len(prompts) * length)
+        return write(model, prompts, length)
+
+    monkeypatch.setattr(own_text, "_continued", counted)
+    return counts
+
+
+def test_refine_on_a_narrow_text_is_nearer_on_others_for_adding_the_models_own(monkeypatch):
+    model, narrow, unseen = tiny_llama(), [torch.randint(3, 11, (4, 64))], [torch.randint(3, 256, (8, 64))]
+
+    def refined():
+        return lowprec.quantize_model(
+            copy.deepcopy(model), "nvfp4_w4a16", method="refine", calibration=narrow
+        )
+
+    first, again = refined(), refined()
+    assert first(unseen[0]).logits.equal(again(unseen[0]).logits)
+    monkeypatch.setattr(own_text, "_can_write", lambda model: False)
+    assert lowprec.compare(model, first, unseen).kl < lowprec.compare(model, refined(), unseen).kl
+
+
+@pytest.mark.parametrize(
+    ("method", "real", "expected"), [("refine", 10, [40]), ("refine", 64, [128]), ("gptq", 64, [])]
+)
+def test_only_refine_adds_as_many_tokens_as_are_not_padding_up_to_a_limit(
+    method, real, expected, written, monkeypatch
+):
+    monkeypatch.setattr(own_text, "TOKENS", 128)
+    mask = (torch.arange(64) < real).long().repeat(4, 1)
+    batch = {"input_ids": torch.randint(3, 256, (4, 64)), "attention_mask": mask}
+    lowprec.quantize_model(tiny_gpt2(), "nvfp4_w4a16", method=method, calibration=[batch])
+    assert written == expected
+
+
+def test_refine_adds_nothing_to_a_models_own_text_or_to_embeddings(written):
+    model = tiny_gpt2()
+    for batches in (iter(own_text.own_text(model, 64)), [{"inputs_embeds": torch.randn(1, 32, 64)}]):
+        lowprec.quantize_model(copy.deepcopy(model), "nvfp4_w4a16", method="refine", calibration=batches)
+    assert written == [64]
+
+
+def test_static_scales_come_from_the_given_batches_alone():
+    model, tokens = tiny_llama(), [torch.randint(3, 11, (2, 32))]
+    searched, refined = (
+        lowprec.quantize_model(copy.deepcopy(model), "nvfp4_w4a4", method=method, calibration=tokens)
+        for method in ("search", "refine")
+    )
+    scales = [each.model.layers[0].mlp.down_proj.input_global_scale for each in (searched, refined)]
+    assert scales[0].equal(scales[1])
+
+
+def test_refine_does_without_its_own_text_if_the_model_fails_to_write(caplog):
+    model = tiny_gpt2()
+    model.generate = lambda **options: 1 / 0
+    lowprec.quantize_model(model, "nvfp4_w4a16", method="refine", calibration=[torch.randint(256, (2, 32))])
+    assert len(quantized_names(model)) == 4 and "only the batches that it was given" in caplog.text
 
 
 def test_self_gives_static_scales_so_that_w4a4_can_be_saved(tmp_path, monkeypatch):
