@@ -67,7 +67,7 @@ class TritonSiluMulQuantizer(SiluMulQuantizer, TritonQuantizer):
 
 class TritonGeluMulQuantizer(GeluMulQuantizer, TritonQuantizer):
     def needs_known_answer(self, problem: QuantizeProblem) -> bool:
-        """It has run only in the interpreter."""
+        """It has run on few chips and compilers."""
         return problem.device.type != "cpu"
 
 
@@ -79,7 +79,7 @@ class TritonNormQuantizer(TritonKernel, NormQuantizer):
         )
 
     def needs_known_answer(self, problem: NormProblem) -> bool:
-        """It has run only in the interpreter."""
+        """It has run on few chips and compilers."""
         return problem.device.type != "cpu"
 
     def plan(self, problem: NormProblem) -> NormPlan:
@@ -117,7 +117,7 @@ class TritonMM(TritonKernel, TunableGemm, ScaledMM):
         )
 
     def needs_known_answer(self, problem: MMProblem) -> bool:
-        """Block-scaled tensor cores have never run for us, nor has a prepared batch."""
+        """Block-scaled tensor cores have never run for us, and a prepared batch on few compilers."""
         if problem.batched and problem.w.layout == PREPARED:
             return True
         return (problem.target.has_fp4_mma and problem.is_w4a4) or uses_block_scaled_mma(problem)

@@ -21,7 +21,7 @@ class TritonKVWriter(TritonKernel, KVWriter):
         return cannot_launch(problem.target)
 
     def needs_known_answer(self, problem: WriteKVProblem) -> bool:
-        """These variants have run on no GPU for us."""
+        """These variants have run on few chips and compilers."""
         is_new = problem.grows_scales or problem.value_head_size != problem.head_size
         return is_new and problem.target.vendor is not None
 
@@ -42,7 +42,7 @@ class TritonAttention(TritonKernel, PagedAttention):
         )
 
     def needs_known_answer(self, problem: AttentionProblem) -> bool:
-        """The features and the widest heads have run on no GPU for us."""
+        """These variants have run on few chips and compilers, and ptxas has miscompiled one."""
         is_new = bool(problem.features) or problem.head_size > WIDEST_TUNED_HEAD
         return is_new and problem.target.vendor is not None
 

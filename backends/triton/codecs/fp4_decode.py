@@ -77,10 +77,7 @@ def _decode_pair(
     """
     SHIFT: tl.constexpr = 4 * (J % 2)
     nibbles = (words >> (8 * (J // 2))) & (0x000F000F << SHIFT)
-    if MX and J == 3:
-        # Its sign is in place. Doing without the multiply relieves the pipeline that MX's two others share.
-        low, high = scale_e2m1_pair(words >> 6 & 0x01C001C0 | words & 0x80008000, scale, SM)
-    elif MX:
+    if MX:
         low, high = scale_e2m1_pair(_in_bfloat16(nibbles, SHIFT), scale, SM)
     elif SM >= 80 and DTYPE.is_bf16():
         low, high = tl.inline_asm_elementwise(

@@ -23,7 +23,7 @@ def _limits(problem: GroupedProblem) -> list[str]:
 
 class _ExpertsKernel(TritonKernel, TunableExperts):
     def needs_known_answer(self, problem: GroupedProblem | MoEProblem) -> bool:
-        """These kernels have run only in the interpreter."""
+        """These kernels have run on few chips and compilers."""
         return problem.device.type != "cpu"
 
 

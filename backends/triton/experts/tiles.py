@@ -1,7 +1,4 @@
-"""How a grouped GEMM is cut into programs: as a batch of GEMMs, each of a usual group's rows.
-
-These rules follow the dense kernels', and have not been timed.
-"""
+"""How a grouped GEMM is cut into programs: as a batch of GEMMs, each of a usual group's rows."""
 
 from typing import NamedTuple
 

@@ -88,7 +88,7 @@ _SM120 = ChipTiles(
     {
         Kind.FP8: (Shape(128, 128, 128, 8, 3), Shape(64, 64, 128, 4, 4)),
         Kind.FP8_GROUPS: (Shape(64, 128, 128, 8, 3), Shape(64, 64, 128, 4, 3)),
-        Kind.DECODED: (Shape(128, 128, 64, 8, 3), Shape(64, 64, 128, 4, 3)),
+        Kind.DECODED: (Shape(128, 128, 64, 8, 3), Shape(64, 64, 64, 4, 4)),
         Kind.DECODED_IN_PARTS: (Shape(32, 64, 64, 4, 3),),
         Kind.BLOCK_SCALED: (Shape(128, 128, 128, 8, 3),),
     },
