@@ -52,7 +52,9 @@ def with_kernels_of(chip: str) -> Iterator[None]:
     platform.detected[device] = parse_target(chip)
     state.forget_plans()
     try:
-        yield
+        # Unlike Triton's kernels, `hopper`'s run on no other chip.
+        with state.override(lowprec_disabled_backends="hopper"):
+            yield
     finally:
         platform.detected[device] = here
         state.forget_plans()
