@@ -130,6 +130,17 @@ def test_a_gemm_reads_byte_0_as_a_number_and_255_as_nan(multiplier, format, m):
 
 
 @both_formats
+@pytest.mark.parametrize("m", [1, 4])
+def test_a_gemm_takes_every_scale_that_leaves_a_weight_finite(multiplier, format, m):
+    scale = every_byte()[:, None].clamp(max=252).repeat(1, 4)
+    x = row([0, 0.25] * 2, 128, BF16).repeat(m, 1)
+    x[:, 4:] = 0
+    out = lowprec.scaled_mm(x, prepared(filled(format, FOURS[format], scale)), out_dtype=FP32)
+    expected = row([2.0 ** (min(byte, 252) - 126) for byte in range(256)], 256)
+    assert_same_values(out, expected.repeat(m, 1))
+
+
+@both_formats
 @pytest.mark.parametrize(("inputs", "weights"), [(2.0**-14, 2.0**18), (2.0**8, 2.0**-24)])
 def test_a_float16_gemm_is_right_for_scales_outside_its_range(multiplier, format, inputs, weights):
     x = (uneven(18, 320, dtype=FP32) * inputs).to(FP16)

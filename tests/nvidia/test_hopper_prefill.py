@@ -5,7 +5,7 @@ import torch
 
 import lowprec
 from tests.helpers.paged import assert_attention_close, batch
-from tests.helpers.support import FNUZ, FP16, float64, gaussian, needs_nvrtc
+from tests.helpers.support import FNUZ, FP16, FP32, float64, gaussian, needs_nvrtc
 from tests.nvidia.hopper_facts import on_hopper
 
 pytestmark = [pytest.mark.nvidia, needs_nvrtc]
@@ -18,6 +18,7 @@ pytestmark = [pytest.mark.nvidia, needs_nvrtc]
         ({"head_size": 256, "page": 1}, {"window": 9, "return_lse": True}, None),
         ({"query_lens": None}, {}, "no kernel for decode"),
         ({"head_size": 72}, {}, "multiple of 16"),
+        ({"dtype": FP32}, {}, "float16 or bfloat16"),
         ({"fp8_dtype": FNUZ}, {}, "must be"),
         ({"value_size": 48}, {}, "value_head_size"),
         ({}, {"softcap": 30.0}, "softcap"),

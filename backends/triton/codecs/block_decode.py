@@ -38,6 +38,7 @@ def load_blocks(
     DTYPE: tl.constexpr,
     SM: tl.constexpr,
     PAIRED: tl.constexpr = False,
+    FOLDED: tl.constexpr = False,
 ) -> tl.tensor:
     """As `load_fp4`, and for MXFP8 too. MX values lie far outside float16's range, so DTYPE is never that."""
     if BITS == 4:
@@ -58,6 +59,7 @@ def load_blocks(
             DTYPE,
             SM,
             PAIRED,
+            FOLDED,
         )
     else:
         SPAN: tl.constexpr = SLICES * BLOCK_K

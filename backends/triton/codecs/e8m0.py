@@ -18,28 +18,27 @@ def decode_e8m0(scale: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def decode_e8m0_words(words: tl.tensor, SM: tl.constexpr) -> tl.tensor:
-    """A matrix of uint32 as the scales of its bytes, in bfloat16."""
+def decode_e8m0_words(words: tl.tensor, SM: tl.constexpr, FOLDED: tl.constexpr = False) -> tl.tensor:
+    """A matrix of uint32 as the scales of its bytes, in bfloat16. FOLDED ones are 2^126 times as large."""
     if SM >= 80:
         # Two at a time. The maximum makes 0 into 2^-127, and Inf * 0 + Inf makes 255 into NaN.
         a, b, c, d = tl.inline_asm_elementwise(
             """{
-            .reg .b32 low, high, least, zero;
+            .reg .b32 low, high, least;
             mov.b32 least, 0x00400040;
-            mov.b32 zero, 0;
             prmt.b32 low, $4, 0, 0x4140;
             prmt.b32 high, $4, 0, 0x4342;
             shl.b32 low, low, 7;
             shl.b32 high, high, 7;
             max.bf16x2 low, low, least;
             max.bf16x2 high, high, least;
-            fma.rn.bf16x2 low, low, zero, low;
-            fma.rn.bf16x2 high, high, zero, high;
+            fma.rn.bf16x2 low, low, $5, low;
+            fma.rn.bf16x2 high, high, $5, high;
             mov.b32 {$0, $1}, low;
             mov.b32 {$2, $3}, high;
             }""",
-            "=h,=h,=h,=h,r",
-            [words],
+            "=h,=h,=h,=h,r,r",
+            [words, tl.full(words.shape, 0x7E807E80 if FOLDED else 0, tl.uint32)],
             (tl.bfloat16, tl.bfloat16, tl.bfloat16, tl.bfloat16),
             is_pure=True,
             pack=1,
@@ -47,7 +46,7 @@ def decode_e8m0_words(words: tl.tensor, SM: tl.constexpr) -> tl.tensor:
         scales = tl.join(tl.join(a, c), tl.join(b, d))
     else:
         fours = tl.join(tl.join(words, words >> 16), tl.join(words >> 8, words >> 24))
-        scales = as_bfloat16(decode_e8m0(fours & 0xFF))
+        scales = as_bfloat16(decode_e8m0(fours & 0xFF) * (2.0**126 if FOLDED else 1.0))
     return scales.reshape(words.shape[0], 4 * words.shape[1])
 
 
@@ -58,12 +57,30 @@ def as_bfloat16(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def scale_e2m1_pair(pair: tl.tensor, scale: tl.tensor, SM: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def scale_e2m1_pair(
+    pair: tl.tensor, scale: tl.tensor, FOLDED: tl.constexpr, SM: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
     """The halves of `pair`, each a code's value * 2^-126 in bfloat16, as code * scale in bfloat16.
 
-    That is exact for every scale. It takes two multiplies, since 2^126 * scale can overflow.
+    That is exact for every scale. It takes two multiplies, since 2^126 * scale can overflow. A FOLDED
+    `scale` is that product, and takes one.
     """
-    if SM >= 80:
+    if SM >= 80 and FOLDED:
+        low, high = tl.inline_asm_elementwise(
+            """{
+            .reg .b32 scale, zero, both;
+            mov.b32 scale, {$3, $3};
+            mov.b32 zero, 0x80008000;
+            fma.rn.bf16x2 both, $2, scale, zero;
+            mov.b32 {$0, $1}, both;
+            }""",
+            "=h,=h,r,h",
+            [pair, scale],
+            (tl.bfloat16, tl.bfloat16),
+            is_pure=True,
+            pack=1,
+        )
+    elif SM >= 80:
         low, high = tl.inline_asm_elementwise(
             """{
             .reg .b32 factor, zero, both;
@@ -81,6 +98,7 @@ def scale_e2m1_pair(pair: tl.tensor, scale: tl.tensor, SM: tl.constexpr) -> tupl
             pack=1,
         )
     else:
-        low = as_bfloat16((pair << 16).to(tl.float32, bitcast=True) * 2.0**126 * widen(scale))
-        high = as_bfloat16((pair >> 16 << 16).to(tl.float32, bitcast=True) * 2.0**126 * widen(scale))
+        UNIT: tl.constexpr = 1.0 if FOLDED else 2.0**126
+        low = as_bfloat16((pair << 16).to(tl.float32, bitcast=True) * UNIT * widen(scale))
+        high = as_bfloat16((pair >> 16 << 16).to(tl.float32, bitcast=True) * UNIT * widen(scale))
     return low, high

@@ -65,6 +65,7 @@ def _decode_pair(
     J: tl.constexpr,
     scale: tl.tensor,
     MX: tl.constexpr,
+    FOLDED: tl.constexpr,
     DTYPE: tl.constexpr,
     SM: tl.constexpr,
 ) -> tl.tensor:
@@ -74,26 +75,13 @@ def _decode_pair(
 
         bfloat16   s 000000ee m000000    value * 2^-126
         float16    s 000ee m000000000    value * 2^-14
+
+    A FOLDED scale includes the inverse of that power. MX's can overflow so.
     """
     SHIFT: tl.constexpr = 4 * (J % 2)
     nibbles = (words >> (8 * (J // 2))) & (0x000F000F << SHIFT)
-    if MX:
-        low, high = scale_e2m1_pair(_in_bfloat16(nibbles, SHIFT), scale, SM)
-    elif SM >= 80 and DTYPE.is_bf16():
-        low, high = tl.inline_asm_elementwise(
-            """{
-            .reg .b32 scale, zero, both;
-            mov.b32 scale, {$3, $3};
-            mov.b32 zero, 0x80008000;
-            fma.rn.bf16x2 both, $2, scale, zero;
-            mov.b32 {$0, $1}, both;
-            }""",
-            "=h,=h,r,h",
-            [_in_bfloat16(nibbles, SHIFT), scale],
-            (tl.bfloat16, tl.bfloat16),
-            is_pure=True,
-            pack=1,
-        )
+    if MX or (SM >= 80 and DTYPE.is_bf16()):
+        low, high = scale_e2m1_pair(_in_bfloat16(nibbles, SHIFT), scale, FOLDED, SM)
     else:
         both = ((nibbles << (12 - SHIFT)) | (nibbles << (9 - SHIFT))) & 0x8E008E00
         if SM >= 80:
@@ -119,13 +107,20 @@ def _decode_words(
     first: tl.tensor,
     second: tl.tensor,
     MX: tl.constexpr,
+    FOLDED: tl.constexpr,
     DTYPE: tl.constexpr,
     SM: tl.constexpr,
 ) -> tl.tensor:
     """Three new axes: [h, j % 2, j // 2] is nibble j + 4h, scaled by `first` for j < 2, else `second`."""
     return tl.join(
-        tl.join(_decode_pair(words, 0, first, MX, DTYPE, SM), _decode_pair(words, 1, first, MX, DTYPE, SM)),
-        tl.join(_decode_pair(words, 2, second, MX, DTYPE, SM), _decode_pair(words, 3, second, MX, DTYPE, SM)),
+        tl.join(
+            _decode_pair(words, 0, first, MX, FOLDED, DTYPE, SM),
+            _decode_pair(words, 1, first, MX, FOLDED, DTYPE, SM),
+        ),
+        tl.join(
+            _decode_pair(words, 2, second, MX, FOLDED, DTYPE, SM),
+            _decode_pair(words, 3, second, MX, FOLDED, DTYPE, SM),
+        ),
     )
 
 
@@ -246,10 +241,12 @@ def load_fp4(
     DTYPE: tl.constexpr,
     SM: tl.constexpr,
     PAIRED: tl.constexpr = False,
+    FOLDED: tl.constexpr = False,
 ) -> tl.tensor:
     """Decode one tile of BLOCK_N by SLICES * BLOCK_K values, as [SLICES * BLOCK_N, BLOCK_K].
 
-    MXFP4 comes as bfloat16, whatever DTYPE is.
+    MXFP4 comes as bfloat16, whatever DTYPE is. FOLDED halves the multiplies of a prepared one, but a block
+    whose scale is over 2 then comes as infinities and NaN.
     The rows are those of `tile_rows`. With MASK_K, columns past K are zero. With IN_FOURS, a prepared
     tile has the column order of `in_fours`. All the reshapes and permutes here only rename registers:
     the prepared layout, drawn in layouts.py, already gives each lane the values that it feeds.
@@ -265,7 +262,7 @@ def load_fp4(
         if MX:
             fours = scale.to(tl.pointer_type(tl.uint32)) + bands * (K // 8)
             pairs = decode_e8m0_words(
-                load_runs(fours, step * (SPAN // 8), SPAN // 8, K // 8 if MASK_K else None), SM
+                load_runs(fours, step * (SPAN // 8), SPAN // 8, K // 8 if MASK_K else None), SM, FOLDED
             )
         else:
             twos = scale.to(tl.pointer_type(tl.uint16)) + bands * (K // 2)
@@ -274,7 +271,7 @@ def load_fp4(
         pairs = pairs.reshape(BLOCK_N // 16, SLICES, BLOCK_K // 64, 8, 2, 2).permute(1, 0, 4, 3, 2, 5)
         first, second = _decode_scales(pairs.reshape(SLICES * BLOCK_N, BLOCK_K // 32, 1), MX, DTYPE, SM)
         values = _decode_words(
-            words.reshape(SLICES * BLOCK_N, BLOCK_K // 32, 4), first, second, MX, DTYPE, SM
+            words.reshape(SLICES * BLOCK_N, BLOCK_K // 32, 4), first, second, MX, FOLDED or not MX, DTYPE, SM
         )
         if IN_FOURS:
             values = values.permute(0, 1, 5, 2, 4, 3)
@@ -293,7 +290,7 @@ def load_fp4(
         words = by_slices(words, SLICES, BLOCK // 8)
         codes = by_slices(codes, SLICES, 1)
         first, _ = _decode_scales(codes if MX else codes.to(tl.uint16), MX, DTYPE, SM)
-        values = _decode_words(words, first, first, MX, DTYPE, SM).permute(0, 1, 2, 3, 5, 4)
+        values = _decode_words(words, first, first, MX, not MX, DTYPE, SM).permute(0, 1, 2, 3, 5, 4)
     return values.reshape(SLICES * BLOCK_N, BLOCK_K)
 
 

@@ -14,9 +14,13 @@ from lowprec.backends.triton.gemm import mainloop
 from lowprec.backends.triton.gemm.split_k import BatchStrides, batches_of, bind_tiles
 from lowprec.backends.triton.gemm.tiles import Tile
 from lowprec.backends.triton.launch import wait_for_previous_kernel
+from lowprec.formats import Format
 from lowprec.formats.layouts import LINEAR, PREPARED
 from lowprec.interfaces import MMProblem
 from lowprec.tensor import QuantizedTensor
+
+# With more, the second main loop takes too many registers.
+_MOST_ROWS_FOLDED = 2
 
 
 @triton.jit(do_not_specialize=["m"])
@@ -46,6 +50,7 @@ def _mm_block_decoded_kernel(
     LAYOUT: tl.constexpr,
     BITS: tl.constexpr,
     MX: tl.constexpr,
+    FOLDS: tl.constexpr,
 ) -> None:
     """One program computes BLOCK_M by BLOCK_N results over STEPS steps of K, decoding w in registers."""
     DTYPE: tl.constexpr = tl.float16 if a.dtype.element_ty == tl.float16 and not MX else tl.bfloat16
@@ -74,38 +79,48 @@ def _mm_block_decoded_kernel(
     if not MX:
         w_outer *= TILE_FACTOR
 
-    sums = mainloop.zero_sums(SLICES, BLOCK_N, BLOCK_M)
-    for done in range(STEPS):
-        step = tl.program_id(1) * STEPS + done
-        weights = load_blocks(
-            w,
-            w_scale,
-            channel_tile,
-            step,
-            n,
-            K,
-            BLOCK_N,
-            BLOCK_K,
-            SLICES,
-            RAGGED_K,
-            LAYOUT,
-            IN_FOURS,
-            BITS,
-            MX,
-            DTYPE,
-            SM,
-        )
-        inputs = mainloop.load_rows(a + tokens * a_stride, tokens < m, step, SLICES * BLOCK_K, K, RAGGED_K)
+    # Folded scales save a multiply, but one over 2 overflows. That shows in the sums, which are then redone.
+    for attempt in tl.static_range(1 + FOLDS):
+        sums = mainloop.zero_sums(SLICES, BLOCK_N, BLOCK_M)
+        for done in range(STEPS):
+            step = tl.program_id(1) * STEPS + done
+            weights = load_blocks(
+                w,
+                w_scale,
+                channel_tile,
+                step,
+                n,
+                K,
+                BLOCK_N,
+                BLOCK_K,
+                SLICES,
+                RAGGED_K,
+                LAYOUT,
+                IN_FOURS,
+                BITS,
+                MX,
+                DTYPE,
+                SM,
+                FOLDED=FOLDS and attempt == 0,
+            )
+            inputs = mainloop.load_rows(
+                a + tokens * a_stride, tokens < m, step, SLICES * BLOCK_K, K, RAGGED_K
+            )
+            if SLICES > 1:
+                weights = weights.reshape(SLICES, BLOCK_N, BLOCK_K)
+            elif SM >= 100 and not IN_FOURS:
+                # Triton 3.6 to 3.8 crash if they can fold the tile's reshapes into the tcgen05 operand.
+                weights += 0.0
+            if IN_FOURS:
+                inputs = in_fours(inputs)
+            sums = mainloop.add_dot(weights, mainloop.as_right_operand(inputs, SLICES), sums)
+            mainloop.finish_step(SLICES, SM)
         if SLICES > 1:
-            weights = weights.reshape(SLICES, BLOCK_N, BLOCK_K)
-        elif SM >= 100 and not IN_FOURS:
-            # Triton 3.6 to 3.8 crash if they can fold the tile's reshapes into the tcgen05 operand.
-            weights += 0.0
-        if IN_FOURS:
-            inputs = in_fours(inputs)
-        sums = mainloop.add_dot(weights, mainloop.as_right_operand(inputs, SLICES), sums)
-        mainloop.finish_step(SLICES, SM)
-    mainloop.store_result(sums, a_outer, w_outer, bias, out, out_stride, tokens, channels, m, n)
+            sums = tl.sum(sums, 0)
+        mainloop.store_result(sums, a_outer, w_outer, bias, out, out_stride, tokens, channels, m, n)
+        if attempt < FOLDS:  # noqa: SIM102 - only the outer test is made at compile time
+            if tl.sum(sums * 0.0) == 0.0:
+                return
 
 
 @dataclass(frozen=True)
@@ -129,6 +144,7 @@ class BlockDecodedKernel(GemmKernel):
             "w_scale": torch.uint8,
             "w_global": torch.float32,
         }
+        is_prepared_mxfp4 = (w.format, w.layout) == (Format.MXFP4, PREPARED)
         return bind_tiles(
             _mm_block_decoded_kernel,
             self.problem,
@@ -141,5 +157,6 @@ class BlockDecodedKernel(GemmKernel):
             w_global_stride=row_stride(w.global_scale),
             A_DIVIDES=a.divides,
             LAYOUT=w.layout,
+            FOLDS=is_prepared_mxfp4 and self.tile.slices > 1 and self.tile.block_m <= _MOST_ROWS_FOLDED,
             **format_constants(w.format.spec),
         )

@@ -131,6 +131,8 @@ def _fused_norm(case: Quantize) -> Iterator[Case]:
         yield norm if fused is static else static
     yield replace(fused, has_residual=True, values=v.bad_rows, view=v.padded, faults=("leaking-row",))
     yield replace(fused, shape=(2, 2, WIDTH), dtype=FP16, weight_dtype=FP32, view=v.transposed)
+    if format is Format.FP8_TOKEN:
+        yield replace(fused, dtype=FP16, weight_dtype=BF16, weight_size=2.0**-18)
     yield replace(fused, shape=(4, 8192), dtype=FP32, values=v.zero_rows, faults=("zero-block",))
     if len(format.spec.layouts) > 1:
         yield replace(fused, shape=(3, 96), layout=SWIZZLED, method="search", faults=("scale-padding",))

@@ -170,6 +170,7 @@ class NormQuantize(Quantize):
 
     has_residual: bool = False
     weight_dtype: torch.dtype | None = None  # None: x's
+    weight_size: float = 1.0
 
     @property
     def function(self) -> Callable[..., Any]:
@@ -183,7 +184,7 @@ class NormQuantize(Quantize):
         return *super().words(), self.has_residual and "residual", self.weight_dtype
 
     def arguments(self) -> Arguments:
-        weight = v.gaussian(self.shape[-1:]).to(self.weight_dtype or self.dtype)
+        weight = (self.weight_size * v.gaussian(self.shape[-1:])).to(self.weight_dtype or self.dtype)
         residual = self.view(v.uneven(self.shape).to(self.dtype)) if self.has_residual else None
         return super().arguments() | {"weight": weight, "eps": _EPS, "residual": residual}
 
