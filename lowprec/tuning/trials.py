@@ -151,8 +151,9 @@ def race(
 def by_graph_replay(rivals: Mapping[str, Callable[..., Any]], args: tuple[Any, ...]) -> dict[str, float]:
     """As `lowprec bench` times: in turns, on copies that have left the cache, as a model's weights have."""
     size = sum(each.nbytes for each in pytree.tree_leaves(args) if isinstance(each, torch.Tensor))
-    # A clone would lose a weight's padding.
-    copies = [copy.deepcopy(args) for _ in range(min(copies_past_cache(size), _MOST_COPIES))]
+    count = min(copies_past_cache(size), _MOST_COPIES)
+    # A clone would lose a weight's padding, and a deep copy of the whole weight its prepared layout.
+    copies = [pytree.tree_map_only(torch.Tensor, copy.deepcopy, args) for _ in range(count)]
     return median_microseconds(
         {name: [functools.partial(run, *each) for each in copies] for name, run in rivals.items()}
     )

@@ -117,3 +117,17 @@ def test_real_tiles_reach_the_kernel_through_dispatch_and_pass_the_check(chip, c
         for tile in sample:
             assert not trials.check(call, survey.baseline, trials.Candidate("triton", tile), device).failed
     assert planned == sample
+
+
+@pytest.mark.parametrize("call", [LinearCall(NVFP4, 64, 128), ExpertsCall(NVFP4, 3, 64, 64, 2)], ids=str)
+def test_the_copies_that_are_timed_pose_the_problem_that_was_surveyed(call, monkeypatch):
+    monkeypatch.setattr(trials, "copies_past_cache", lambda size: 2)
+    monkeypatch.setattr(trials, "median_microseconds", lambda rivals: [run() for run in rivals["key"]])
+    with lowprec.testing.pretend("sm_90"):
+        operation, args, kwargs, _ = call.build(default_device())
+
+        def key_of(*given):
+            return tuned.key_of(operation.describe(*given, **kwargs))
+
+        assert "prepared" in key_of(*args)
+        assert trials.by_graph_replay({"key": key_of}, args) == [key_of(*args)] * 2
