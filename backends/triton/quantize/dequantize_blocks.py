@@ -83,7 +83,8 @@ def bind_unpack(
         COLUMNS=columns,
         LAYOUT=q.layout,
         EXACT=exact,
-        num_warps=_WARPS,
+        # Blackwell's ptxas spills with fewer.
+        num_warps=2 * _WARPS if target.has_fp4_mma else _WARPS,
         **format_constants(q.format.spec),
     )
 
