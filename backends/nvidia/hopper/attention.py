@@ -1,6 +1,6 @@
 """Which attention `hopper` takes."""
 
-from lowprec.backends.nvidia.hopper.base import CompiledHere, cannot_run, needs_triton_to
+from lowprec.backends.nvidia.hopper.base import CompiledHere, missing_tools, needs_triton_to, wrong_chip
 from lowprec.envconfig.settings import Settings
 from lowprec.formats import FN
 from lowprec.interfaces import AttentionPlan, AttentionProblem, PagedAttention, unmet
@@ -14,12 +14,15 @@ class HopperAttention(CompiledHere, PagedAttention):
     features = ("sinks", "return_lse")
 
     def why_not(self, problem: AttentionProblem, settings: Settings) -> list[str]:
-        return cannot_run(problem.target) or unmet(
+        if reasons := wrong_chip(problem.target):
+            return reasons
+        limits = unmet(
             (not problem.is_decode, "it has no kernel for decode"),
             (problem.dtype.itemsize == 2, "the query must be float16 or bfloat16"),
             (problem.cache_dtype == FN, f"its keys and values must be {FN}"),
             (problem.head_size in _HEAD_SIZES, "the head size must be a multiple of 16, from 48 to 256"),
-        ) + needs_triton_to("take the short sequences", settings)
+        )
+        return missing_tools(problem.target) + limits + needs_triton_to("take the short sequences", settings)
 
     def plan(self, problem: AttentionProblem) -> AttentionPlan:
         from lowprec.backends.nvidia.hopper.prefill import HopperPrefill

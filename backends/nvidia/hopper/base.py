@@ -19,9 +19,11 @@ def _cannot_compile() -> list[str]:
     return []
 
 
-def cannot_run(target: Target) -> list[str]:
-    if target.sm != 90:
-        return [f"its kernels are for sm_90, not {target.arch}"]
+def wrong_chip(target: Target) -> list[str]:
+    return unmet((target.sm == 90, f"its kernels are for sm_90, not {target.arch}"))
+
+
+def missing_tools(target: Target) -> list[str]:
     return cannot_launch(target) + _cannot_compile()
 
 

@@ -2,7 +2,7 @@
 
 import torch
 
-from lowprec.backends.nvidia.hopper.base import CompiledHere, cannot_run, needs_triton_to
+from lowprec.backends.nvidia.hopper.base import CompiledHere, missing_tools, needs_triton_to, wrong_chip
 from lowprec.backends.nvidia.hopper.tiles import (
     BLOCK_K,
     Source,
@@ -87,11 +87,12 @@ class HopperMM(CompiledHere, Tunable, ScaledMM):
     quantizes_with = "triton"
 
     def why_not(self, problem: MMProblem, settings: Settings) -> list[str]:
-        if reasons := cannot_run(problem.target):
+        if reasons := wrong_chip(problem.target):
             return reasons
         needs_triton = problem.w.family != "fp8" and problem.a.format
         return (
-            _operand_limits(as_multiplied(problem))
+            missing_tools(problem.target)
+            + _operand_limits(as_multiplied(problem))
             + unmet(
                 (not problem.batched, "it has no batched GEMM"),
                 (problem.a.dtype.itemsize <= 2, "a is float32"),

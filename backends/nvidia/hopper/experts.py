@@ -2,7 +2,7 @@
 
 import torch
 
-from lowprec.backends.nvidia.hopper.base import CompiledHere, cannot_run, needs_triton_to
+from lowprec.backends.nvidia.hopper.base import CompiledHere, missing_tools, needs_triton_to, wrong_chip
 from lowprec.backends.nvidia.hopper.grouped_tiles import (
     Tile,
     candidates,
@@ -61,10 +61,10 @@ def _limits(problem: GroupedProblem) -> list[str]:
 
 
 def _why_not(gemms: tuple[GroupedProblem, ...], settings: Settings) -> list[str]:
-    if reasons := cannot_run(gemms[0].target):
+    if reasons := wrong_chip(gemms[0].target):
         return reasons
     limits = dict.fromkeys(reason for gemm in gemms for reason in _limits(gemm))
-    return [*limits, *needs_triton_to("schedule its rows", settings)]
+    return [*missing_tools(gemms[0].target), *limits, *needs_triton_to("schedule its rows", settings)]
 
 
 class HopperGroupedMM(CompiledHere, Tunable, GroupedMM):
