@@ -2,10 +2,13 @@
 
 import importlib
 
+import torch
+
 from lowprec.backends.triton.support import cannot_launch
 from lowprec.envconfig import state
 from lowprec.envconfig.settings import Settings
-from lowprec.interfaces import unmet
+from lowprec.formats import Format
+from lowprec.interfaces import Operand, unmet
 from lowprec.platform import Target
 
 
@@ -30,6 +33,14 @@ def missing_tools(target: Target) -> list[str]:
 def needs_triton_to(task: str, settings: Settings) -> list[str]:
     is_allowed = "triton" not in settings.lowprec_disabled_backends
     return unmet((is_allowed, f"triton would {task}, and LOWPREC_DISABLED_BACKENDS names that"))
+
+
+def input_limits(a: Operand, w: Operand) -> list[str]:
+    """Beside a weight whose block scales are decoded with its codes."""
+    return unmet(
+        (a.format is not Format.FP8_GROUP, f"it has no group scales for a beside {w.format} weights"),
+        (w.family != "mx" or a.dtype != torch.float16, "a is float16, which cannot hold MX's scales"),
+    )
 
 
 class CompiledHere:

@@ -1,8 +1,12 @@
 """Which GEMMs `hopper` takes."""
 
-import torch
-
-from lowprec.backends.nvidia.hopper.base import CompiledHere, missing_tools, needs_triton_to, wrong_chip
+from lowprec.backends.nvidia.hopper.base import (
+    CompiledHere,
+    input_limits,
+    missing_tools,
+    needs_triton_to,
+    wrong_chip,
+)
 from lowprec.backends.nvidia.hopper.tiles import (
     BLOCK_K,
     Source,
@@ -32,11 +36,7 @@ _OUTER_SCALED = (Format.FP8_TENSOR, Format.FP8_TOKEN)
 
 
 def _block_scale_limits(problem: MMProblem, source: Source) -> list[str]:
-    a = problem.a
-    reasons = unmet(
-        (a.format is not Format.FP8_GROUP, f"it has no group scales for a beside {problem.w.format} weights"),
-        (not source.is_mx or a.dtype != torch.float16, "a is float16, which cannot hold MX's scales"),
-    )
+    reasons = input_limits(problem.a, problem.w)
     if source.is_fp4:
         return unmet((problem.w.layout == PREPARED, "the weight is not prepared for Hopper")) + reasons
     return reasons + unmet(

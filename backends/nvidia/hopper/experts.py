@@ -1,8 +1,12 @@
 """Which experts `hopper` takes."""
 
-import torch
-
-from lowprec.backends.nvidia.hopper.base import CompiledHere, missing_tools, needs_triton_to, wrong_chip
+from lowprec.backends.nvidia.hopper.base import (
+    CompiledHere,
+    input_limits,
+    missing_tools,
+    needs_triton_to,
+    wrong_chip,
+)
 from lowprec.backends.nvidia.hopper.grouped_tiles import (
     Tile,
     candidates,
@@ -13,7 +17,7 @@ from lowprec.backends.nvidia.hopper.grouped_tiles import (
 from lowprec.backends.nvidia.hopper.tiles import BLOCK_K, TMA_ALIGNMENT
 from lowprec.backends.triton.experts.tiles import MOST_EXPERTS
 from lowprec.envconfig.settings import Settings
-from lowprec.formats import FN, Format, family
+from lowprec.formats import FN, family
 from lowprec.formats.layouts import LINEAR, PREPARED
 from lowprec.interfaces import GroupedMM, GroupedPlan, GroupedProblem, MoE, MoEPlan, MoEProblem, unmet
 from lowprec.interfaces.tuning import Tunable
@@ -26,17 +30,8 @@ _LIKELY_TILES = 3
 def _weight_limits(problem: GroupedProblem) -> list[str]:
     w = problem.w
     if w.family != "fp8":
-        return unmet(
-            (w.layout == PREPARED, "the stack is not a 4-bit one, prepared for Hopper"),
-            (
-                w.family != "mx" or problem.a.dtype != torch.float16,
-                "a is float16, which cannot hold MX's scales",
-            ),
-            (
-                problem.a.format is not Format.FP8_GROUP,
-                f"it has no group scales for a beside {w.format} weights",
-            ),
-        )
+        layout = unmet((w.layout == PREPARED, "the stack is not a 4-bit one, prepared for Hopper"))
+        return layout + input_limits(problem.a, w)
     return unmet(
         (w.dtype == FN, f"its FP8 codes must be {FN}"),
         (w.layout == LINEAR, "the stack was prepared for AITER; prepare it again"),

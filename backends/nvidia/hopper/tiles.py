@@ -90,13 +90,9 @@ class Source(Enum):
         return self in (Source.NVFP4, Source.MXFP4)
 
     @property
-    def is_mx(self) -> bool:
-        return self in (Source.MXFP4, Source.MXFP8)
-
-    @property
     def has_block_scales(self) -> bool:
         """Such a kernel decodes the scales with the codes. Triton widens a quantized input for it."""
-        return self.is_fp4 or self.is_mx
+        return self.is_fp4 or self is Source.MXFP8
 
 
 class Tile(NamedTuple):
