@@ -15,6 +15,7 @@ from lowprec.kv_cache.generation import fp8_cache
 from lowprec.nn.warmup import warmup
 from lowprec.ops import (
     explain,
+    gated_linear,
     gelu_mul_quantize,
     grouped_mm,
     linear,
@@ -53,6 +54,7 @@ __all__ = [
     "dequantize_model",
     "explain",
     "fp8_cache",
+    "gated_linear",
     "gelu_mul_quantize",
     "grouped_mm",
     "linear",

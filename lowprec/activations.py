@@ -1,4 +1,4 @@
-"""The activation between an expert's two GEMMs."""
+"""The activation between an MLP's two GEMMs."""
 
 import math
 from dataclasses import dataclass
@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from lowprec.errors import ArgumentError, suggest
 
-NAMED = ("silu", "gelu", "gelu_tanh", "relu2")
+GATES = ("silu", "gelu", "gelu_tanh")
+NAMED = (*GATES, "relu2")
 
 
 @dataclass(frozen=True)

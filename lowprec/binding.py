@@ -150,7 +150,7 @@ class GemmOperands(NamedTuple):
 
 
 class BindableGemm(ABC):
-    """An MMPlan that can also be bound. `shape` is the result's, which may have more leading dimensions."""
+    """An MMPlan that can also be bound. `shape` has the result's leading dimensions, and then N."""
 
     @abstractmethod
     def readable(self, operands: GemmOperands) -> GemmOperands:

@@ -4,7 +4,9 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
+from lowprec.activations import Activation
 from lowprec.backends import BACKENDS, REFERENCE, Backend, known_answers, questions, tuned
+from lowprec.backends.reference.activations import activate
 from lowprec.binding import TwoSteps
 from lowprec.envconfig import state
 from lowprec.envconfig.settings import AUTO, BACKEND_NAME, Settings, forced_backend, forced_backends
@@ -104,10 +106,12 @@ def _forced(problem: Problem, settings: Settings) -> str | None:
 
 
 def _as_asked(backend: Backend, problem: Problem, snapshot: state.Snapshot) -> Problem:
-    """A GEMM with its quantize if `backend` fuses the two, unless the user chose the quantizer."""
-    if not isinstance(problem, MMProblem) or problem.quantize is None:
+    """A GEMM with its gate or its quantize if `backend` fuses it, unless the user chose the quantizer."""
+    if not isinstance(problem, MMProblem):
         return problem
     gemm = backend.find(problem.operation)
+    if problem.quantize is None:
+        return problem if isinstance(gemm, ScaledMM) and gemm.applies_gate else problem.unfused
     if not isinstance(gemm, ScaledMM) or gemm.undeclared(problem) or not gemm.fuses_quantize(problem):
         return problem.unfused
     if gemm.quantizes_with:
@@ -232,12 +236,11 @@ def _winner(problem: Problem, snapshot: state.Snapshot, unchecked: Collection[st
 def _make_plan(problem: Problem, snapshot: state.Snapshot, unchecked: tuple[str, ...] = ()) -> Any:
     name, tile = _winner(problem, snapshot, unchecked)
     backend = _table[name]
-    if (
-        isinstance(problem, MMProblem)
-        and problem.quantize
-        and _as_asked(backend, problem, snapshot) != problem
-    ):
-        return TwoSteps(plan_for(problem.quantize), plan_for(problem.unfused))
+    if isinstance(problem, MMProblem) and _as_asked(backend, problem, snapshot) != problem:
+        gemm = plan_for(problem.unfused)
+        if problem.quantize:
+            return TwoSteps(plan_for(problem.quantize), gemm)
+        return lambda *operands: activate(gemm(*operands), Activation(str(problem.gate)))
     implementation = backend.find(problem.operation)
     assert implementation is not None
     small = questions.known_answer(implementation, problem)

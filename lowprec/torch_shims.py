@@ -115,12 +115,12 @@ def rewrite_in_inductor(overload: Any, rewrite: Callable[[torch.fx.Node], None])
     register(lambda match, *_: rewrite(match.nodes[0]))
 
 
-def graph_for_inductor(function: Callable[..., Any], fake: Any) -> torch.fx.Graph:
+def graph_for_inductor(function: Callable[..., Any], *fakes: Any) -> torch.fx.Graph:
     """In the operators that Inductor has left at that stage."""
     from torch._inductor.pattern_matcher import fwd_only
 
-    with fake.fake_mode:
-        return fwd_only(function, [fake]).graph
+    with fakes[0].fake_mode:
+        return fwd_only(function, fakes).graph
 
 
 def traced_sizes(fake: Any) -> list[int]:

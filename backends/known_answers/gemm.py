@@ -8,8 +8,10 @@ import torch
 from lowprec.accuracy import bounds
 from lowprec.accuracy import values as v
 from lowprec.accuracy.comparisons import columns_close, rows_close
+from lowprec.activations import Activation
 from lowprec.backends.common.padding import with_gaps
 from lowprec.backends.known_answers.operands import SIDE, floats, moved, operand_of, own_scale
+from lowprec.backends.reference.activations import activate
 from lowprec.formats import FNUZ, FP8_DTYPES
 from lowprec.interfaces import (
     MMProblem,
@@ -54,6 +56,9 @@ def check(plan: Any, problem: MMProblem) -> None:
     added = 0 if bias is None else bias.double()
     expected = rows @ channels + added
     usual_sizes = (rows.square() @ channels.square() + added**2).sqrt()
+    if problem.gate:
+        expected = activate(expected, Activation(problem.gate))
+        usual_sizes = usual_sizes.unflatten(-1, (2, -1)).prod(-2)
     may_requantize = problem.quantize is not None and problem.a.dtype == FNUZ
     bound = bounds.REQUANTIZED_ERROR if may_requantize else bounds.KNOWN_ANSWER_ERROR
     rows_close(actual, expected, bound)

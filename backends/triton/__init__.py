@@ -98,7 +98,13 @@ class TritonDequantizer(TritonKernel, Dequantizer):
         return partial(planning.dequantize, dtype=problem.out_dtype, target=problem.target)
 
 
+def _is_prepared_batch_or_gate(problem: MMProblem) -> bool:
+    return problem.w.layout == PREPARED and (problem.batched or problem.gate is not None)
+
+
 class TritonMM(TritonKernel, TunableGemm, ScaledMM):
+    applies_gate = True
+
     def why_not(self, problem: MMProblem, settings: Settings) -> list[str]:
         group = problem.w.group_size if problem.w.spec.takes_group_size else None
         return cannot_launch(problem.target) + unmet(
@@ -117,14 +123,14 @@ class TritonMM(TritonKernel, TunableGemm, ScaledMM):
         )
 
     def needs_known_answer(self, problem: MMProblem) -> bool:
-        """Block-scaled tensor cores have never run for us, and a prepared batch on few compilers."""
-        if problem.batched and problem.w.layout == PREPARED:
+        """Block-scaled tensor cores have never run for us, and a prepared batch or gate on few compilers."""
+        if _is_prepared_batch_or_gate(problem):
             return True
         return (problem.target.has_fp4_mma and problem.is_w4a4) or uses_block_scaled_mma(problem)
 
     def with_same_kernel(self, small: MMProblem, problem: MMProblem) -> MMProblem:
-        """A few rows of a batch of prepared weights take the sliced kernel."""
-        if problem.batched and problem.w.layout == PREPARED:
+        """A few rows take the sliced kernel."""
+        if _is_prepared_batch_or_gate(problem):
             return small._replace(row_bucket=min(problem.row_bucket, small.row_bucket))
         return small
 

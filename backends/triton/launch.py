@@ -31,6 +31,13 @@ def wait_for_previous_kernel(SM: tl.constexpr) -> None:
         tl.extra.cuda.gdc_wait()
 
 
+@triton.jit
+def let_next_kernel_start(SM: tl.constexpr) -> None:
+    """For a kernel that feeds a GEMM. Small CTAs that start early would crowd onto the first free SMs."""
+    if SM == _PDL_SM:
+        tl.extra.cuda.gdc_launch_dependents()
+
+
 def _chip_options(target: Target) -> dict[str, Any]:
     sm = sm_of(target)
     return {"SM": sm, "launch_pdl": True} if sm == _PDL_SM.value else {"SM": sm}

@@ -10,7 +10,7 @@ TWO_ROUNDINGS = 1.6
 GEMM_TERMS_ERROR = {torch.bfloat16: 1e-2, torch.float16: 2e-3, torch.float32: 1e-3}
 # Added where FP8 tensor cores sum coarsely: each of 127 terms can lose 2^-13 of the largest beside it.
 COARSE_FP8_ERROR = 1.6e-2
-# Times GEMM_ERROR, for a layer of experts, whose three roundings may each fall the other way.
+# Times GEMM_ERROR, for a layer of experts or a gated GEMM, whose three roundings may each fall the other way.
 EXPERTS_ROUNDINGS = 2
 # Such a rounding can move a quantized activation to its next code. That is the error of a usual row,
 USUAL_RECODED_ERROR = 1.5e-2

@@ -36,6 +36,7 @@ class MMProblem(NamedTuple):
     batch_bucket: int = 1
     weight_is_padded: bool = False  # FP8 rows that lie further apart than they are long
     quantize: QuantizeProblem | None = None  # the step that makes `a`, offered to a backend that fuses it
+    gate: str | None = None  # the activation of `gated_linear`, offered to a backend that applies it
     tiled_like: tuple[int, int, int] | None = None  # a known answer's: the rows, N and K to choose a tile for
 
     @property
@@ -44,7 +45,11 @@ class MMProblem(NamedTuple):
 
     @property
     def unfused(self) -> "MMProblem":
-        return self._replace(quantize=None)
+        return self._replace(quantize=None, gate=None)
+
+    @property
+    def out_columns(self) -> int:
+        return self.n // 2 if self.gate else self.n
 
     @property
     def is_w4a4(self) -> bool:
@@ -65,6 +70,7 @@ class ScaledMM(Implementation[MMProblem, MMPlan | FusedPlan]):
     operation = "scaled_mm"
     # The backend whose quantizer its FusedPlan runs, if it has none of its own.
     quantizes_with: ClassVar[str | None] = None
+    applies_gate: ClassVar[bool] = False
 
     def fuses_quantize(self, problem: MMProblem) -> bool:
         """Whether it takes over `problem.quantize`, and so plans a FusedPlan."""

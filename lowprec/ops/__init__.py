@@ -4,7 +4,7 @@ from lowprec.ops.attention import paged_attention, write_kv
 from lowprec.ops.experts.grouped import grouped_mm
 from lowprec.ops.experts.layer import moe
 from lowprec.ops.explanation import explain
-from lowprec.ops.gemm import linear, scaled_mm
+from lowprec.ops.gemm import gated_linear, linear, scaled_mm
 from lowprec.ops.norm import rms_norm_quantize
 from lowprec.ops.preparation import prepare
 from lowprec.ops.quantization import gelu_mul_quantize, quantize, silu_mul_quantize
@@ -13,6 +13,7 @@ from lowprec.ops.table import OPERATIONS
 __all__ = [
     "OPERATIONS",
     "explain",
+    "gated_linear",
     "gelu_mul_quantize",
     "grouped_mm",
     "linear",

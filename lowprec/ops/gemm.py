@@ -1,4 +1,4 @@
-"""`scaled_mm` and `linear`: GEMMs by a quantized weight."""
+"""`scaled_mm`, `linear` and `gated_linear`: GEMMs by a quantized weight."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -6,7 +6,10 @@ from typing import Any
 import torch
 
 from lowprec import validation
+from lowprec.activations import GATES, Activation
+from lowprec.backends.reference.activations import activate
 from lowprec.dispatch import plan_for
+from lowprec.errors import ArgumentError, suggest
 from lowprec.formats import Format, parse_format
 from lowprec.formats.layouts import LINEAR
 from lowprec.formats.recipes import RECIPES
@@ -14,7 +17,7 @@ from lowprec.interfaces import ScaledMM
 from lowprec.ops import gemm_call
 from lowprec.ops.gemm_call import multiply
 from lowprec.ops.gemm_options import Options
-from lowprec.ops.gemm_problems import Gemm, resolve_out_dtype
+from lowprec.ops.gemm_problems import Gemm, check_gate_and_up, resolve_out_dtype
 from lowprec.ops.library import needs_operator
 from lowprec.ops.operation import EXAMPLE_SIDE, Example, Operation, example_values
 from lowprec.ops.preparation import prepare
@@ -87,6 +90,25 @@ def linear(
     return multiply(*_linear_arguments(x, w, bias, activations, input_scale, input_global_scale))
 
 
+def _gated_arguments(x: Any, w: QuantizedTensor, bias: Any, act_fn: Any) -> tuple[Any, ...]:
+    options, *tensors = _linear_arguments(x, w, bias, None, None, None)
+    check_gate_and_up(w)
+    if not isinstance(act_fn, str) or act_fn not in GATES:
+        raise ArgumentError(f"Unknown act_fn {act_fn!r:.100}: {suggest(act_fn, GATES)}")
+    return Options(options.w, gate=act_fn), *tensors
+
+
+def gated_linear(
+    x: torch.Tensor, w: QuantizedTensor, bias: torch.Tensor | None = None, act_fn: str = "silu"
+) -> torch.Tensor:
+    """`act_fn(gate) * up`, where `gate` and `up` are the two halves of `linear(x, w, bias)`."""
+    arguments = _gated_arguments(x, w, bias, act_fn)
+    if torch.is_grad_enabled() and any(getattr(each, "requires_grad", False) for each in (x, bias)):
+        # The gradient needs both halves.
+        return activate(linear(x, w, bias), Activation(act_fn))
+    return multiply(*arguments)
+
+
 def linear_into(
     out: torch.Tensor, x: torch.Tensor, request: Request, w: QuantizedTensor, bias: torch.Tensor | None
 ) -> torch.Tensor:
@@ -117,6 +139,16 @@ def _linear_examples(device: torch.device | str) -> Iterator[Example]:
     yield Example("fp8, batched", (batches, quantize(batches, "fp8_tensor")), {"activations": "fp8_group"})
 
 
+def _gated_examples(device: torch.device | str) -> Iterator[Example]:
+    x = example_values(device, EXAMPLE_SIDE, EXAMPLE_SIDE)
+    for name, recipe in RECIPES.items():
+        if recipe.activations is None:
+            yield Example(name, (x, prepare(quantize(x, recipe.weights))))
+
+
+GATED_LINEAR = Operation(
+    gated_linear, ScaledMM, gemm_call.OPERATOR, _gated_arguments, gemm_call.problem, _gated_examples
+)
 LINEAR_OPERATION = Operation(
     linear, ScaledMM, gemm_call.OPERATOR, _linear_arguments, gemm_call.problem, _linear_examples
 )

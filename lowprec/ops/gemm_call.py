@@ -5,8 +5,11 @@ from typing import Any
 import torch
 
 from lowprec import torch_shims, validation
+from lowprec.activations import Activation
+from lowprec.backends.reference.activations import activate
 from lowprec.binding import BindableGemm, BoundGemm, GemmOperands, TwoSteps, are_views, bind_gemm
 from lowprec.dispatch import plan_for
+from lowprec.errors import UnsupportedError
 from lowprec.interfaces import MMProblem
 from lowprec.ops import calls
 from lowprec.ops.gemm_fusion import register_with_inductor
@@ -33,7 +36,7 @@ def _checked(options: Options, *given: Any) -> Gemm:
     if options.a is None:
         static = (tensors.a_scale, tensors.a_global)
         request = activation_request(a, w, options.activations, *static, options.group_size)
-    return Gemm(a, request, w, tensors.bias, out_dtype)
+    return Gemm(a, request, w, tensors.bias, out_dtype, options.gate)
 
 
 def problem(target: Target, options: Options, *tensors: Any) -> MMProblem:
@@ -42,7 +45,7 @@ def problem(target: Target, options: Options, *tensors: Any) -> MMProblem:
 
 def run_plan(plan: Any, gemm: Gemm, out: torch.Tensor | None = None) -> torch.Tensor:
     """Unbound. A fused plan writes into `out`, if there is one. Others return a tensor of their own."""
-    a, request, w, bias, out_dtype = gemm
+    a, request, w, bias, out_dtype, _ = gemm
     if request is None:
         result = plan(as_matrix(a, w), w, bias)
     elif isinstance(plan, TwoSteps):
@@ -56,7 +59,10 @@ def run_plan(plan: Any, gemm: Gemm, out: torch.Tensor | None = None) -> torch.Te
 
 def _of_nothing(gemm: Gemm) -> torch.Tensor:
     out = gemm.w.data.new_zeros(gemm.shape, dtype=gemm.out_dtype)
-    return out if gemm.bias is None else out.copy_(gemm.bias)
+    if gemm.bias is None:
+        return out
+    bias = gemm.bias.to(out.dtype)
+    return out.copy_(activate(bias, Activation(gemm.gate)) if gemm.gate else bias)
 
 
 def _bound_in_place(plan: Any, gemm: Gemm, problem: MMProblem, tensors: Tensors) -> BoundGemm | None:
@@ -114,7 +120,8 @@ def _fake(text: str, *tensors: Any) -> torch.Tensor:
     options = decoded(text)
     a, _, _, w, *_ = tensors
     leading = a.shape[:-1] if options.a is None or options.a.shape is None else options.a.shape[:-1]
-    return a.new_empty((*leading, *(options.w.shape or w.shape)[-2:-1]), dtype=options.out_dtype or a.dtype)
+    columns = [n // 2 if options.gate else n for n in (options.w.shape or w.shape)[-2:-1]]
+    return a.new_empty((*leading, *columns), dtype=options.out_dtype or a.dtype)
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
@@ -122,13 +129,15 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
     tensors = Tensors(*given)
     if tensors.a.requires_grad:
         ctx.save_for_backward(tensors.w, tensors.w_scale, tensors.w_global)
-    ctx.packing = decoded(text).w
+    ctx.options = decoded(text)
     ctx.input_dtype = tensors.a.dtype
     ctx.bias = None if tensors.bias is None else (tensors.bias.shape, tensors.bias.dtype)
 
 
 def _backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
     """To the bias and a float input. It passes straight through the input's quantize."""
+    if ctx.options.gate:
+        raise UnsupportedError("gated_linear was traced without gradients, so trace it again with them.")
     needed = Tensors(*ctx.needs_input_grad[1:])
     results = Tensors(*[None] * len(needed))
     if needed.bias:
@@ -136,7 +145,7 @@ def _backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ..
         results = results._replace(bias=gradient.float().sum_to_size(shape).to(dtype))
     if needed.a:
         data, scale, global_scale = ctx.saved_tensors
-        w = unpacked(ctx.packing, data, scale, global_scale, ctx.input_dtype)
+        w = unpacked(ctx.options.w, data, scale, global_scale, ctx.input_dtype)
         results = results._replace(a=gradient.to(ctx.input_dtype) @ w.dequantize(ctx.input_dtype))
     return None, *results
 

@@ -16,6 +16,7 @@ from lowprec import torch_shims
 from lowprec.formats import FN, FP8_MAX, Format
 from lowprec.formats.fp8 import FP8_AMAX_FLOOR
 from lowprec.formats.layouts import LINEAR
+from lowprec.ops.gelu_fusion import fused_with_gelu
 from lowprec.ops.gemm_options import Tensors, decoded, encoded
 from lowprec.ops.quantization import quantize
 from lowprec.packing import Packing, code_dtype
@@ -77,10 +78,12 @@ def _has_fusable_producer(node: Any) -> bool:
     )
 
 
-def _inserted(quantizer: Callable[[torch.Tensor], Quantized], source: Node, before: Node) -> Any:
-    traced = torch_shims.graph_for_inductor(quantizer, source.meta["val"])
+def _inserted(quantizer: Callable[..., Quantized], inputs: list[Node], before: Node) -> Any:
+    traced = torch_shims.graph_for_inductor(quantizer, *(each.meta["val"] for each in inputs))
     with before.graph.inserting_before(before):
-        return before.graph.graph_copy(traced, dict.fromkeys(traced.find_nodes(op="placeholder"), source))
+        return before.graph.graph_copy(
+            traced, dict(zip(traced.find_nodes(op="placeholder"), inputs, strict=True))
+        )
 
 
 def _is_worthwhile(x: torch.Tensor) -> bool:
@@ -90,16 +93,25 @@ def _is_worthwhile(x: torch.Tensor) -> bool:
     return is_large and x.dtype in _INFINITY_BITS and real_target(x.device).sm == 90
 
 
+def _quantizer(source: Node, gemms: int) -> tuple[Callable[..., Quantized], list[Node]] | None:
+    """And its arguments. None if the one GEMM may as well quantize for itself."""
+    if _has_fusable_producer(source):
+        if torch_shims.traced_sizes(source.meta["val"])[-1] <= _WIDEST_FUSED:
+            return _by_torch, [source]
+        if len(source.users) == gemms and (fused := fused_with_gelu(source)):
+            return fused
+    return (_by_our_kernel, [source]) if gemms > 1 else None
+
+
 def _rewrite(node: Node) -> None:
     source: Any = node.args[1]
     x = source.meta.get("val")
     if x is None or not _is_worthwhile(x) or not _quantizes_by_tokens(node):
         return
     gemms = sorted(user for user in source.users if _quantizes_by_tokens(user) and user.args[1] is source)
-    fuses = _has_fusable_producer(source) and torch_shims.traced_sizes(x)[-1] <= _WIDEST_FUSED
-    if not fuses and len(gemms) == 1:
+    if (quantizer := _quantizer(source, len(gemms))) is None:
         return
-    data, scale = _inserted(_by_torch if fuses else _by_our_kernel, source, gemms[0])
+    data, scale = _inserted(*quantizer, gemms[0])
     for gemm in gemms:
         options = decoded(gemm.args[0])
         options = options._replace(a=_BY_TOKENS, activations=None, out_dtype=options.out_dtype or x.dtype)

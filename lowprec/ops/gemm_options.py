@@ -21,6 +21,7 @@ class Options(NamedTuple):
     activations: Format | str | None = None  # what to quantize those to
     out_dtype: torch.dtype | None = None  # None: a's
     group_size: int | None = None  # of the activations; None: w's
+    gate: str | None = None  # the activation of `gated_linear`
 
 
 class Tensors(NamedTuple):
@@ -38,16 +39,19 @@ def encoded(options: Options) -> str:
     activations = None if options.activations is None else parse_format(options.activations).value
     out_dtype = None if options.out_dtype is None else str(options.out_dtype)
     group_size = None if options.group_size is None else operator.index(options.group_size)
-    return str((as_literal(options.w), as_literal(options.a), activations, out_dtype, group_size))
+    return str(
+        (as_literal(options.w), as_literal(options.a), activations, out_dtype, group_size, options.gate)
+    )
 
 
 @functools.lru_cache(calls.MOST_CALLS)
 def decoded(text: str) -> Options:
-    w, a, activations, out_dtype, group_size = ast.literal_eval(text)
+    w, a, activations, out_dtype, group_size, gate = ast.literal_eval(text)
     return Options(
         from_literal(w),
         a and from_literal(a),
         activations and parse_format(activations),
         out_dtype and getattr(torch, out_dtype.removeprefix("torch.")),
         group_size,
+        gate,
     )

@@ -25,10 +25,12 @@ class Gemm(NamedTuple):
     w: QuantizedTensor
     bias: torch.Tensor | None
     out_dtype: torch.dtype
+    gate: str | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return (*self.a.shape[:-1], self.w.shape[-2])
+        """Of the result."""
+        return (*self.a.shape[:-1], self.w.shape[-2] // (2 if self.gate else 1))
 
     @property
     def is_empty(self) -> bool:
@@ -36,7 +38,7 @@ class Gemm(NamedTuple):
 
     def problem(self, target: Target) -> MMProblem:
         if self.request is None:
-            return mm_problem(target, self.a, self.w, self.bias, self.out_dtype)
+            return mm_problem(target, self.a, self.w, self.bias, self.out_dtype)._replace(gate=self.gate)
         return linear_problem(target, self.a, self.request, self.w, self.bias, self.out_dtype)
 
 
@@ -61,6 +63,13 @@ def check_operands(
         if bias.shape != w_shape[-2:-1] and not (batched and bias.shape == (w_shape[0], 1, w_shape[1])):
             allowed = f"({w_shape[-2]},)" + (f" or {(w_shape[0], 1, w_shape[1])}" if batched else "")
             raise ArgumentError(f"bias has shape {tuple(bias.shape)}, but w needs {allowed}.")
+
+
+def check_gate_and_up(w: QuantizedTensor) -> None:
+    if len(w.shape) != 2 or w.shape[0] % 2:
+        raise ArgumentError(
+            f"w must have shape [2N, K], the gate's rows and then up's, not {tuple(w.shape)}."
+        )
 
 
 def resolve_out_dtype(a: torch.Tensor | QuantizedTensor, out_dtype: torch.dtype | None) -> torch.dtype:

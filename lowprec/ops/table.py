@@ -10,6 +10,7 @@ OPERATIONS = (
     norm.RMS_NORM_QUANTIZE,
     dequantization.DEQUANTIZE,
     gemm.LINEAR_OPERATION,
+    gemm.GATED_LINEAR,
     gemm.SCALED_MM,
     grouped.GROUPED_MM,
     layer.MOE,

@@ -62,6 +62,16 @@ def test_gemms_compile_to_overlapping_matrix_instructions(recipe, rows, n, compi
     assert spills == 0 or not recipe.endswith("a16")
 
 
+def test_a_gate_spills_no_register_of_the_largest_tile(compiler):
+    from lowprec.backends.nvidia.hopper.gemm import specialized
+
+    a, w = operands("nvfp4_w4a16", gaussian(1, 128, dtype=BF16), gaussian(128, 128))
+    problem = mm_problem(parse_target("sm_90"), a, w, None, BF16)._replace(
+        row_bucket=4096, n=8192, gate="silu"
+    )
+    assert spilled_bytes(compiler, specialized(problem, choose_tile(problem, H100)), "HGMMA") == 0
+
+
 @pytest.mark.parametrize("recipe", EXPERTS_RECIPES)
 @pytest.mark.parametrize(
     "tokens", [16, *(pytest.param(count, marks=pytest.mark.slow) for count in (256, 4096))]

@@ -31,7 +31,7 @@ pytestmark = [
     needs_nvrtc,
     pytest.mark.skipif(DEVICE != "cpu" or not shutil.which("g++"), reason="needs g++, and no GPU"),
 ]
-MACROS = ("BFLOAT", "MULTICAST_B", "BLOCK_N", "BLOCK_K", "BIAS", "OUT")
+MACROS = ("ACTIVATION", "BFLOAT", "MULTICAST_B", "BLOCK_N", "BLOCK_K", "BIAS", "OUT")
 
 
 class TensorMap(ctypes.Structure):
@@ -78,12 +78,12 @@ def multiply(compile_for_cpu, monkeypatch):
     monkeypatch.setattr(gemm, "loaded", compile_for_cpu)
     monkeypatch.setattr(gemm, "Launch", launch_on_cpu)
     monkeypatch.setattr(gemm, "_resident_ctas", lambda problem: H100)
-    monkeypatch.setattr(gemm, "choose_tile", lambda *_: tiles.Tile(64, 192, warpgroups_n=3))
+    monkeypatch.setattr(gemm, "choose_tile", lambda *_: tiles.Tile(64, 192, warpgroups_n=3, persistent=True))
 
-    def multiply(a, w, bias=None):
+    def multiply(a, w, bias=None, gate=None):
         with lowprec.testing.pretend("sm_90") as target:
             w = lowprec.prepare(w)
-        problem = mm_problem(target, a, w, bias, BF16)
+        problem = mm_problem(target, a, w, bias, BF16)._replace(gate=gate)
         assert HopperMM().why_not(problem, lowprec.settings()) == []
         assert known_answers.failure(HopperMM(), known_answer(HopperMM(), problem)) is None
         return HopperMM().plan(problem)(a, w, bias)
@@ -98,6 +98,15 @@ def test_it_gives_the_product_of_ragged_shapes(recipe, multiply):
         a, w = operands(recipe, uneven(m, k), uneven(n, k))
         bias = gaussian(n)
         assert_rows_close(multiply(a, w, bias), exact_product(a, w, bias))
+
+
+@pytest.mark.parametrize("recipe", ["nvfp4_w4a16", "mxfp4_w4a16"])
+def test_a_tile_pairs_the_gate_with_up(recipe, multiply):
+    for n in (16, 112):
+        a, w = operands(recipe, uneven(3, 192), uneven(2 * n, 192))
+        bias = gaussian(2 * n)
+        gate, up = exact_product(a, w, bias).to(BF16).double().chunk(2, 1)
+        assert_rows_close(multiply(a, w, bias, "silu"), torch.nn.functional.silu(gate) * up)
 
 
 @pytest.mark.parametrize("format", ["mxfp4", "mxfp8"])

@@ -7,9 +7,10 @@ from torch._inductor.utils import run_and_get_code
 
 import lowprec
 from lowprec.accuracy import values
+from lowprec.accuracy.bounds import SILU_BYTES, SILU_SCALE_ERROR
 from lowprec.ops import gemm_fusion
 from lowprec.platform import parse_target
-from tests.helpers.support import BF16, DEVICE, FNUZ, FP16, gaussian, uneven
+from tests.helpers.support import BF16, DEVICE, FNUZ, FP16, assert_rows_close, gaussian, uneven
 from tests.nvidia.hopper_facts import on_hopper
 
 pytestmark = [pytest.mark.nvidia, pytest.mark.slow, *([] if DEVICE == "cpu" else [on_hopper])]
@@ -74,6 +75,45 @@ def test_an_input_that_nothing_makes_is_quantized_once():
     outs, in_gemms, apart = run(lambda x: [each(x) for each in layers], x)
     assert (in_gemms, apart) == (0, 1)
     assert all(torch.equal(out, each(x)) for out, each in zip(outs, layers, strict=True))
+
+
+@pytest.mark.parametrize(("approximate", "prefix"), [("tanh", 40), ("none", 0)])
+def test_a_wide_gelu_is_computed_by_the_kernel_that_quantizes_it(approximate, prefix, monkeypatch):
+    monkeypatch.setattr(gemm_fusion, "_FEWEST_ROWS", 1)
+    monkeypatch.setattr(gemm_fusion, "_WIDEST_FUSED", K - 1)
+    linear = layer()
+
+    def mlps(x):
+        def joined(activated):
+            return linear(torch.cat([x[..., :prefix], activated], -1) if prefix else activated)
+
+        rest = x[..., prefix:]
+        # The second differs from a GELU in one constant.
+        return joined(F.gelu(rest, approximate=approximate)), joined(nearly_gelu(rest))
+
+    def nearly_gelu(x):
+        wide = x.float()
+        return (wide * 0.5 * (torch.erf(wide * 0.5) + 1)).to(x.dtype)
+
+    x = uneven(2, 3, K)
+    outs, in_gemms, _ = run(mlps, x)
+    assert in_gemms == 1
+    for out, expected in zip(outs, mlps(x), strict=True):
+        assert_rows_close(out, expected)
+
+
+@pytest.mark.parametrize(("dtype", "prefix", "k"), [(BF16, 3072, 12288), (FP16, 0, 9001), (BF16, 4101, 7)])
+def test_a_wide_gelu_gets_the_usual_bytes(dtype, prefix, k):
+    x = values.bad_rows((7, prefix + k)).to(DEVICE, dtype)
+    activated = F.gelu(x[:, prefix:].float(), approximate="tanh").to(dtype)
+    expected = lowprec.quantize(torch.cat([x[:, :prefix], activated], 1), "fp8_token")
+    data, scale = torch.ops.lowprec.gelu_quantize(
+        x[:, prefix:], x[:, :prefix] if prefix else None, "gelu_tanh"
+    )
+    torch.testing.assert_close(scale, expected.scale, rtol=SILU_SCALE_ERROR, atol=0)
+    # Far below zero, torch's GELU is -0 where the exact one is tiny.
+    ours, theirs = (each.float().nan_to_num(1e9) for each in (data, expected.data))
+    assert (ours != theirs).float().mean() <= SILU_BYTES
 
 
 def test_other_gemms_keep_their_own_quantize():

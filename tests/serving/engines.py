@@ -1,6 +1,7 @@
 """Starting an engine on a toy model, and comparing it with lowprec under transformers."""
 
 import gc
+import statistics
 from contextlib import contextmanager
 
 import torch
@@ -14,7 +15,7 @@ ON_CPU = DEVICE == "cpu"
 # vLLM's GPU attention has no float32.
 DTYPE = torch.float32 if ON_CPU else torch.bfloat16
 PROMPTS = [[5, 17, 59, 3, 50, 41, 8], list(range(30, 51))]
-NEW_TOKENS = 4
+NEW_TOKENS = 4 if ON_CPU else 16
 SIZES = {
     "hidden_size": 128,
     "intermediate_size": 256,
@@ -42,7 +43,9 @@ OPTIONS = {
 if ON_CPU:
     OPTIONS |= {"compilation_config": {"custom_ops": ["none"]}, "kernel_config": {"enable_jit_warmup": False}}
 else:
-    OPTIONS |= {"gpu_memory_utilization": 0.2}
+    # Compiling takes most of an engine's start, so only the tests that ask for it do.
+    graphs = {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}
+    OPTIONS |= {"compilation_config": graphs, "gpu_memory_utilization": 0.03}
 
 
 def toy(family="Qwen3", seed=0, **fields):
@@ -125,26 +128,32 @@ def generated(llm, prompt, **options):
     return tokens, [step[token].logprob for step, token in zip(output.logprobs, tokens, strict=True)]
 
 
-def _tolerance(model):
-    """Of a log-probability. Where activations are quantized, one last bit can change a code."""
-    is_exact = model.dtype == torch.float32 and not any(
-        getattr(each, "activations", None) for each in model.modules()
-    )
-    return 1e-3 if is_exact else 0.15
+def _tolerances(model):
+    """Of the usual log-probability, and of any. Those of another model differ by about 2.
+
+    Where activations are quantized, one last bit can change a code. In 16 bits many do, and so may a route.
+    """
+    formats = [each.activations for each in model.modules() if getattr(each, "activations", None)]
+    if model.dtype == torch.float32:
+        return (0.15, 0.15) if formats else (1e-3, 1e-3)
+    bits = min((format.spec.element.bits for format in formats), default=16)
+    return {16: (0.03, 0.5), 8: (0.15, 1.0), 4: (0.3, 1.0)}[bits]
 
 
 @torch.no_grad()
 def assert_follows(model, prompt, tokens, logprobs, **options):
     """They are the model's greedy tokens. A tie within the tolerance may go either way."""
-    tolerance = _tolerance(model)
     assert len(tokens) == NEW_TOKENS
-    new = prompt
+    new, errors = prompt, []
     for token, logprob in zip(tokens, logprobs, strict=True):
         output = model(torch.tensor([new], device=DEVICE), use_cache=True, **options)
         expected = output.logits[0, -1].float().log_softmax(-1)
-        assert expected.max() - expected[token] < tolerance, (token, int(expected.argmax()))
-        assert abs(logprob - expected[token]) < tolerance, (logprob, float(expected[token]))
+        errors.append(
+            float(torch.maximum(expected.max() - expected[token], (logprob - expected[token]).abs()))
+        )
         new, options = [token], {"past_key_values": output.past_key_values}
+    usual, most = _tolerances(model)
+    assert all(error < most for error in errors) and statistics.median(errors) < usual, errors
 
 
 def assert_same_tokens(llm, model, **options):

@@ -185,6 +185,18 @@ def test_fusing_the_quantize_changes_no_layers_output(family, fields, fused, tmp
             assert (actual - expected).norm() < (0.01 if ON_CPU else 0.03) * expected.norm()
 
 
+@pytest.mark.parametrize(
+    ("family", "act_fn", "gate"), [("Qwen3", "silu", "silu"), ("Llama", "gelu_pytorch_tanh", "gelu_tanh")]
+)
+def test_a_weight_only_mlp_gets_its_gate_from_its_first_gemm(family, act_fn, gate, tmp_path):
+    recipes = {"1.mlp.up_proj": "fp8_w8a16", "*": "nvfp4_w4a16"}
+    saved(lowprec.quantize_model(toy(family, hidden_act=act_fn, mlp_bias=True), recipes), tmp_path)
+    with engine(tmp_path) as llm:
+        assert_same_tokens(llm, reference(tmp_path))
+        layers = (each for name, each in model_of(llm).named_modules() if name.endswith("gate_up_proj"))
+        assert [layer.quant_method.gate for layer in layers] == [gate, None]
+
+
 def test_kv_scales_reach_the_fp8_cache(tmp_path):
     checkpoint = sample("modelopt-fp8-kv", tmp_path)
     model = reference(checkpoint.path)
@@ -263,7 +275,6 @@ class TestAfterStartUp:
         assert "lowprec_layers" in str(started[0].llm_engine.vllm_config.compile_factors())
 
 
-@pytest.mark.skipif(torch.float32 != DTYPE, reason="the tolerance of 16 bits would hide the adapter")
 def test_a_lora_adapter_runs_over_the_quantized_layers(tmp_path):
     import peft
     from vllm.lora.request import LoRARequest

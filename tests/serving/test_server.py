@@ -7,7 +7,6 @@ import sys
 import time
 import urllib.request
 from contextlib import contextmanager
-from pathlib import Path
 
 import lowprec
 from tests.helpers.tiny_models import save_with_tokenizer
@@ -40,7 +39,15 @@ def server(folder, log):
     with socket.create_server((_HOST, 0)) as probe:
         port = probe.getsockname()[1]
     options = OPTIONS | {"host": _HOST, "port": port, "dtype": str(DTYPE).removeprefix("torch.")}
-    command = [Path(sys.executable).with_name("vllm"), "serve", folder, "--quantization", "lowprec"]
+    command = [
+        sys.executable,
+        "-m",
+        "vllm.entrypoints.cli.main",
+        "serve",
+        folder,
+        "--quantization",
+        "lowprec",
+    ]
     with log.open("w") as output:
         arguments = [*command, *flags(options)]
         process = subprocess.Popen(arguments, stdout=output, stderr=subprocess.STDOUT)

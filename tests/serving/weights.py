@@ -1,5 +1,7 @@
 """An engine's quantized layers, beside those of lowprec under transformers."""
 
+from unittest import mock
+
 import torch
 
 from lowprec.checkpoints import tables
@@ -21,7 +23,8 @@ def _linear_layers(layer, method, names):
 
     widths = method.widths if len(method.parts) > 1 else [sum(method.widths)]
     x = _inputs(method.columns, method.start_up.device, method.start_up.dtype)
-    outputs = method.apply(layer, x, getattr(layer, "bias", None)).cpu().split(widths, 1)
+    with mock.patch.object(method, "gate", None):
+        outputs = method.apply(layer, x, getattr(layer, "bias", None)).cpu().split(widths, 1)
     for gemm, indices in method.gemms:
         if isinstance(gemm, Rows):
             weight = gemm.weight(layer, torch.float32)

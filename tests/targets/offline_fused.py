@@ -1,8 +1,10 @@
-"""The fused norm and GELU that `offline` compiles."""
+"""The fused norm, GELU and gate that `offline` compiles."""
 
 import torch
 
-from lowprec.backends.triton import TritonGeluMulQuantizer, TritonNormQuantizer
+import lowprec
+from lowprec.backends.triton import TritonGeluMulQuantizer, TritonMM, TritonNormQuantizer
+from lowprec.ops.gemm import GATED_LINEAR
 from lowprec.ops.norm import RMS_NORM_QUANTIZE
 from lowprec.ops.quantization import GELU_MUL_QUANTIZE
 from tests.targets.operands import SIDE, empty
@@ -20,3 +22,5 @@ def fused_quantize_cases(target):
         yield f"rms_norm_quantize {format}", TritonNormQuantizer().plan(problem), (x, x[0], x, scale, 1e-6)
     problem = GELU_MUL_QUANTIZE.describe(x, "fp8_group")
     yield "gelu_mul_quantize fp8_group", TritonGeluMulQuantizer().plan(problem), (x, None)
+    w = lowprec.prepare(lowprec.quantize(x, "nvfp4"))
+    yield "gated_w4a16 1", TritonMM().plan(GATED_LINEAR.describe(x[:1], w)), (x[:1], w, None)

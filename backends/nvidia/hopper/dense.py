@@ -85,6 +85,7 @@ class HopperMM(CompiledHere, Tunable, ScaledMM):
 
     formats = family("nvfp4", "fp8", "mx")
     quantizes_with = "triton"
+    applies_gate = True
 
     def why_not(self, problem: MMProblem, settings: Settings) -> list[str]:
         if reasons := wrong_chip(problem.target):
@@ -99,6 +100,7 @@ class HopperMM(CompiledHere, Tunable, ScaledMM):
                 (problem.out_dtype.itemsize == 2, "its output is 16-bit"),
             )
             + (needs_triton_to("decode its input", settings) if needs_triton else [])
+            + (needs_triton_to("apply its gate", settings) if problem.gate else [])
         )
 
     def drawbacks(self, problem: MMProblem, settings: Settings) -> list[str]:

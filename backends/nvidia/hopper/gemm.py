@@ -25,6 +25,7 @@ from lowprec.backends.nvidia.hopper.tiles import (
     choose_tile,
     ranked_tiles,
 )
+from lowprec.backends.triton.gemm.gate import ThenGate, can_pair_rows
 from lowprec.backends.triton.gemm.planning import plan_around
 from lowprec.formats import Format
 from lowprec.interfaces import FusedPlan, MMPlan, MMProblem
@@ -51,6 +52,7 @@ def specialized(problem: MMProblem, tile: Tile) -> Variant:
     macros: dict[str, object] = {name.upper(): int(value) for name, value in tile._asdict().items()} | {
         "OUT": type_name(problem.out_dtype),
         "BIAS": type_name(problem.bias_dtype or problem.out_dtype),
+        "ACTIVATION": problem.gate or "none",
         "BLOCK_K": BLOCK_K,
         "SHARED_BYTES": problem.target.shared_memory,
     }
@@ -75,22 +77,20 @@ def _resident_ctas(problem: MMProblem) -> dict[int, int]:
     return resident
 
 
-def _weight_maps(source: Source, tile: Tile, w: QuantizedTensor) -> dict[Given, Matrix]:
+def _weight_maps(problem: MMProblem, tile: Tile, w: QuantizedTensor) -> dict[Given, Matrix]:
     """For a `w` from `readable_weight`."""
-    if source.is_fp4:
-        return dict(zip((Given.W, Given.W_SCALE), prepared_maps(w, tile.block_n), strict=True))
+    if Source.of(problem).is_fp4:
+        box_rows = tile.block_n // 2 if problem.gate else tile.block_n
+        return dict(zip((Given.W, Given.W_SCALE), prepared_maps(w, box_rows), strict=True))
     return {Given.W: swizzled_rows(w.data, tile.block_n // tile.multicast_b)}
 
 
 class HopperKernel(GemmKernel):
-    def __init__(self, problem: MMProblem, tile: Tile | None = None) -> None:
-        resident = _resident_ctas(problem)
-        rows, n, k = problem.tiled_like or (problem.row_bucket, problem.n, problem.k)
-        tile = tile or choose_tile(problem._replace(row_bucket=rows, n=n, k=k), resident)
+    def __init__(self, problem: MMProblem, tile: Tile) -> None:
         self._problem = problem
         self._source = Source.of(problem)
         self._tile = tile
-        self._resident = resident[tile.cluster]
+        self._resident = _resident_ctas(problem)[tile.cluster]
         self._kernel = loaded(specialized(problem, tile), problem.device)
 
     def readable_values(self, values: torch.Tensor) -> torch.Tensor:
@@ -122,12 +122,13 @@ class HopperKernel(GemmKernel):
         stores_by_tma = tile.persistent and self._source is Source.W8A8
         # Its boxes would overwrite the next tile's tokens, if a tile had fewer than it holds.
         tma_rows = tile.block_m // tile.multicast_a if stores_by_tma else tile.tma_rows(m)
-        maps = {Given.A: swizzled_rows(a.values, tma_rows), **_weight_maps(self._source, tile, w)}
+        maps = {Given.A: swizzled_rows(a.values, tma_rows), **_weight_maps(self._problem, tile, w)}
         if stores_by_tma:
             maps[Given.OUT] = swizzled_rows(out, _TOKENS_A_WARP)
+        ctas = tile.ctas(m, self._problem.n)
         return Launch(
             self._kernel,
-            min(tile.ctas(m, n), self._resident) if tile.persistent else tile.ctas(m, n),
+            min(ctas, self._resident) if tile.persistent else ctas,
             maps,
             [*self._scales(a, w), Given.BIAS, Given.OUT, m, n, self._problem.k, tma_rows],
         )
@@ -137,7 +138,15 @@ def tiles_by_model(problem: MMProblem) -> list[Tile]:
     return ranked_tiles(as_multiplied(problem), _resident_ctas(problem))
 
 
+def _usual_tile(problem: MMProblem) -> Tile:
+    rows, n, k = problem.tiled_like or (problem.row_bucket, problem.n, problem.k)
+    return choose_tile(problem._replace(row_bucket=rows, n=n, k=k), _resident_ctas(problem))
+
+
 def plan(problem: MMProblem, tile: Tile | None = None) -> MMPlan | FusedPlan:
     multiplied = as_multiplied(problem)
+    tile = tile or _usual_tile(multiplied)
+    if problem.gate and not (tile.persistent and can_pair_rows(problem)):
+        return ThenGate(problem, plan(problem.unfused, tile))
     kernel = HopperKernel(multiplied, tile)
     return plan_around(kernel if multiplied is problem else RecodingKernel(problem, kernel), multiplied)

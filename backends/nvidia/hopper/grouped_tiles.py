@@ -18,6 +18,9 @@ _MOST_SCALED_ROWS = 64
 _PER_STEP = 0.13
 _PER_WARPGROUP = 0.14
 _PER_FP8_WARPGROUP = 0.09
+# mma.sync, which takes 4-bit weights by up to eight tokens, needs more warps to hide its latency.
+_MMA_TOKENS = 8
+_PER_MMA_STEP = 0.3
 _PER_TOKEN = 0.0019
 # Sizes of groups that stand for all, in standard deviations. Real routing is less even, so they lean upwards.
 _DEVIATIONS = (-1, 0, 1, 2, 3)
@@ -63,7 +66,9 @@ def _microseconds_a_step(problem: GroupedProblem, tile: Tile) -> float:
     width = min(rows / down + tile.width_step / 2, tile.block_m)
     waves = groups * down * ceil_div(problem.n, tile.block_n) / problem.target.num_sms
     per_warpgroup = _PER_FP8_WARPGROUP if has_fp8_input(problem) else _PER_WARPGROUP
-    return math.ceil(waves) * (_PER_STEP + tile.warpgroups * (per_warpgroup + _PER_TOKEN * width))
+    by_mma = not has_fp8_input(problem) and problem.w.family != "fp8" and rows <= _MMA_TOKENS
+    per_step = _PER_MMA_STEP if by_mma else _PER_STEP
+    return math.ceil(waves) * (per_step + tile.warpgroups * (per_warpgroup + _PER_TOKEN * width))
 
 
 def ranked_tiles(problem: GroupedProblem) -> list[Tile]:

@@ -37,6 +37,7 @@ _CLUSTERS = (
 _PER_L2_BYTE = 1.25e-7
 _PER_DRAM_BYTE = 3.3e-7
 _PER_MULTICAST_CTA = 0.03
+_PER_COPIED_SCALE = 3.5e-3  # a producer warp copies MXFP8's, row by row
 _W8A8_PER_STEP = 0.014
 _W8A8_PER_OUTPUT = 2e-5
 _W8A8_PER_WARPGROUP_ROW = 1.4e-4
@@ -198,6 +199,8 @@ def _microseconds(problem: MMProblem, tile: Tile, resident_ctas: int) -> float:
     l2 = ctas / waves * loaded_bytes * _PER_L2_BYTE
     dram = ctas / waves * b_bytes / ceil_div(m, tile.block_m) * _PER_DRAM_BYTE
     producer = _PER_MULTICAST_CTA * tile.multicast_a * tile.multicast_b
+    if source is Source.MXFP8:
+        producer = max(producer, _PER_COPIED_SCALE * tile.block_n)
     resources = (_compute_time(source, tile), producer, l2, dram)
     step = sum(time**_OVERLAP_NORM for time in resources) ** (1 / _OVERLAP_NORM)
 

@@ -216,6 +216,13 @@ def tile_rows(
 
 
 @triton.jit
+def unpaired(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The gate's and up's rows of a PAIRED tile's results."""
+    gate, up = x.reshape(x.shape[0] // 32, 2, 16, x.shape[1]).permute(0, 2, 3, 1).split()
+    return gate.reshape(x.shape[0] // 2, x.shape[1]), up.reshape(x.shape[0] // 2, x.shape[1])
+
+
+@triton.jit
 def by_slices(tile: tl.tensor, SLICES: tl.constexpr, RUN: tl.constexpr) -> tl.tensor:
     """[rows, columns] as [SLICES * rows, blocks, RUN], where a block has RUN items."""
     ROWS: tl.constexpr = tile.shape[0]

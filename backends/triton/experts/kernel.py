@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from lowprec.backends.triton.codecs.activations import gate_factor, squared_relu, swiglu
-from lowprec.backends.triton.codecs.fp4_decode import TILE_FACTOR, tile_rows
+from lowprec.backends.triton.codecs.fp4_decode import TILE_FACTOR, tile_rows, unpaired
 from lowprec.backends.triton.codecs.numerics import narrow, widen
 from lowprec.backends.triton.experts.mainloops import Strides, block_scaled_sums, decoded_sums, fp8_sums
 from lowprec.backends.triton.experts.schedule import SPOILT, rows_of_tile
@@ -29,16 +29,15 @@ def _activated(
     up_offset: tl.tensor,
     SM: tl.constexpr,
 ) -> tl.tensor:
-    """`x` is [channels, rows]. With a gate, 16 of its channels take turns with 16 of up's."""
+    """`x` is [channels, rows]."""
     if NAME == "relu2":
         result = squared_relu(x)
     else:
-        gate, up = x.reshape(x.shape[0] // 32, 2, 16, x.shape[1]).permute(0, 2, 3, 1).split()
+        gate, up = unpaired(x)
         if NAME == "swiglu":
-            product = swiglu(gate, up, alpha, limit, up_offset)
+            result = swiglu(gate, up, alpha, limit, up_offset)
         else:
-            product = gate_factor(gate, NAME, SM) * up
-        result = product.reshape(x.shape[0] // 2, x.shape[1])
+            result = gate_factor(gate, NAME, SM) * up
     return result
 
 

@@ -26,7 +26,7 @@ def _bind_quantize(
     if spec.has_global_scale:
         shape = (len(rows), 1) if is_by_experts else ()
     like = None if static_scale is None else meta(shape, torch.float32)
-    quantize, result = quantizer_for(problem).bind_readable(rows, like)
+    quantize, result = quantizer_for(problem, feeds_gemm=True).bind_readable(rows, like)
 
     def run(rows: torch.Tensor, scale: Part, ids: torch.Tensor) -> tuple[Part, ...]:
         if scale is not None and is_by_experts:

@@ -12,7 +12,7 @@ import torch
 import triton
 import triton.language as tl
 
-from lowprec.backends.triton.launch import Launch, wait_for_previous_kernel
+from lowprec.backends.triton.launch import Launch, let_next_kernel_start, wait_for_previous_kernel
 from lowprec.binding import Part, meta
 from lowprec.formats import next_power_of_2
 from lowprec.interfaces import GroupedProblem
@@ -119,6 +119,7 @@ def _sort_slots_kernel(
 ) -> None:
     """One program finds one group's place in a stable sort, and writes its lines and its part of `order`."""
     wait_for_previous_kernel(SM)
+    let_next_kernel_start(SM)
     group = tl.program_id(0)
     before = tl.zeros((CHUNK,), tl.int32)
     first = 0

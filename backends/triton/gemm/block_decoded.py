@@ -8,8 +8,10 @@ import triton.language as tl
 
 from lowprec.backends.common.contiguity import adjacent
 from lowprec.backends.common.operands import Activations, GemmKernel, Multiply, dense_parts, row_stride
+from lowprec.backends.triton.codecs.activations import gate_factor
 from lowprec.backends.triton.codecs.block_decode import format_constants, load_blocks
-from lowprec.backends.triton.codecs.fp4_decode import TILE_FACTOR, in_fours
+from lowprec.backends.triton.codecs.fp4_decode import TILE_FACTOR, in_fours, tile_rows, unpaired
+from lowprec.backends.triton.codecs.numerics import narrow, widen
 from lowprec.backends.triton.gemm import mainloop
 from lowprec.backends.triton.gemm.split_k import BatchStrides, batches_of, bind_tiles
 from lowprec.backends.triton.gemm.tiles import Tile
@@ -51,8 +53,13 @@ def _mm_block_decoded_kernel(
     BITS: tl.constexpr,
     MX: tl.constexpr,
     FOLDS: tl.constexpr,
+    GATE: tl.constexpr,
 ) -> None:
-    """One program computes BLOCK_M by BLOCK_N results over STEPS steps of K, decoding w in registers."""
+    """One program computes BLOCK_M by BLOCK_N results over STEPS steps of K, decoding w in registers.
+
+    With a GATE, it takes half of its rows from each half of w, and stores half as many results.
+    """
+    PAIRED: tl.constexpr = GATE is not None
     DTYPE: tl.constexpr = tl.float16 if a.dtype.element_ty == tl.float16 and not MX else tl.bfloat16
     # Hopper and data-centre Blackwell have a better instruction than mma.sync, but not for batched dots.
     IN_FOURS: tl.constexpr = LAYOUT == "prepared" and (SLICES > 1 or SM < 90 or SM >= 120)
@@ -72,7 +79,10 @@ def _mm_block_decoded_kernel(
             bias += batch * batches.bias
     token_tile, channel_tile = mainloop.tile_of_program(m, n, BLOCK_M, BLOCK_N, batches is not None)
     tokens = token_tile.to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)
-    channels = channel_tile.to(tl.int64) * BLOCK_N + tl.arange(0, BLOCK_N)
+    if PAIRED:
+        channels = tile_rows(channel_tile, n // 2, BLOCK_N, PAIRED)
+    else:
+        channels = channel_tile.to(tl.int64) * BLOCK_N + tl.arange(0, BLOCK_N)
     wait_for_previous_kernel(SM)
     a_outer = mainloop.outer_scale(a_scale, tokens, m, a_scale_stride, A_DIVIDES)
     w_outer = mainloop.outer_scale(w_global, channels, n, w_global_stride, True)
@@ -89,7 +99,7 @@ def _mm_block_decoded_kernel(
                 w_scale,
                 channel_tile,
                 step,
-                n,
+                n // 2 if PAIRED else n,
                 K,
                 BLOCK_N,
                 BLOCK_K,
@@ -101,6 +111,7 @@ def _mm_block_decoded_kernel(
                 MX,
                 DTYPE,
                 SM,
+                PAIRED,
                 FOLDED=FOLDS and attempt == 0,
             )
             inputs = mainloop.load_rows(
@@ -115,11 +126,16 @@ def _mm_block_decoded_kernel(
                 inputs = in_fours(inputs)
             sums = mainloop.add_dot(weights, mainloop.as_right_operand(inputs, SLICES), sums)
             mainloop.finish_step(SLICES, SM)
-        if SLICES > 1:
-            sums = tl.sum(sums, 0)
-        mainloop.store_result(sums, a_outer, w_outer, bias, out, out_stride, tokens, channels, m, n)
+        result = mainloop.scaled_sums(sums, a_outer, w_outer, bias, channels, n)
+        if PAIRED:
+            gate, up = unpaired(widen(narrow(result, out.dtype.element_ty)))
+            columns = channel_tile * (BLOCK_N // 2) + tl.arange(0, BLOCK_N // 2)
+            gated = gate_factor(gate, GATE, SM) * up
+            mainloop.store_result(gated, out, n // 2, tokens, columns, m, n // 2)
+        else:
+            mainloop.store_result(result, out, out_stride, tokens, channels, m, n)
         if attempt < FOLDS:  # noqa: SIM102 - only the outer test is made at compile time
-            if tl.sum(sums * 0.0) == 0.0:
+            if tl.sum(result * 0.0) == 0.0:
                 return
 
 
@@ -158,5 +174,6 @@ class BlockDecodedKernel(GemmKernel):
             A_DIVIDES=a.divides,
             LAYOUT=w.layout,
             FOLDS=is_prepared_mxfp4 and self.tile.slices > 1 and self.tile.block_m <= _MOST_ROWS_FOLDED,
+            GATE=self.problem.gate,
             **format_constants(w.format.spec),
         )

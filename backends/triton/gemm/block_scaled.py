@@ -99,7 +99,8 @@ def _mm_block_scaled_kernel(
         sums = tl.dot_scaled(weights, w_blocks, W_ELEMENT, inputs.T, a_blocks, A_ELEMENT, sums)
     a_outer = mainloop.outer_scale(a_global, tokens, m, a_global_stride, True)
     w_outer = mainloop.outer_scale(w_global, channels, n, w_global_stride, True)
-    mainloop.store_result(sums, a_outer, w_outer, bias, out, n, tokens, channels, m, n)
+    result = mainloop.scaled_sums(sums, a_outer, w_outer, bias, channels, n)
+    mainloop.store_result(result, out, n, tokens, channels, m, n)
 
 
 def _readable(q: QuantizedTensor) -> QuantizedTensor:

@@ -129,7 +129,8 @@ def _mm_fp8_kernel(
                 a_rows = a_scale + tl.minimum(tokens, m - 1) * a_scale_stride
                 scales *= tl.expand_dims(group_scales(a_rows, a_scale_k_stride, starts, K, A_GROUP), -2)
             sums += part * scales
-    mainloop.store_result(sums, a_outer, w_outer, bias, out, out_stride, tokens, channels, m, n)
+    result = mainloop.scaled_sums(sums, a_outer, w_outer, bias, channels, n)
+    mainloop.store_result(result, out, out_stride, tokens, channels, m, n)
 
 
 @dataclass(frozen=True)

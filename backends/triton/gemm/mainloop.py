@@ -147,11 +147,26 @@ def outer_scale(
 
 
 @triton.jit
-def store_result(
+def scaled_sums(
     sums: tl.tensor,
     a_scale: tl.tensor,
     w_scale: tl.tensor,
     bias: tl.tensor,
+    channels: tl.tensor,
+    n: tl.tensor,
+) -> tl.tensor:
+    """Add up the slices, scale and add the bias."""
+    if len(sums.shape) == 3:
+        sums = tl.sum(sums, 0)
+    result = sums * a_scale[None, :] * w_scale[:, None]
+    if bias is not None:
+        result += widen(tl.load(bias + channels, mask=channels < n, other=0.0))[:, None]
+    return result
+
+
+@triton.jit
+def store_result(
+    result: tl.tensor,
     out: tl.tensor,
     out_stride: tl.tensor,
     tokens: tl.tensor,
@@ -159,12 +174,7 @@ def store_result(
     m: tl.tensor,
     n: tl.tensor,
 ) -> None:
-    """Add up the slices, scale, add the bias and round once. Each split of K has its own [M, N] in `out`."""
-    if len(sums.shape) == 3:
-        sums = tl.sum(sums, 0)
-    result = sums * a_scale[None, :] * w_scale[:, None]
-    if bias is not None:
-        result += widen(tl.load(bias + channels, mask=channels < n, other=0.0))[:, None]
+    """Round once. Each split of K has its own [M, N] in `out`."""
     rows = tl.program_id(1).to(tl.int64) * m + tokens
     inside = (tokens < m)[None, :] & (channels < n)[:, None]
     tl.store(

@@ -14,11 +14,13 @@ from lowprec.backends.triton.gemm.block_scaled import BlockScaledGemm
 from lowprec.backends.triton.gemm.feed_kinds import Feed, fed_operand, feed_for
 from lowprec.backends.triton.gemm.feeds import bind_feed
 from lowprec.backends.triton.gemm.fp8 import Fp8Kernel
+from lowprec.backends.triton.gemm.gate import ThenGate, can_pair_rows
 from lowprec.backends.triton.gemm.tiles import Tile, block_scaled_tile, choose_tile
 from lowprec.backends.triton.quantize.dequantize_blocks import unpack
 from lowprec.backends.triton.quantize.dequantize_fp8 import widen_codes
 from lowprec.backends.triton.support import dequantizes_weight, uses_block_scaled_mma
 from lowprec.binding import BindableGemm, BoundGemm, GemmOperands, Part, meta
+from lowprec.formats.layouts import FRAGMENT_ROWS
 from lowprec.interfaces import FusedPlan, MMPlan, MMProblem
 from lowprec.platform import Target, made_current
 from lowprec.tensor import QuantizedTensor
@@ -50,8 +52,9 @@ class Gemm(BindableGemm):
         return GemmOperands(a, self._kernel.readable_weight(w), bias, static_scale)
 
     def bind_readable(self, operands: GemmOperands, shape: Sequence[int]) -> BoundGemm:
-        matrix = meta((*operands.a.shape[:-1], self._problem.n), self._problem.out_dtype)
-        return self._bound(operands, matrix, allocator(matrix.view(shape), operands.w.device))
+        columns = self._problem.out_columns
+        matrix = meta((*operands.a.shape[:-1], columns), self._problem.out_dtype)
+        return self._bound(operands, matrix, allocator(matrix.view(*shape[:-1], columns), operands.w.device))
 
     def _bound(self, operands: GemmOperands, like: torch.Tensor, allocate: Any) -> BoundGemm:
         activations, feed = bind_feed(self._problem, operands.a, operands.static_scale)
@@ -98,6 +101,10 @@ def _on_dequantized_weight(a: Any, w: QuantizedTensor, bias: Part, target: Targe
 
 
 def plan_with(problem: MMProblem, tile: Tile) -> MMPlan | FusedPlan:
+    if problem.gate:
+        if tile.slices == 1 or tile.split_k > 1 or not can_pair_rows(problem):
+            return ThenGate(problem, plan_with(problem.unfused, tile))
+        tile = tile._replace(block_n=max(tile.block_n, 2 * FRAGMENT_ROWS))
     if uses_block_scaled_mma(problem):
         return BlockScaledGemm(problem, tile)
     return plan_around(_KERNELS[str(problem.w.family)](problem, tile), problem)
@@ -107,5 +114,6 @@ def plan(problem: MMProblem) -> MMPlan | FusedPlan:
     if uses_block_scaled_mma(problem):
         return plan_with(problem, block_scaled_tile(problem))
     if dequantizes_weight(problem):
-        return partial(_on_dequantized_weight, target=problem.target)
+        gemm = partial(_on_dequantized_weight, target=problem.target)
+        return ThenGate(problem, gemm) if problem.gate else gemm
     return plan_with(problem, choose_tile(problem._replace(a=fed_operand(problem))))

@@ -77,7 +77,8 @@ def _redo_inexact_kernel(
             mainloop.finish_step(1, SM)
         a_outer = mainloop.outer_scale(a_scale, tokens, m, a_scale_stride, False)
         w_outer = mainloop.outer_scale(None, channels, n, 0, False)
-        mainloop.store_result(sums, a_outer, w_outer, bias, out, n, tokens, channels, m, n)
+        result = mainloop.scaled_sums(sums, a_outer, w_outer, bias, channels, n)
+        mainloop.store_result(result, out, n, tokens, channels, m, n)
         first += tl.num_programs(0) // across * BLOCK_M
 
 

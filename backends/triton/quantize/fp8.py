@@ -17,7 +17,12 @@ from lowprec.backends.triton.codecs.numerics import (
     usable_or_nan,
     widen,
 )
-from lowprec.backends.triton.launch import Launch, tile_columns, wait_for_previous_kernel
+from lowprec.backends.triton.launch import (
+    Launch,
+    let_next_kernel_start,
+    tile_columns,
+    wait_for_previous_kernel,
+)
 from lowprec.backends.triton.quantize.amax import bind_tensor_scale
 from lowprec.backends.triton.quantize.base import RowQuantizer
 from lowprec.binding import BoundQuantizer, Part, meta
@@ -62,8 +67,8 @@ def _quantize_fp8_kernel(
     "block": the program's runs lie one above the other in a matrix of m rows, and have one.
     """
     wait_for_previous_kernel(SM)
-    if PDL_TRIGGER and SM:
-        tl.extra.cuda.gdc_launch_dependents()
+    if PDL_TRIGGER:
+        let_next_kernel_start(SM)
     ACROSS: tl.constexpr = (K + GROUP - 1) // GROUP
     program = tl.program_id(0).to(tl.int64)
     lanes = tl.arange(0, RUNS)[:, None]
@@ -133,7 +138,7 @@ class Fp8Quantizer(RowQuantizer):
     def __init__(self, problem: QuantizeProblem, pdl_trigger: bool = False) -> None:
         """With `pdl_trigger`, on Hopper, the next kernel gets ready while this one runs."""
         super().__init__(problem)
-        self._pdl_trigger = pdl_trigger
+        self._pdl_trigger = pdl_trigger or problem.gated
         self._extent = {None: "tensor", 1: "run", FP8_BLOCK: "block"}[problem.result.spec.block_rows]
         self._column_major = problem.prefers_column_major and problem.format is Format.FP8_GROUP
 

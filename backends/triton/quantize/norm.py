@@ -20,7 +20,7 @@ from lowprec.backends.triton.codecs.numerics import (
     widen,
 )
 from lowprec.backends.triton.codecs.nvfp4_encode import side_by_side
-from lowprec.backends.triton.launch import Launch, wait_for_previous_kernel
+from lowprec.backends.triton.launch import Launch, let_next_kernel_start, wait_for_previous_kernel
 from lowprec.backends.triton.quantize import mx, nvfp4
 from lowprec.backends.triton.quantize.planning import quantizer_for
 from lowprec.binding import BindableNorm, Part, meta, parts_of
@@ -114,6 +114,7 @@ def _norm_kernel(
 ) -> None:
     """One program normalizes one row, or writes one row of padding. With no FAMILY, `data` gets floats."""
     wait_for_previous_kernel(SM)
+    let_next_kernel_start(SM)
     row = tl.program_id(0).to(tl.int64)
     columns = tl.arange(0, WIDTH)
     inside = (columns < K) & (row < m)

@@ -1,13 +1,13 @@
-"""Quantizing a layer's input inside the norm or the activation that makes it, which saves a kernel.
+"""Fusions that save a kernel: a quantize into the norm or activation before it, or a gate into its GEMM.
 
-The producer then returns codes and scales, so its result must go to that layer alone. That is known of
-the classes below. Anything else that took it would raise.
+The first kernel then returns something else, so its result must go to the second alone. That is known of the
+classes below.
 """
 
 from collections import Counter
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from vllm.model_executor.layers.activation import GeluAndMul, SiluAndMul
@@ -35,6 +35,14 @@ _FEEDS = {
 }
 # vLLM's transformers backend puts this around an activation that it has found to feed one layer alone.
 _TRACED_ACTIVATION = "transformers.fusers.glu.ActAndMulQuant"
+_GELUS = {"none": "gelu", "tanh": "gelu_tanh"}
+
+
+class _Feed(NamedTuple):
+    parent: Any
+    called: Any
+    producer: Any  # says what `called` computes
+    layer: Any  # takes the result
 
 
 def _class_of(module: torch.nn.Module) -> str:
@@ -69,37 +77,55 @@ def _gated_examples(activation: Any, layer: Any, x: torch.Tensor) -> list[Quanti
     return [_gated(activation, layer, x.repeat(1, 2))]
 
 
-def _feeds(model: torch.nn.Module) -> Iterator[tuple[Any, Any, Any]]:
-    """The module to call, the one that says what it computes, and the layer that takes the result."""
+def _feeds(model: torch.nn.Module) -> Iterator[_Feed]:
     for module in model.modules():
         for producer, consumer in _FEEDS.get(_class_of(module), {}).items():
             owner = module.get_submodule(consumer.rpartition(".")[0])
             if type(owner).__module__ == type(module).__module__:  # and not another model's attention
                 child = module.get_submodule(producer)
-                yield child, child, module.get_submodule(consumer)
+                yield _Feed(module, child, child, module.get_submodule(consumer))
         for child in module.children():
             if _class_of(child) == _TRACED_ACTIVATION and hasattr(module, "down_proj"):
-                yield child, child.act, module.down_proj
+                yield _Feed(module, child, child.act, module.down_proj)
+
+
+def _already_gated(x: torch.Tensor, *unused: Any) -> torch.Tensor:
+    return x
+
+
+def _fuse_activation(feed: _Feed) -> None:
+    parent, called, activation, layer = feed
+    before = getattr(getattr(parent, "gate_up_proj", None), "quant_method", None)
+    if _takes_quantized_input(layer):
+        called.forward = partial(_gated, activation, layer)
+        layer.quant_method.example_inputs = partial(_gated_examples, activation, layer)
+    elif isinstance(before, LowprecLinearMethod) and before.can_apply_gate:
+        called.forward = _already_gated
+        before.gate = "silu" if isinstance(activation, SiluAndMul) else _GELUS[activation.approximate]
+
+
+def _fuse_norm(feed: _Feed) -> None:
+    _, called, norm, layer = feed
+    if _takes_quantized_input(layer) and norm.variance_size_override is None:
+        called.forward = partial(_norm, norm, layer)
+        layer.quant_method.example_inputs = partial(_norm_examples, norm, layer)
+
+
+def _takes_quantized_input(layer: Any) -> bool:
+    return isinstance(layer.quant_method, LowprecLinearMethod) and layer.quant_method.takes_quantized_input
 
 
 def fuse(model: torch.nn.Module, engine: Any) -> None:
-    # An adapter needs the input as it was.
+    # An adapter needs the input and the result as they were.
     if engine.lora_config is not None or not engine.additional_config.get(FUSE_OPTION, True):
         return
     # Across ranks, vLLM fuses a norm with the all-reduce before it, which saves more.
     fuses_norms = engine.parallel_config.tensor_parallel_size == 1
     uses = Counter(module for _, module in model.named_modules(remove_duplicate=False))
-    for called, producer, layer in _feeds(model):
-        method = layer.quant_method
-        if (
-            not isinstance(method, LowprecLinearMethod)
-            or not method.takes_quantized_input
-            or uses[called] > 1
-        ):
+    for feed in _feeds(model):
+        if uses[feed.called] > 1:
             continue
-        if type(producer) in (SiluAndMul, GeluAndMul):
-            called.forward = partial(_gated, producer, layer)
-            method.example_inputs = partial(_gated_examples, producer, layer)
-        elif type(producer) is RMSNorm and fuses_norms and producer.variance_size_override is None:
-            called.forward = partial(_norm, producer, layer)
-            method.example_inputs = partial(_norm_examples, producer, layer)
+        if type(feed.producer) in (SiluAndMul, GeluAndMul):
+            _fuse_activation(feed)
+        elif type(feed.producer) is RMSNorm and fuses_norms:
+            _fuse_norm(feed)

@@ -42,7 +42,9 @@ def _input_group_size(rows: Rows) -> int | None:
     return (rows.group_size or FP8_BLOCK) if has_groups else None
 
 
-def _multiply(gemm: Parameters, layer: Any, x: Any, bias: torch.Tensor | None) -> torch.Tensor:
+def _multiply(
+    gemm: Parameters, layer: Any, x: Any, bias: torch.Tensor | None, gate: str | None = None
+) -> torch.Tensor:
     if not isinstance(gemm, Rows):
         return torch.nn.functional.linear(x, layer.weight, bias)
     if isinstance(x, QuantizedActivation):
@@ -50,7 +52,7 @@ def _multiply(gemm: Parameters, layer: Any, x: Any, bias: torch.Tensor | None) -
         packing = Packing(gemm.scheme.activations, LINEAR, _input_group_size(gemm))
         options = Options(gemm.packing, packing, None, x.orig_dtype)
         return multiply(options, x.data, x.scale, None, *gemm.held(layer), bias)
-    options = Options(gemm.packing, None, gemm.scheme.activations)
+    options = Options(gemm.packing, None, gemm.scheme.activations, gate=gate)
     return multiply(options, x, *_static_scales(gemm, layer), *gemm.held(layer), bias)
 
 
@@ -63,6 +65,8 @@ class LowprecLinearMethod(LinearMethodBase):
     is_prepared = True
     # Where the input comes quantized, this makes it from floats in each way that the model does.
     example_inputs: Callable[[torch.Tensor], list[Any]] | None = None
+    # The activation that the GEMM applies to its two halves, as `gated_linear` does.
+    gate: str | None = None
 
     def __init__(self, name: str, parts: Mapping[str, Arithmetic], start_up: StartUp) -> None:
         self.name = name
@@ -137,6 +141,8 @@ class LowprecLinearMethod(LinearMethodBase):
             )
         weights = [gemm for gemm, _ in self.gemms if isinstance(gemm, Rows)]
         role: Role = "linear layer" if self.example_inputs is None else "linear layer with a fused quantize"
+        if self.gate:
+            role = "linear layer with a fused gate"
         if has_vocabulary:
             role = "head" if isinstance(layer, ParallelLMHead) else "embedding"
         self.start_up.finish(self, layer, weights, role)
@@ -149,6 +155,11 @@ class LowprecLinearMethod(LinearMethodBase):
             return False
         are_fp8 = scheme.weights.spec.follows_chip and scheme.activations.spec.follows_chip
         return are_fp8 and (scheme.static or not scheme.activations.spec.has_tensor_scale)
+
+    @property
+    def can_apply_gate(self) -> bool:
+        (scheme, _), *others = set(self.parts.values())
+        return not others and scheme is not None and scheme.activations is None
 
     def input_options(self, layer: Any) -> dict[str, Any]:
         """For a quantizer, so that it gives what the GEMM would make of its input."""
@@ -181,7 +192,7 @@ class LowprecLinearMethod(LinearMethodBase):
 
     def apply(self, layer: Any, x: Any, bias: torch.Tensor | None = None) -> torch.Tensor:
         if len(self.gemms) == 1:
-            return _multiply(self.gemms[0][0], layer, x, bias)
+            return _multiply(self.gemms[0][0], layer, x, bias, self.gate)
         biases = () if bias is None else bias.split(self.widths)
         outputs: dict[int, torch.Tensor] = {}
         for gemm, indices in self.gemms:

@@ -19,7 +19,14 @@ CACHE_KEY = "lowprec_layers"
 # vLLM computes a prompt's logits this many rows at a time.
 _MOST_HEAD_ROWS = 1024
 
-Role = Literal["linear layer", "linear layer with a fused quantize", "head", "embedding", "layer of experts"]
+Role = Literal[
+    "linear layer",
+    "linear layer with a fused quantize",
+    "linear layer with a fused gate",
+    "head",
+    "embedding",
+    "layer of experts",
+]
 
 
 def _spans(backends: dict[int, set[str]]) -> str:

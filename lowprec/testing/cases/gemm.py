@@ -1,4 +1,4 @@
-"""The cases of scaled_mm and linear: for each recipe, each pair of formats and particular kernels."""
+"""The cases of the dense GEMMs: for each recipe, each pair of formats and particular kernels."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -10,8 +10,8 @@ from lowprec.formats.layouts import LINEAR, SWIZZLED
 from lowprec.formats.recipes import RECIPES
 from lowprec.platform import Target
 from lowprec.testing.cases import base
-from lowprec.testing.cases.base import FP16, FP32, Case, other_fp8, width_for
-from lowprec.testing.cases.gemm_kinds import Linear, ScaledMM
+from lowprec.testing.cases.base import BF16, FP16, FP32, Case, other_fp8, width_for
+from lowprec.testing.cases.gemm_kinds import GatedLinear, Linear, ScaledMM
 
 # One count for each family of tiles, and none that fills its tile.
 _ROWS, _ROWS_WITH_BIAS = (1, 13, 40, 100, 300), (13, 100)
@@ -187,6 +187,23 @@ def _of_mx_on_hopper(w4a16: ScaledMM, w8a16: ScaledMM, token: ScaledMM) -> Itera
     yield replace(token, shape=(1030, 208, 320), values=v.wide_rows)
 
 
+def _gated(*recipes: ScaledMM) -> Iterator[Case]:
+    nvfp4, mxfp4, w8a16 = (GatedLinear(**vars(case)) for case in recipes)
+    for case in (nvfp4, mxfp4):
+        yield replace(case, shape=(1, 96, 320), bias=True, faults=("gate-and-up",))
+        yield replace(case, shape=(_IN_TURNS[0], 8224, _IN_TURNS[2]), bias=True, joined=case is nvfp4)
+    # Hopper's persistent tiles for a decode step, in each width.
+    for m, n, dtype in ((20, 32736, BF16), (_USUAL_ROWS, 24576, FP16), (100, 16352, BF16)):
+        yield replace(nvfp4, shape=(m, n, 256), dtype=dtype)
+    yield replace(
+        nvfp4, shape=(_FEW_ROWS, 64, 128), act_fn="gelu_tanh", joined=True, faults=("shared-scale",)
+    )
+    yield replace(nvfp4, shape=(7, 64, 256), values=v.bad_rows, faults=("leaking-row",))
+    # The gate ends inside a band of prepared rows.
+    yield replace(nvfp4, shape=(_FEW_ROWS, 48, 128), dtype=FP32, faults=("alignment",))
+    yield replace(w8a16, shape=(20, 70, 128), act_fn="gelu", view=v.spaced, odd_bias=True)
+
+
 def _batched(w4a4: ScaledMM, tensor: ScaledMM, block: ScaledMM) -> Iterator[Case]:
     yield replace(tensor, shape=(3, 20, 48, 256))
     yield replace(block, shape=(3, 70, 130, 200), bias=True)
@@ -228,6 +245,7 @@ def cases(target: Target) -> Iterator[Case]:
     yield from _of_every_pair(tensor)
     yield from _of_nvfp4(usual["nvfp4_w4a16"], w4a4)
     yield from _of_fp8(usual["fp8_w8a16"], usual["fp8_w8a8"], tensor, block)
+    yield from _gated(usual["nvfp4_w4a16"], usual["mxfp4_w4a16"], usual["fp8_w8a16"])
     if target.sm == 90:
         yield from _of_mx_on_hopper(usual["mxfp4_w4a16"], usual["mxfp8_w8a16"], usual["mxfp4_w4a8_token"])
     yield from _batched(w4a4, tensor, block)

@@ -1,15 +1,17 @@
-"""What a case of scaled_mm or linear is. Each row is held to float64 on the dequantized operands."""
+"""What a case of a dense GEMM is. Each row is held to float64 on the dequantized operands."""
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 
 from lowprec import ops
 from lowprec.accuracy import values as v
-from lowprec.accuracy.bounds import GEMM_ERROR, TWO_ROUNDINGS
+from lowprec.accuracy.bounds import EXPERTS_ROUNDINGS, GEMM_ERROR, TWO_ROUNDINGS
 from lowprec.accuracy.comparisons import float64, rows_close, same_kind
 from lowprec.formats import Format
 from lowprec.formats.layouts import LINEAR, PREPARED
@@ -18,6 +20,8 @@ from lowprec.tensor import QuantizedTensor
 from lowprec.testing.budgets import Budget
 from lowprec.testing.cases import base
 from lowprec.testing.cases.base import BF16, Arguments, Case, fp8_dtype_for
+
+_GATES: dict[str, Any] = {"silu": F.silu, "gelu": F.gelu, "gelu_tanh": partial(F.gelu, approximate="tanh")}
 
 
 @dataclass(frozen=True)
@@ -160,3 +164,34 @@ class Linear(ScaledMM):
 
     def compare(self, result: Any, arguments: Arguments, budget: Budget) -> None:
         super().compare(result, arguments | {"a": self._quantized(arguments["x"])}, budget)
+
+
+@dataclass(frozen=True)
+class GatedLinear(ScaledMM):
+    """N counts the rows of the gate and of up together."""
+
+    act_fn: str = "silu"
+
+    @property
+    def function(self) -> Callable[..., Any]:
+        return ops.gated_linear
+
+    def words(self) -> tuple[object, ...]:
+        return self.act_fn, *super().words()
+
+    def arguments(self) -> Arguments:
+        return {
+            "x": self.view(self._input()),
+            "w": self._weight(),
+            "bias": self._bias(),
+            "act_fn": self.act_fn,
+        }
+
+    def compare(self, result: Any, arguments: Arguments, budget: Budget) -> None:
+        halves = float64(arguments["x"]) @ float64(arguments["w"]).mT
+        if arguments["bias"] is not None:
+            halves += arguments["bias"]
+        gate, up = halves.to(self.dtype).double().chunk(2, -1)
+        expected = _GATES[self.act_fn](gate) * up
+        same_kind("the result", result, self.dtype, expected.shape)
+        rows_close(result, expected, self._bound(budget) * EXPERTS_ROUNDINGS)

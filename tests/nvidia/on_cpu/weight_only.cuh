@@ -29,6 +29,10 @@ struct uint4 {
 constexpr uint2 threadIdx{};
 constexpr int WARP = 32, ROW_BYTES = 128, CONSUMER_THREADS = 128, FRAGMENTS = 2, BAND_ROWS = 16;
 
+enum { none, silu };
+constexpr bool PAIRED = ACTIVATION == silu;
+constexpr int CHANNELS = PAIRED ? BLOCK_N / 2 : BLOCK_N;
+
 // Counts what would hang a GPU, or make it fault.
 extern "C" {
 int faults = 0;
@@ -63,7 +67,7 @@ inline int larger(int a, int b) { return std::max(a, b); }
 using std::min;
 template <bool PAIRED>
 u32 row_of(u32 band, u32 lower) {
-  return BAND_ROWS * band + 8 * lower;
+  return PAIRED ? lower * CHANNELS + 8 * band : BAND_ROWS * band + 8 * lower;
 }
 inline u32 decode_e8m0(u16 pair) {
   return pair_of([&](int at) {
@@ -132,10 +136,10 @@ struct WeightOnlyGemm {
       for (int fragment = 0; fragment < FRAGMENTS; ++fragment) {
         for (int lane = 0; lane < WARP; ++lane) {
           u32 operands[4][4];
-          weights.read(band, fragment, lane).decode(operands);
+          weights.template read<PAIRED>(band, fragment, lane).decode(operands);
           for (int at = 0; at < 32; ++at) {
             const int quarter = at / 8, operand = at / 2 % 4, half = at % 2;
-            const int row = BAND_ROWS * band + lane / 4 + operand % 2 * 8;
+            const int row = row_of<PAIRED>(band, operand % 2) + lane / 4;
             const int column = 64 * fragment + 16 * quarter + operand / 2 * 8 + lane % 4 * 2 + half;
             values[row][column] = widen(half_of(operands[quarter][operand], half));
           }
@@ -149,9 +153,9 @@ struct WeightOnlyGemm {
                   int m, int n, int k, int, CopyWeights copy, CopyRest copy_rest = {}) {
     alignas(1024) static Weights weights;
     static Decoded values;
-    for (int first = 0; first < n; first += BLOCK_N) {
+    for (int first = 0; first < n; first += CHANNELS) {
       const TileCoord tile{
-          std::min(first, (std::max(n - BLOCK_N, 0) + Weights::GRAIN - 1) & -Weights::GRAIN)};
+          std::min(first, (std::max(n - CHANNELS, 0) + Weights::GRAIN - 1) & -Weights::GRAIN)};
       std::vector<double> sums(m * BLOCK_N);
       for (int column = 0; column < k; column += BLOCK_K) {
         Barrier full;
@@ -168,9 +172,14 @@ struct WeightOnlyGemm {
       }
       for (int at = 0; at < m * BLOCK_N; ++at) {
         const int token = at / BLOCK_N, channel = tile.channel + at % BLOCK_N;
-        if (channel < first || channel >= n) continue;
-        const double scale = a_scale.at(token) * w_scale.at(channel) * Weights::FACTOR;
-        out[token * n + channel] = narrow(sums[at] * scale + (bias ? widen(bias[channel]) : 0));
+        if (at % BLOCK_N >= CHANNELS || channel < first || channel >= n) continue;
+        const auto result = [&](int half) {
+          const double scale = a_scale.at(token) * w_scale.at(half * n + channel) * Weights::FACTOR;
+          return widen(
+              narrow(sums[at + half * CHANNELS] * scale + (bias ? widen(bias[half * n + channel]) : 0)));
+        };
+        out[token * n + channel] =
+            narrow(PAIRED ? result(0) / (1 + std::exp(-result(0))) * result(1) : result(0));
       }
     }
   }

@@ -24,4 +24,15 @@ struct Activation {
     up = up > limit ? limit : up < -limit ? -limit : up;
     return times_sigmoid(gate, alpha * gate) * (up + up_offset);
   }
+
+  // For two results at once, from values that are rounded as they will be.
+  template <typename... Pairs>
+  INLINE u32 of_pairs(Pairs... pairs) const {
+    const auto of_half = [&](int which) { return (*this)(widen(OUT{half_of(pairs, which)})...); };
+    return narrow(of_half(0), of_half(1), (OUT*)nullptr);
+  }
 };
+
+// A PAIRED tile has rows of the gate, and then as many of up. They give CHANNELS results for each token.
+constexpr bool PAIRED = Activation::IS_GATED;
+constexpr int CHANNELS = PAIRED ? BLOCK_N / 2 : BLOCK_N;

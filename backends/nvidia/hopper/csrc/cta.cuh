@@ -4,8 +4,10 @@
 // pipeline by TMA, and WARPGROUPS_M x WARPGROUPS_N x WARPGROUPS_K consumers issue WGMMA; those along K take
 // the steps in turn. In a cluster, SPLIT_K CTAs each sum a part of K. MULTICAST_A CTAs have the same tokens
 // and MULTICAST_B the same weights; each loads a part and multicasts it to all. A PERSISTENT CTA takes one
-// tile after another, and its pipeline runs on from each into the next.
+// tile after another, and its pipeline runs on from each into the next. Only such a CTA can end in a gated
+// ACTIVATION. `n` then counts the results, and the weight has twice as many rows.
 #pragma once
+#include "activations.cuh"
 #include "outer_scale.cuh"
 #include "wgmma.cuh"
 
@@ -24,7 +26,7 @@ struct TileCoord {
   // Clusters go down a band of tokens and then across, so those that run together read the same data.
   INLINE TileCoord(int m, int n, int k, int tma_rows, int grain, int turn = 0) : tma_rows(tma_rows) {
     constexpr u32 HEIGHT = BLOCK_M * MULTICAST_B, BAND = 2048 / HEIGHT;
-    const u32 clusters_m = (m - 1) / HEIGHT + 1, clusters_n = u32(n - 1) / (BLOCK_N * MULTICAST_A) + 1;
+    const u32 clusters_m = (m - 1) / HEIGHT + 1, clusters_n = u32(n - 1) / (CHANNELS * MULTICAST_A) + 1;
     const u32 clusters = gridDim.x / CLUSTER, cluster = turn * clusters + blockIdx.x / CLUSTER;
     const u32 top = clusters_m <= BAND ? 0 : cluster / (BAND * clusters_n) * BAND;
     const u32 within = cluster - top * clusters_n, height = min(clusters_m - top, BAND),
@@ -33,8 +35,8 @@ struct TileCoord {
     rank = blockIdx.x % CLUSTER;
     token = ((top + within % height) * MULTICAST_B + multicast_b_rank()) * tma_rows * MULTICAST_A;
     tokens = min(tma_rows * MULTICAST_A, m - token);
-    first_own_channel = (within / height * MULTICAST_A + multicast_a_rank()) * BLOCK_N;
-    channel = min(first_own_channel, (max(n - BLOCK_N, 0) + grain - 1) & -grain);
+    first_own_channel = (within / height * MULTICAST_A + multicast_a_rank()) * CHANNELS;
+    channel = min(first_own_channel, (max(n - CHANNELS, 0) + grain - 1) & -grain);
     first_step = split() * all_steps / SPLIT_K;
     steps = (split() + 1) * all_steps / SPLIT_K - first_step;
   }
@@ -137,7 +139,8 @@ struct Cta {
     pdl_wait();
 #pragma unroll 1
     for (int at = threadIdx.x % SCALE_THREADS; at < BLOCK_N; at += SCALE_THREADS) {
-      const int channel = min(tile.channel + at, n - 1);
+      const bool is_up = PAIRED && at >= CHANNELS;
+      const int channel = min(tile.channel + at - is_up * CHANNELS, n - 1) + is_up * n;
       channel_scales[at] = w.at(channel) * factor;
       bias[at] = b ? widen(b[channel]) : -0.0f;
     }

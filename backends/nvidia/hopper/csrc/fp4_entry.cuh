@@ -14,5 +14,6 @@ KERNEL gemm(const __grid_constant__ TensorMap a, const __grid_constant__ TensorM
       a, {a_scale, a_scale_stride, a_divides != 0}, {w_global, w_global_stride, true}, bias, out, m, n, k,
       tma_rows, [&](Weights& to, Barrier& full, int column, const TileCoord& tile, u64 policy) {
         to.copy(codes, scales, full, column, tile.channel, policy);
+        if (PAIRED) to.copy(codes, scales, full, column, n + tile.channel, policy, CHANNELS);
       });
 }

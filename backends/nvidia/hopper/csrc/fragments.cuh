@@ -31,8 +31,8 @@ INLINE u32 times(u32 both, u16 factor) {
   return both;
 }
 
-// The tile's row that a warp has as its row 0 or, with `lower`, as its row 8. A PAIRED tile has the gate's
-// rows and then up's, and a warp has eight of each.
+// The tile's row that a warp has as its row 0 or, with `lower`, as its row 8. In a PAIRED tile it has eight
+// of the gate's and eight of up's.
 template <bool PAIRED>
 INLINE u32 row_of(u32 band, u32 lower) {
   return PAIRED ? lower * (BLOCK_N / 2) + 8 * band : BAND_ROWS * band + 8 * lower;
@@ -61,6 +61,28 @@ INLINE void multiply_fragments(float (&sums)[SUMS], u32 tokens, Read read, Done 
     wgmma_commit();
     wgmma_wait<PENDING>();
     if (fragment == 0) last_step_is_done();
+  }
+}
+
+// The same step for eight tokens by mma.sync, whose operands and sums lie as WGMMA's do. A warp then waits
+// for no other. It must load the tokens itself, which costs more than that saves if there are more.
+template <typename Read>
+INLINE void multiply_eight(float (&sums)[4], const u8* tokens, u32 lane, Read read) {
+  const decltype(read(0)) codes[FRAGMENTS] = {read(0), read(1)};
+#pragma unroll
+  for (int fragment = 0; fragment < FRAGMENTS; ++fragment, tokens += BLOCK_M * ROW_BYTES) {
+    u32 operands[4][4], pairs[2][4];
+    load_matrices(pairs[0], tokens + swizzled(lane % 8, lane / 8));
+    load_matrices(pairs[1], tokens + swizzled(lane % 8, lane / 8 + 4));
+    codes[fragment].decode(operands);
+#pragma unroll
+    for (int quarter = 0; quarter < 4; ++quarter) {
+      const u32 *a = operands[quarter], *b = pairs[quarter / 2] + quarter % 2 * 2;
+      asm("mma.sync.aligned.m16n8k16.row.col.f32." TYPE "." TYPE
+          ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+          : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+          : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
+    }
   }
 }
 

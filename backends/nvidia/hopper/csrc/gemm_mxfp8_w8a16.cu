@@ -2,7 +2,7 @@
 #include "fp8_rows.cuh"
 #include "weight_only.cuh"
 
-static_assert(BFLOAT && MULTICAST_B == 1);
+static_assert(BFLOAT && MULTICAST_B == 1 && !PAIRED);
 
 struct Weights {
   static constexpr float FACTOR = 1.0f;
@@ -26,6 +26,7 @@ struct Weights {
     }
   };
 
+  template <bool>
   INLINE Fragment read(int band, int fragment, int lane) const {
     const int row = BAND_ROWS * band + lane / 4;
     return {codes.read(band, fragment, lane), {scales[row][fragment], scales[row + 8][fragment]}};

@@ -45,6 +45,22 @@ struct Consumer {
     shared.release(previous);
   }
 
+  // A stage is released a step late. Its loads are then surely done, which an arrival does not wait for.
+  INLINE void multiply_by_warps(float (&sums)[4]) {
+    int previous = -1, left = p.k;
+#pragma unroll 1
+    do {
+      const Stage& stage = shared.stages[state.stage];
+      shared.full[state.stage].wait(state.parity);
+      if (previous >= 0) shared.release(previous);
+      multiply_eight(sums, stage.tokens[0], lane,
+                     [&](int fragment) { return stage.weights.read<PAIRED>(band, fragment, lane); });
+      previous = state.stage;
+      state.advance();
+    } while ((left -= BLOCK_K) > 0);
+    shared.release(previous);
+  }
+
   // The tensor core keeps about 14 bits of a sum, so each step's is added in float32.
   template <int WIDTH, typename Codes = Weights>
   INLINE void multiply_fp8(float (&sums)[WIDTH / 2], const Description& own) {
@@ -147,7 +163,6 @@ struct Consumer {
     const int channel =
         own.tile.channel + row_of<PAIRED>(band, 0) + (PAIRED ? lane % 4 * 2 : first_of_four(lane));
     const int stored = channel >= own.tile.first_own_channel && channel < p.n ? tokens - lane / 4 : 0;
-    auto value = [](u32 pair, int which) { return widen(OUT{half_of(pair, which)}); };
 #pragma unroll
     for (int token = 0; token < WIDTH; token += 8) {
       const float2 factors = *reinterpret_cast<const float2*>(own.token_scales + token + lane % 4 * 2);
@@ -158,12 +173,10 @@ struct Consumer {
         const float* x = sums + token / 2 + 2 * row;
         pairs[row] = narrow(x[0] * factors.x * scales[row] + offsets[row],
                             x[1] * factors.y * scales[row] + offsets[row], out);
-        if (Activation::NAME == Activation::relu2)
-          pairs[row] = narrow(activation(value(pairs[row], 0)), activation(value(pairs[row], 1)), out);
+        if (Activation::NAME == Activation::relu2) pairs[row] = activation.of_pairs(pairs[row]);
       }
       if constexpr (PAIRED) {
-        const u32 two = transpose(narrow(activation(value(pairs[0], 0), value(pairs[1], 0)),
-                                         activation(value(pairs[0], 1), value(pairs[1], 1)), out));
+        const u32 two = transpose(activation.of_pairs(pairs[0], pairs[1]));
         if (token < stored) *reinterpret_cast<u32*>(to) = two;
       } else {
         const uint2 four = by_token(pairs[0], pairs[1], lane);
@@ -183,6 +196,8 @@ struct Consumer {
       multiply_by_blocks<WIDTH>(sums, shared.stages[0].weights);
     } else if constexpr (FP8_INPUT) {
       multiply_fp8<WIDTH>(sums, own);
+    } else if constexpr (WIDTH == 8 && HAS_BLOCK_SCALES) {
+      multiply_by_warps(sums);
     } else {
       multiply_16_bit<WIDTH>(sums, own);
     }

@@ -5,8 +5,7 @@
 #include "grouped_schedule.cuh"
 
 using Weights = WEIGHTS;
-constexpr bool PAIRED = Activation::IS_GATED;
-constexpr int CHANNELS = PAIRED ? BLOCK_N / 2 : BLOCK_N, SUMS = BLOCK_M / 2;
+constexpr int SUMS = BLOCK_M / 2;
 constexpr int CONSUMER_WARPS = 4 * WARPGROUPS, GATHERERS = 2 * WARP;
 constexpr int PANELS = FP8_INPUT ? 1 : FRAGMENTS;  // of ROW_BYTES, in a token's step
 constexpr int NEEDED_REGISTERS = SCALES_SUMS ? 3 * SUMS + 56

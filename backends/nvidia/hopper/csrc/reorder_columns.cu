@@ -7,6 +7,7 @@ extern "C" __global__ void reorder(const u8* codes, i64 stride, uint4* out, int 
   const i64 index = i64(blockIdx.x) * blockDim.x + threadIdx.x, row = index / (k / 16);
   const u32 block = (index - row * (k / 16)) / 2, q = threadIdx.x % 2;
   pdl_wait();
+  pdl_trigger();
   if (row >= m) return;
   const uint2* from = reinterpret_cast<const uint2*>(codes + row * stride) + 4 * block + q;
   const uint2 low = from[0], high = from[2];

@@ -5,7 +5,7 @@
 
 constexpr int SUMS = BLOCK_M / 2;
 static_assert(WARPGROUPS_M == 1 && 64 * WARPGROUPS_N == BLOCK_N);
-static_assert(!PERSISTENT || SPLIT_K * WARPGROUPS_K == 1);
+static_assert(PERSISTENT ? SPLIT_K * WARPGROUPS_K == 1 : !PAIRED);
 
 template <typename Weights>
 struct WeightOnlyGemm {
@@ -35,7 +35,7 @@ struct WeightOnlyGemm {
       cta.full[state.stage].wait(state.parity);
       multiply_fragments<BLOCK_M, PENDING>(
           sums, first_tokens + state.stage * sizeof(Stage) / 16,
-          [&](int fragment) { return weights.read(band_of(role), fragment, role.lane); },
+          [&](int fragment) { return weights.template read<PAIRED>(band_of(role), fragment, role.lane); },
           [&] {
             if (previous >= 0) cta.release(previous, done - WARPGROUPS_K, tile, role);
           });
@@ -50,10 +50,11 @@ struct WeightOnlyGemm {
   static INLINE void store(Pipeline& cta, const TileCoord& tile, const WarpRole& role, int turn,
                            float (&sums)[SUMS], OUT* out, int n) {
     cta.outer_full.wait(turn % 2);
-    const int first = BAND_ROWS * band_of(role), row = role.lane / 4;
-    const float scales[2] = {cta.channel_scales[first + row], cta.channel_scales[first + row + 8]};
-    const float offsets[2] = {cta.bias[first + row], cta.bias[first + row + 8]};
-    const int channel = tile.channel + first + first_of_four(role.lane);
+    const int first = row_of<PAIRED>(band_of(role), 0), second = row_of<PAIRED>(band_of(role), 1);
+    const int row = role.lane / 4;
+    const float scales[2] = {cta.channel_scales[first + row], cta.channel_scales[second + row]};
+    const float offsets[2] = {cta.bias[first + row], cta.bias[second + row]};
+    const int channel = tile.channel + first + (PAIRED ? role.lane % 4 * 2 : first_of_four(role.lane));
     const int tokens = channel >= tile.first_own_channel && channel < n ? tile.tokens - row : 0;
     out += i64(tile.token + row) * n + channel;
 #pragma unroll
@@ -66,8 +67,13 @@ struct WeightOnlyGemm {
         pairs[half] = narrow(x[0] * own.x * scales[half] + offsets[half],
                              x[1] * own.y * scales[half] + offsets[half], out);
       }
-      const uint2 four = by_token(pairs[0], pairs[1], role.lane);
-      if (token < tokens) *reinterpret_cast<uint2*>(out) = four;
+      if constexpr (PAIRED) {
+        const u32 two = transpose(Activation{}.of_pairs(pairs[0], pairs[1]));
+        if (token < tokens) *reinterpret_cast<u32*>(out) = two;
+      } else {
+        const uint2 four = by_token(pairs[0], pairs[1], role.lane);
+        if (token < tokens) *reinterpret_cast<uint2*>(out) = four;
+      }
     }
     cta.outer_empty.arrive();
   }
