@@ -42,6 +42,8 @@ def check(plan: Any, problem: MMProblem) -> None:
     batch = (_BATCHES,) if problem.batched else ()
     x_dtype = problem.quantize.dtype if problem.quantize else torch.float32
     x = v.uneven((*batch, problem.row_bucket, problem.k)).to(x_dtype)
+    if problem.gate:
+        x /= problem.k**0.5  # so that float16 holds the product of two sums
     a = operand_of(x, problem.a)
     weight = v.uneven((*batch, problem.n, problem.k))
     if problem.w.family == "mx":

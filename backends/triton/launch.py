@@ -33,9 +33,27 @@ def wait_for_previous_kernel(SM: tl.constexpr) -> None:
 
 @triton.jit
 def let_next_kernel_start(SM: tl.constexpr) -> None:
-    """For a kernel that feeds a GEMM. Small CTAs that start early would crowd onto the first free SMs."""
+    """For a kernel that feeds a GEMM of large CTAs. Small ones would crowd onto the first free SMs."""
     if SM == _PDL_SM:
         tl.extra.cuda.gdc_launch_dependents()
+
+
+@triton.jit
+def prefetch_to_l2(first: tl.tensor, BYTES: tl.constexpr) -> None:
+    """From sm_90 on. `first` and BYTES are multiples of 16."""
+    tl.inline_asm_elementwise(
+        """{
+        .reg .pred leads; .reg .u32 thread;
+        mov.u32 thread, %tid.x;
+        setp.eq.u32 leads, thread, 0;
+        @leads cp.async.bulk.prefetch.L2.global [$1], $2;
+        } // $0""",
+        "=r,l,r",
+        [first, tl.full((), BYTES, tl.int32)],
+        tl.int32,
+        is_pure=False,
+        pack=1,
+    )
 
 
 def _chip_options(target: Target) -> dict[str, Any]:

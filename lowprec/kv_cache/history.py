@@ -9,7 +9,14 @@ import torch
 import torch.nn.functional as F
 
 from lowprec.errors import ArgumentError, UnsupportedError
-from lowprec.kv_cache.masks import Step, has_kernels_pattern, refusal, step_of, visible_keys
+from lowprec.kv_cache.masks import (
+    Step,
+    has_kernels_pattern,
+    refusal,
+    step_of,
+    unpadded_decode_step,
+    visible_keys,
+)
 from lowprec.kv_cache.store import keep_address
 from lowprec.platform import is_capturing
 
@@ -72,6 +79,8 @@ class History:
     def _new_step(self, mask: Any, window: int | None, key: torch.Tensor) -> Step:
         batch, _, new, _ = key.shape
         held = self._held(batch, key.device)
+        if mask is None and new == 1 and not self.may_have_padding:
+            return unpadded_decode_step(batch, held.shape[1] + 1, key.device)
         fits = None
         if self.max_length is None:
             columns = torch.arange(held.shape[1], held.shape[1] + new, device=key.device)

@@ -41,6 +41,20 @@ def visible_keys(mask: Any, batch: int, new: int, positions: int) -> torch.Tenso
     return (mask if mask.dtype == torch.bool else mask == 0)[:, 0].expand(batch, -1, -1)
 
 
+def _page_tables(batch: int, positions: int, device: torch.device) -> torch.Tensor:
+    pages = ceil_div(positions, PAGE)
+    return torch.arange(batch * pages, dtype=torch.int32, device=device).view(batch, pages)
+
+
+def unpadded_decode_step(batch: int, positions: int, device: torch.device) -> Step:
+    """As `step_of` for one new token, where the host knows that all are real. It takes fewer launches."""
+    tables = _page_tables(batch, positions, device)
+    row_slots = tables.shape[1] * PAGE
+    slots = torch.arange(positions - 1, batch * row_slots, row_slots, device=device)
+    is_real = torch.ones(batch, positions, dtype=torch.bool, device=device)
+    return Step(is_real, slots, Sequences(tables, slots.new_full((batch,), positions), None), None, None)
+
+
 def step_of(visible: torch.Tensor | None, was_real: torch.Tensor, columns: torch.Tensor) -> Step:
     """`columns` are the new positions, where `was_real` is False. With no mask, all of them are real."""
     batch, positions = was_real.shape
@@ -52,9 +66,9 @@ def step_of(visible: torch.Tensor | None, was_real: torch.Tensor, columns: torch
         fresh = visible[:, torch.arange(new, device=device), columns]
         is_real = was_real.index_copy(1, columns, fresh)
     counts = is_real.cumsum(1)
-    pages = ceil_div(positions, PAGE)
-    tables = torch.arange(batch * pages, dtype=torch.int32, device=device).view(batch, pages)
-    before_rows = torch.arange(-1, batch * pages * PAGE - 1, pages * PAGE, device=device)[:, None]
+    tables = _page_tables(batch, positions, device)
+    row_slots = tables.shape[1] * PAGE
+    before_rows = torch.arange(-1, batch * row_slots - 1, row_slots, device=device)[:, None]
     slots = counts.index_select(1, columns) + before_rows
     starts = None if new == 1 else torch.arange(batch + 1, device=device) * new
     order = inverse_order = None

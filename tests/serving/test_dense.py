@@ -228,8 +228,20 @@ def test_the_kv_scales_that_save_writes_turn_the_fp8_cache_on(per_head, tmp_path
         for block in model.model.layers:
             block.self_attn.kv_scales = type(block.self_attn.kv_scales)(torch.rand(2), torch.rand(2))
     lowprec.save(model, tmp_path)
-    with engine(tmp_path) as llm:
+    # vLLM makes the model's dtype the default one while it loads.
+    with engine(tmp_path, dtype=torch.bfloat16) as llm:
         assert_same_kv_scales(llm, reference(tmp_path))
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(ON_CPU, reason="the stand-in has no latent attention")
+def test_latent_attention_reads_a_quantized_kv_b_proj(tmp_path):
+    heads = {"qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128, "head_dim": 64}
+    ranks = {"kv_lora_rank": 512, "q_lora_rank": 128, "num_key_value_heads": 4, "first_k_dense_replace": 2}
+    recipes = {"layers.0": "nvfp4_w4a16", "*": "fp8_w8a16"}
+    lowprec.save(lowprec.quantize_model(toy("DeepseekV3", **heads, **ranks), recipes), tmp_path)
+    with engine(tmp_path) as llm:
+        assert_same_tokens(llm, reference(tmp_path))
 
 
 class TestAfterStartUp:
@@ -280,10 +292,12 @@ def test_a_lora_adapter_runs_over_the_quantized_layers(tmp_path):
     from vllm.lora.request import LoRARequest
 
     saved(lowprec.quantize_model(mixture(mlp_only_layers=[0]), "nvfp4_w4a16"), tmp_path / "base")
-    config = peft.LoraConfig(r=8, target_modules=r".*(q_proj|v_proj|0.mlp.up_proj)", init_lora_weights=False)
+    config = peft.LoraConfig(
+        r=8, target_modules=r".*(q_proj|v_proj|0.mlp.down_proj)", init_lora_weights=False
+    )
     adapted = peft.get_peft_model(reference(tmp_path / "base"), config).eval()
     adapted.save_pretrained(tmp_path / "adapter")
-    targets = ["qkv_proj", "gate_up_proj"]
+    targets = ["qkv_proj", "down_proj"]
     with engine(tmp_path / "base", enable_lora=True, max_lora_rank=8, lora_target_modules=targets) as llm:
         request = LoRARequest("adapter", 1, str(tmp_path / "adapter"))
         assert generated(llm, PROMPTS[0], lora_request=request) != generated(llm, PROMPTS[0])

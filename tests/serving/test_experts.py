@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import lowprec
-from tests.serving.engines import ON_CPU, assert_same_tokens, calibration, engine, mixture, reference, sample
+from tests.serving.engines import assert_same_tokens, calibration, engine, mixture, reference, sample
 from tests.serving.weights import assert_same_layers
 
 
@@ -18,8 +18,7 @@ def assert_served_as(model, folder, *quantization):
     "name", ["ct-nvfp4-qwen3-moe", "modelopt-nvfp4-mixtral", "gpt-oss-mxfp4", "fp8-block-deepseek-v3"]
 )
 def test_other_tools_experts_give_the_tokens_of_transformers(name, tmp_path, monkeypatch):
-    if ON_CPU:
-        monkeypatch.setenv("VLLM_MLA_DISABLE", "1")  # the stand-in has no latent attention
+    monkeypatch.setenv("VLLM_MLA_DISABLE", "1")  # it has no kernel for so small a head
     checkpoint = sample(f"experts/{name}", tmp_path)
     with checkpoint.config() as config:
         if config["model_type"] == "deepseek_v3":

@@ -101,6 +101,8 @@ def _bind_reordering(problem: GroupedProblem, codes: torch.Tensor) -> Launch:
 
 
 class HopperGroupedKernel(GroupedKernel):
+    starts_early = True
+
     def __init__(self, problem: GroupedProblem) -> None:
         super().__init__(problem, WHOLE_GROUPS)
         self._tile = choose_tile(problem)

@@ -12,44 +12,39 @@ _CUBIC = tl.constexpr(0.044715 * _LINEAR.value)
 
 
 @triton.jit
-def _silu(x: tl.tensor, SM: tl.constexpr) -> tl.tensor:
+def _times_sigmoid(x: tl.tensor, of: tl.tensor, SM: tl.constexpr = 0) -> tl.tensor:
     if SM:
         # Triton's `exp` and `/` guard ex2 and rcp against subnormals. A quarter of 1 + e^-x needs no guard.
         result = tl.inline_asm_elementwise(
             """{
             .reg .f32 t, quarter;
-            mul.rn.f32 t, $1, 0fBFB8AA3B; // -log2(e)
+            mul.rn.f32 t, $2, 0fBFB8AA3B; // -log2(e)
             ex2.approx.ftz.f32 t, t;
             fma.rn.f32 t, t, 0.25, 0.25;
             rcp.approx.ftz.f32 t, t;
             mul.rn.f32 quarter, $1, 0.25;
             mul.rn.f32 $0, quarter, t;
             }""",
-            "=r,r",
-            [x],
+            "=r,r,r",
+            [x, of],
             tl.float32,
             is_pure=True,
             pack=1,
         )
     else:
-        result = x / (1.0 + tl.exp(x * -1.0))
+        result = x / (1.0 + tl.exp(of * -1.0))
     return result
-
-
-@triton.jit
-def _times_sigmoid(x: tl.tensor, of: tl.tensor) -> tl.tensor:
-    return x / (1.0 + tl.exp(of * -1.0))
 
 
 @triton.jit
 def gate_factor(gate: tl.tensor, NAME: tl.constexpr, SM: tl.constexpr) -> tl.tensor:
     if NAME == "silu":
-        factor = _silu(gate, SM)
+        factor = _times_sigmoid(gate, gate, SM)
     elif NAME == "gelu":
         factor = 0.5 * gate * (1.0 + tl.erf(gate * _SQRT_HALF))
     else:
         tl.static_assert(NAME == "gelu_tanh")
-        factor = _times_sigmoid(gate, gate * (_LINEAR + _CUBIC * gate * gate))
+        factor = _times_sigmoid(gate, gate * (_LINEAR + _CUBIC * gate * gate), SM)
     return factor
 
 

@@ -34,6 +34,9 @@ def stack_strides(part: Part) -> Strides:
 class GroupedKernel(ABC):
     """It is also a GroupedPlan."""
 
+    # Whether it has one CTA for each SM, and so may be launched while the kernel before it runs.
+    starts_early = False
+
     def __init__(self, problem: GroupedProblem, rows_a_line: int, by_slots: bool = False) -> None:
         self.problem = problem
         self.rows_a_line = rows_a_line

@@ -15,7 +15,7 @@ from lowprec.torch_shims import allocator
 
 
 def _bind_quantize(
-    problem: QuantizeProblem | None, rows: torch.Tensor, static_scale: Part
+    problem: QuantizeProblem | None, rows: torch.Tensor, static_scale: Part, pdl_trigger: bool
 ) -> tuple[Any, Callable[..., tuple[Part, ...]]]:
     """The operand that `rows` become, and the step to its parts from them, their scale and the ids."""
     if problem is None:
@@ -26,7 +26,7 @@ def _bind_quantize(
     if spec.has_global_scale:
         shape = (len(rows), 1) if is_by_experts else ()
     like = None if static_scale is None else meta(shape, torch.float32)
-    quantize, result = quantizer_for(problem, feeds_gemm=True).bind_readable(rows, like)
+    quantize, result = quantizer_for(problem, pdl_trigger).bind_readable(rows, like)
 
     def run(rows: torch.Tensor, scale: Part, ids: torch.Tensor) -> tuple[Part, ...]:
         if scale is not None and is_by_experts:
@@ -58,7 +58,7 @@ class FusedMoE(BindableMoE):
         kernel = self._kernels[0]
         if kernel.by_slots:
             return schedule.by_slots(slots)
-        return schedule.bind_sort(self._problem.down, slots, kernel.rows_a_line)
+        return schedule.bind_sort(self._problem.down, slots, kernel.rows_a_line, kernel.starts_early)
 
     def bind_readable(
         self, x: torch.Tensor, routing: Routing, gate_up: Projection, down: Projection
@@ -72,10 +72,14 @@ class FusedMoE(BindableMoE):
         inputs = x if weigh_inputs is None else meta((tokens * top_k, x.shape[1]), x.dtype)
         allocate_inputs = allocator(inputs, x.device)
 
-        a, quantize_inputs = _bind_quantize(problem.gate_up_quantize, inputs, gate_up.input_scale)
+        a, quantize_inputs = _bind_quantize(
+            problem.gate_up_quantize, inputs, gate_up.input_scale, first.starts_early
+        )
         slots_a_row = top_k if weigh_inputs is None else 1
         project_up, hidden = first.bind_gemm(a, gate_up.w, tiles, slots_a_row, problem.activation)
-        a, quantize_hidden = _bind_quantize(problem.down_quantize, hidden, down.input_scale)
+        a, quantize_hidden = _bind_quantize(
+            problem.down_quantize, hidden, down.input_scale, second.starts_early
+        )
         project_down, outputs = second.bind_gemm(a, down.w, tiles)
         add_slots = bind_weighing(problem, tokens, outputs, sums=True)
 

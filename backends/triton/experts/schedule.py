@@ -115,11 +115,13 @@ def _sort_slots_kernel(
     experts: tl.tensor,
     CHUNK: tl.constexpr,
     BLOCK_M: tl.constexpr,
+    PDL_TRIGGER: tl.constexpr,
     SM: tl.constexpr,
 ) -> None:
     """One program finds one group's place in a stable sort, and writes its lines and its part of `order`."""
     wait_for_previous_kernel(SM)
-    let_next_kernel_start(SM)
+    if PDL_TRIGGER:
+        let_next_kernel_start(SM)
     group = tl.program_id(0)
     before = tl.zeros((CHUNK,), tl.int32)
     first = 0
@@ -177,7 +179,7 @@ def bind_offsets(problem: GroupedProblem, rows: int, block_m: int) -> BoundSched
     return BoundSchedule(tiles, make)
 
 
-def bind_sort(problem: GroupedProblem, slots: int, block_m: int) -> BoundSchedule:
+def bind_sort(problem: GroupedProblem, slots: int, block_m: int, pdl_trigger: bool) -> BoundSchedule:
     tiles, allocate_lines = _lines(problem, slots, block_m)
     allocate_order = allocator(meta((slots,), torch.int32), problem.device)
     chunk = min(max(problem.row_bucket, _SMALLEST_CHUNK), _LARGEST_CHUNK)
@@ -190,6 +192,7 @@ def bind_sort(problem: GroupedProblem, slots: int, block_m: int) -> BoundSchedul
         experts=problem.experts,
         CHUNK=chunk,
         BLOCK_M=block_m,
+        PDL_TRIGGER=pdl_trigger,
         num_warps=max(chunk // _IDS_PER_THREAD // problem.target.warp_size, 1),
     )
 

@@ -10,7 +10,6 @@ import triton.language as tl
 from lowprec.backends.triton.codecs.numerics import load_input
 from lowprec.backends.triton.launch import (
     Launch,
-    let_next_kernel_start,
     tile_columns,
     wait_for_previous_kernel,
 )
@@ -34,7 +33,6 @@ def _gate_kernel(
 ) -> None:
     """One program makes COLUMNS results of one row."""
     wait_for_previous_kernel(SM)
-    let_next_kernel_start(SM)
     ACROSS: tl.constexpr = (N + COLUMNS - 1) // COLUMNS
     row = (tl.program_id(0) // ACROSS).to(tl.int64)
     columns = tl.program_id(0) % ACROSS * COLUMNS + tl.arange(0, COLUMNS)

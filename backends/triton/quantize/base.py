@@ -13,5 +13,11 @@ class RowQuantizer(BindableQuantizer):
     def __init__(self, problem: QuantizeProblem) -> None:
         self.problem = problem
 
+    def register_options(self) -> dict[str, int]:
+        """Left alone, ptxas saves registers by loading the runs of a gated block one after another."""
+        problem = self.problem
+        is_measured = problem.target.sm == 90 and problem.dtype.itemsize == 2 and not problem.searches
+        return {"maxnreg": 64} if problem.gated and is_measured else {}
+
     def readable(self, x: torch.Tensor, static_scale: Part) -> tuple[torch.Tensor, Part]:
         return as_rows(x).view(x.shape), None if static_scale is None else static_scale.contiguous()

@@ -194,6 +194,7 @@ class MxQuantizer(RowQuantizer):
             SEARCHES=problem.searches,
             num_warps=_THREADS // problem.target.warp_size,
             enable_fp_fusion=False,
+            **self.register_options(),
         )
 
     def bind_readable(self, x: torch.Tensor, static_scale: Part) -> BoundQuantizer:

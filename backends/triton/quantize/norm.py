@@ -20,7 +20,12 @@ from lowprec.backends.triton.codecs.numerics import (
     widen,
 )
 from lowprec.backends.triton.codecs.nvfp4_encode import side_by_side
-from lowprec.backends.triton.launch import Launch, let_next_kernel_start, wait_for_previous_kernel
+from lowprec.backends.triton.launch import (
+    Launch,
+    let_next_kernel_start,
+    prefetch_to_l2,
+    wait_for_previous_kernel,
+)
 from lowprec.backends.triton.quantize import mx, nvfp4
 from lowprec.backends.triton.quantize.planning import quantizer_for
 from lowprec.binding import BindableNorm, Part, meta, parts_of
@@ -37,6 +42,8 @@ _MOST_THREADS = 1024
 # Each thread works out the row's factor in float64. With rows enough, Hopper spreads that over more values.
 _MOST_VALUES_PER_THREAD = 64
 _VALUES_TO_FILL_AN_SM = 2**15
+# About those of the programs that run at once.
+_VALUES_PREFETCHED = 400 * 8192
 
 
 @triton.jit
@@ -110,12 +117,20 @@ def _norm_kernel(
     HAS_FP4_CVT: tl.constexpr,
     SEARCHES: tl.constexpr,
     BY_BLOCKS: tl.constexpr,
+    AHEAD: tl.constexpr,
     SM: tl.constexpr,
 ) -> None:
     """One program normalizes one row, or writes one row of padding. With no FAMILY, `data` gets floats."""
     wait_for_previous_kernel(SM)
-    let_next_kernel_start(SM)
+    if FAMILY == "fp8":
+        let_next_kernel_start(SM)
     row = tl.program_id(0).to(tl.int64)
+    if AHEAD and SM:
+        # A program spends most of its life on arithmetic, with no load in flight.
+        ahead = tl.minimum(row + AHEAD, m - 1)
+        prefetch_to_l2(x + ahead * x_stride, 2 * K)
+        if residual is not None:
+            prefetch_to_l2(residual + ahead * residual_stride, 2 * K)
     columns = tl.arange(0, WIDTH)
     inside = (columns < K) & (row < m)
     end = (row < m).to(tl.int32) * K
@@ -124,9 +139,10 @@ def _norm_kernel(
         added = _load_row(residual + row * residual_stride, end, WIDTH, BY_BLOCKS)
         values = narrow(widen(values) + widen(added), values.dtype)
         tl.store(summed + row * K + columns, values, mask=inside)
-    # In float64, the order of the sum does not show in the factor.
+    # In float64, the order of the sum does not show in the factor. Eights keep each thread's chain short.
     wide = widen(values).to(tl.float64)
-    factor = (1.0 / tl.sqrt(tl.sum(wide * wide) / K + tl.cast(eps, tl.float32).to(tl.float64))).to(tl.float32)
+    squares = tl.sum(tl.sum((wide * wide).reshape(WIDTH // 8, 8), 1))
+    factor = (1.0 / tl.sqrt(squares / K + tl.cast(eps, tl.float32).to(tl.float64))).to(tl.float32)
     normalized = narrow(widen(values) * factor, values.dtype)
     weights = _load_row(weight, K, WIDTH, BY_BLOCKS)
     if SM >= 90 and weights.dtype == values.dtype:
@@ -198,6 +214,13 @@ def _is_fusable(problem: QuantizeProblem) -> bool:
     return spec.block_rows == 1 and not problem.static and group == next_power_of_2(group)
 
 
+def _has_aligned_rows(*tensors: Part) -> bool:
+    matrices = (as_rows(each) for each in tensors if each is not None)
+    return not any(
+        (each.data_ptr() | (each.stride(0) | each.shape[1]) * each.itemsize) % 16 for each in matrices
+    )
+
+
 class FusedNorm(BindableNorm):
     def __init__(self, problem: NormProblem) -> None:
         self._problem = problem.quantize
@@ -251,6 +274,7 @@ class FusedNorm(BindableNorm):
             HAS_FP4_CVT=bool(sm_of(problem.target)) and problem.target.has_fp4_mma,
             SEARCHES=problem.searches,
             BY_BLOCKS=is_wide and result is not None and spec.values_per_byte > 1,
+            AHEAD=_VALUES_PREFETCHED // width if is_wide and _has_aligned_rows(x, residual) else 0,
             num_warps=max(min(width // values_a_thread, _MOST_THREADS) // problem.target.warp_size, 1),
             # For FP8, the only products that are added are the squares, which are exact.
             enable_fp_fusion=spec.family == "fp8",

@@ -178,6 +178,7 @@ class Nvfp4Quantizer(RowQuantizer):
             SCALED_BY_ROWS=result.global_scale is not None and result.global_scale.ndim > 0,
             num_warps=threads // problem.target.warp_size,
             enable_fp_fusion=False,
+            **self.register_options(),
         )
 
     def bind_readable(self, x: torch.Tensor, static_scale: Part) -> BoundQuantizer:

@@ -18,21 +18,21 @@ from lowprec.backends.triton.launch import launch, wait_for_previous_kernel
 from lowprec.platform import real_target
 
 # A row is held in pieces, since the next power of two could double its work.
-_PIECE = 4096
-_WARPS = 16
+_PIECE = 2048
+_WARPS = 8
 
 
 @triton.jit
 def _pieces(
     row: tl.tensor, K: tl.constexpr, PIECE: tl.constexpr, GELU: tl.constexpr, SM: tl.constexpr
 ) -> tl.tuple:
-    pieces = ()
+    pieces: tl.tuple = ()
     for first in tl.static_range(0, K, PIECE):
         columns = first + tl.arange(0, PIECE)
         values = tl.load(row + columns, mask=columns < K, other=0.0)
         if GELU is not None:
             values = narrow(gate_factor(widen(values), GELU, SM), values.dtype)
-        pieces += (values,)  # type: ignore[assignment]
+        pieces += (values,)
     return pieces
 
 

@@ -10,6 +10,7 @@ from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tenso
 )
 from vllm.model_executor.layers.quantization.kv_cache import BaseKVCacheMethod
 from vllm.model_executor.model_loader.weight_utils import default_weight_loader
+from vllm.utils.torch_utils import set_default_torch_dtype
 
 from lowprec.integrations.vllm.checkpoint import Checkpoint
 
@@ -20,6 +21,21 @@ def cache_scheme(checkpoint: Checkpoint) -> dict[str, Any] | None:
         return None
     strategy = "attn_head" if checkpoint.has_head_scales else "tensor"
     return {"type": "float", "num_bits": 8, "strategy": strategy, "symmetric": True}
+
+
+class _InFloat32:
+    def create_weights(self, layer: Any) -> None:
+        """vLLM makes the scales in the model's dtype, which would round them."""
+        with set_default_torch_dtype(torch.float32):
+            super().create_weights(layer)  # type: ignore[misc]
+
+
+class _ByTensor(_InFloat32, BaseKVCacheMethod):
+    pass
+
+
+class _ByHead(_InFloat32, CompressedTensorsKVCacheMethod):
+    pass
 
 
 class KVScales:
@@ -37,7 +53,7 @@ class KVScales:
             total_num_heads=checkpoint.heads,
             total_num_kv_heads=checkpoint.kv_heads,
         )
-        self.method = (CompressedTensorsKVCacheMethod if self.are_per_head else BaseKVCacheMethod)(config)
+        self.method = (_ByHead if self.are_per_head else _ByTensor)(config)
 
     def deliver(self, layer: Any, prefix: str, scales: Mapping[str, torch.Tensor]) -> Iterator[Any]:
         """Straight to the layer: a model's loader drops a scale whose name it does not know."""

@@ -180,8 +180,10 @@ class GatedLinear(ScaledMM):
         return self.act_fn, *super().words()
 
     def arguments(self) -> Arguments:
+        # So that float16 holds the product of two sums.
+        x = self._input() / self.shape[-1] ** 0.5
         return {
-            "x": self.view(self._input()),
+            "x": self.view(x),
             "w": self._weight(),
             "bias": self._bias(),
             "act_fn": self.act_fn,
