@@ -26,14 +26,14 @@ _runtime = triton.knobs.runtime
 
 @triton.jit
 def wait_for_previous_kernel(SM: tl.constexpr) -> None:
-    """Every kernel calls this before it touches memory."""
+    """Every kernel calls this before it touches memory that the kernel before it may use."""
     if SM == _PDL_SM:
         tl.extra.cuda.gdc_wait()
 
 
 @triton.jit
 def let_next_kernel_start(SM: tl.constexpr) -> None:
-    """For a kernel that feeds a GEMM of large CTAs. Small ones would crowd onto the first free SMs."""
+    """Only after the wait. If that kernel is a GEMM of small CTAs, they crowd onto the first free SMs."""
     if SM == _PDL_SM:
         tl.extra.cuda.gdc_launch_dependents()
 

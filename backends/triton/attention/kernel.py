@@ -27,7 +27,7 @@ from lowprec.backends.triton.codecs.numerics import (
     quantize_along,
 )
 from lowprec.backends.triton.gemm.mainloop import add_dot, add_fp8_dot
-from lowprec.backends.triton.launch import wait_for_previous_kernel
+from lowprec.backends.triton.launch import let_next_kernel_start, wait_for_previous_kernel
 
 COUNTS = ["table_stride", "sequences", "tokens", "capacity", "splits"]
 _LOG2_E4M3_MAX = tl.constexpr(math.log2(E4M3_MAX.value))
@@ -185,7 +185,6 @@ def attention_kernel(
     rows = tl.arange(0, BLOCK_M)
 
     q = steps.load_query(query, work, kv_head, rows, tl.arange(0, BLOCK_D), S)
-    v_scale = steps.result_factor(v_cache, table, work, kv_head, start, end, tl.arange(0, 128), S)
     if S.fp8_mma:
         q, q_scale = quantize_along(q, 1, S.fnuz, SM)
         q = q.to(k_cache.codes.dtype.element_ty, bitcast=True)
@@ -218,6 +217,9 @@ def attention_kernel(
                 SM,
             )
 
+    if outputs.parts is not None:
+        let_next_kernel_start(SM)
+    v_scale = steps.result_factor(v_cache, table, work, kv_head, start, end, tl.arange(0, 128), S)
     result = normalized(acc, row_sum, v_scale)
     if outputs.lse is not None:
         # What spoils a result spoils its log-sum.

@@ -29,13 +29,14 @@ def merge_kernel(
 
     Its rows run on from one KV head to the next.
     """
-    wait_for_previous_kernel(SM)
     COLUMN_TILES: tl.constexpr = (S.value_size + BLOCK_D - 1) // BLOCK_D
     LINES: tl.constexpr = S.kv_heads * S.valid_rows
     batch = Batch(kv_lens, cu_query_lens, sequences, tokens, capacity, splits)
     tile = tl.program_id(0)
     work = work_of_tile(batch, tile, S)
     first, chunks = slots_of_tile(batch, tile, work, S)
+    # The lengths were ready, since the kernel before this one waited for them.
+    wait_for_previous_kernel(SM)
     if chunks <= 1:
         return
     lines = tl.program_id(1) // COLUMN_TILES * BLOCK_M + tl.arange(0, BLOCK_M)
