@@ -13,6 +13,7 @@ from torch.fx import Node
 from lowprec import torch_shims
 from lowprec.formats import FN
 from lowprec.ops.library import define
+from lowprec.platform import real_target
 
 # A program holds a row in its registers.
 _WIDEST = 2**15
@@ -28,7 +29,7 @@ def _body(x: torch.Tensor, prefix: torch.Tensor | None, gelu: str) -> tuple[torc
     from lowprec.backends.triton.quantize.wide_rows import gelu_quantize
 
     data, scale = _empty(x, prefix, gelu)
-    gelu_quantize(x, prefix, gelu, data, scale)
+    gelu_quantize(real_target(x.device), x, prefix, gelu, data, scale)
     return data, scale
 
 

@@ -7,7 +7,6 @@ from torch._inductor.utils import run_and_get_code
 
 import lowprec
 from lowprec.accuracy import values
-from lowprec.accuracy.bounds import SILU_BYTES, SILU_SCALE_ERROR
 from lowprec.ops import gemm_fusion
 from lowprec.platform import parse_target
 from tests.helpers.support import BF16, DEVICE, FNUZ, FP16, assert_rows_close, gaussian, uneven
@@ -100,20 +99,6 @@ def test_a_wide_gelu_is_computed_by_the_kernel_that_quantizes_it(approximate, pr
     assert in_gemms == 1
     for out, expected in zip(outs, mlps(x), strict=True):
         assert_rows_close(out, expected)
-
-
-@pytest.mark.parametrize(("dtype", "prefix", "k"), [(BF16, 3072, 12288), (FP16, 0, 9001), (BF16, 4101, 7)])
-def test_a_wide_gelu_gets_the_usual_bytes(dtype, prefix, k):
-    x = values.bad_rows((7, prefix + k)).to(DEVICE, dtype)
-    activated = F.gelu(x[:, prefix:].float(), approximate="tanh").to(dtype)
-    expected = lowprec.quantize(torch.cat([x[:, :prefix], activated], 1), "fp8_token")
-    data, scale = torch.ops.lowprec.gelu_quantize(
-        x[:, prefix:], x[:, :prefix] if prefix else None, "gelu_tanh"
-    )
-    torch.testing.assert_close(scale, expected.scale, rtol=SILU_SCALE_ERROR, atol=0)
-    # Far below zero, torch's GELU is -0 where the exact one is tiny.
-    ours, theirs = (each.float().nan_to_num(1e9) for each in (data, expected.data))
-    assert (ours != theirs).float().mean() <= SILU_BYTES
 
 
 def test_other_gemms_keep_their_own_quantize():

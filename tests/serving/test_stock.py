@@ -45,6 +45,15 @@ def test_stock_vllm_gives_the_tokens_of_lowprec(recipe, tmp_path, monkeypatch):
         assert_same_tokens(llm, reference(tmp_path))
 
 
+@pytest.mark.gpu
+@pytest.mark.skipif(ON_CPU, reason="stock vLLM has no kernel for them on a CPU")
+@pytest.mark.parametrize("recipe", ["fp8_w8a8", "nvfp4_w4a16"])
+def test_stock_vllm_gives_the_tokens_of_saved_experts(recipe, tmp_path):
+    lowprec.save(lowprec.quantize_model(mixture(), recipe), tmp_path)
+    with engine(tmp_path, quantization=None) as llm:
+        assert_same_tokens(llm, reference(tmp_path))
+
+
 def loaded_stack(layer, stem):
     """The values in the parameters of one of vLLM's own methods, before it rearranges them."""
     parts = {

@@ -140,6 +140,14 @@ def every_case(target):
     return itertools.chain.from_iterable(group(target) for group in groups)
 
 
+def waits_if_launched_early(kernel):
+    """Before its first access to memory. Attention's merge may read the lengths first."""
+    access = r"st\.global" if kernel.name == "merge_kernel" else r"\.global"
+    body = kernel.asm.get("ptx", "").partition(".entry")[2].partition("{")[2]
+    first = re.search(rf"(griddepcontrol\.wait)|{access}", body)
+    return getattr(kernel.metadata, "launch_pdl", False) == bool(first and first[1])
+
+
 def main(arch, *patterns):
     report, kernels = {}, []
 
@@ -155,15 +163,7 @@ def main(arch, *patterns):
             plan(*arguments)
             code = "\n".join(kernel.asm["ptx" if target.sm else "amdgcn"] for kernel in kernels)
             shared = max(kernel.metadata.shared for kernel in kernels)
-            # A kernel that is launched early must wait before its first access to memory.
-            for kernel in kernels:
-                first = re.search(
-                    r"griddepcontrol\.wait|\.global",
-                    kernel.asm.get("ptx", "").partition(".entry")[2].partition("{")[2],
-                )
-                assert getattr(kernel.metadata, "launch_pdl", False) == bool(
-                    first and first[0] != ".global"
-                ), name
+            assert all(map(waits_if_launched_early, kernels)), name
             assemblies = [
                 disassemble(kernel.asm["cubin"]) for kernel in kernels if "wgmma" in kernel.asm.get("ptx", "")
             ]

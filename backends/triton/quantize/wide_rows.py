@@ -15,7 +15,7 @@ from lowprec.backends.triton.codecs.numerics import (
     widen,
 )
 from lowprec.backends.triton.launch import launch, wait_for_previous_kernel
-from lowprec.platform import real_target
+from lowprec.platform import Target
 
 # A row is held in pieces, since the next power of two could double its work.
 _PIECE = 2048
@@ -81,7 +81,12 @@ def _gelu_quantize_kernel(
 
 
 def gelu_quantize(
-    x: torch.Tensor, prefix: torch.Tensor | None, gelu: str, data: torch.Tensor, scale: torch.Tensor
+    target: Target,
+    x: torch.Tensor,
+    prefix: torch.Tensor | None,
+    gelu: str,
+    data: torch.Tensor,
+    scale: torch.Tensor,
 ) -> None:
     """Fills the contiguous `data` and `scale`."""
     rows = as_rows(x)
@@ -89,7 +94,7 @@ def gelu_quantize(
     launch(
         _gelu_quantize_kernel,
         (len(rows),),
-        real_target(x.device),
+        target,
         x=rows,
         prefix=prefix,
         data=data.view(torch.uint8),

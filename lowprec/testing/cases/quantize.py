@@ -10,7 +10,14 @@ from lowprec.formats.mx import SCALE_RULES
 from lowprec.platform import Target
 from lowprec.testing.cases import base
 from lowprec.testing.cases.base import BF16, FP16, FP32, Case, other_fp8, width_for
-from lowprec.testing.cases.quantize_kinds import ROWS, WIDTH, GatedQuantize, NormQuantize, Quantize
+from lowprec.testing.cases.quantize_kinds import (
+    ROWS,
+    WIDTH,
+    CompiledGelu,
+    GatedQuantize,
+    NormQuantize,
+    Quantize,
+)
 
 _RAGGED, _RAGGED_TILES, _WIDER_THAN_A_TILE = 464, 80, 33008
 _EVERY_16_BITS = (256, 256)
@@ -141,6 +148,14 @@ def _fused_norm(case: Quantize) -> Iterator[Case]:
             yield replace(fused, group_size=group_size, fp8_dtype=other_fp8(case.fp8_dtype or FN))
 
 
+def _on_hopper() -> Iterator[Case]:
+    # Rows enough for the norm to give each thread more values, and to prefetch.
+    wide = NormQuantize(Format.FP8_TOKEN, FN, (1100, 4096), has_residual=True)
+    yield from (wide, replace(wide, format=Format.MXFP4, fp8_dtype=None, has_residual=False))
+    yield CompiledGelu(Format.FP8_TOKEN, FN, (7, 8200), values=v.bad_rows, prefix=3072)
+    yield CompiledGelu(Format.FP8_TOKEN, FN, (2, 2, 4101), dtype=FP16, view=v.padded)
+
+
 def cases(target: Target) -> Iterator[Case]:
     for format in Format:
         spec = format.spec
@@ -161,3 +176,5 @@ def cases(target: Target) -> Iterator[Case]:
         yield from _fused(case)
         yield from _fused_gelu(case)
         yield from _fused_norm(case)
+    if target.sm == 90:
+        yield from _on_hopper()

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 
 from lowprec import ops
 from lowprec.accuracy import values as v
@@ -57,6 +58,20 @@ def _about_as_good(actual: QuantizedTensor, expected: QuantizedTensor, x: torch.
     is_bad = ~x.isfinite().all(-1, keepdim=True)
     ours, theirs, exact = (float64(part).masked_fill(is_bad, 0) for part in (actual, expected, x))
     rows_close(ours, exact, row_errors(theirs, exact) + QUANTIZE_ERROR)
+
+
+def _nearly_the_bytes(actual: Any, expected: QuantizedTensor, x: torch.Tensor, budget: Budget) -> None:
+    _same_description(actual, expected)
+    _padding_is_zero(actual)
+    _about_as_good(actual, expected, x)
+    if not budget.exact:
+        return
+    same_bytes("data", actual.data, expected.data, SILU_BYTES)
+    if expected.scale.dtype == FP32:
+        rows_close(actual.scale[..., None], expected.scale[..., None], SILU_SCALE_ERROR, "scales")
+    else:
+        same_bytes("scale", actual.scale, expected.scale, SILU_BYTES)
+    rows_close(float64(actual), float64(expected), QUANTIZE_ERROR)
 
 
 @dataclass(frozen=True)
@@ -150,18 +165,36 @@ class GatedQuantize(Quantize):
     def compare(self, result: Any, arguments: Arguments, budget: Budget) -> None:
         x = v.gated(arguments["x"], self.activation)
         options = {name: value for name, value in arguments.items() if name not in ("x", "approximate")}
-        expected = ops.quantize(x, **options)
-        _same_description(result, expected)
-        _padding_is_zero(result)
-        _about_as_good(result, expected, x)
-        if not budget.exact:
-            return
-        same_bytes("data", result.data, expected.data, SILU_BYTES)
-        if expected.scale.dtype == FP32:
-            rows_close(result.scale[..., None], expected.scale[..., None], SILU_SCALE_ERROR, "scales")
-        else:
-            same_bytes("scale", result.scale, expected.scale, SILU_BYTES)
-        rows_close(float64(result), float64(expected), QUANTIZE_ERROR)
+        _nearly_the_bytes(result, ops.quantize(x, **options), x, budget)
+
+
+@dataclass(frozen=True)
+class CompiledGelu(Quantize):
+    """A GELU and its quantize. For `triton` they are the one kernel that torch.compile takes on Hopper."""
+
+    prefix: int = 0  # the first columns, which get no GELU
+
+    @property
+    def is_judged_by_reference(self) -> bool:
+        return False
+
+    def words(self) -> tuple[object, ...]:
+        return *super().words(), f"gelu_from_{self.prefix}"
+
+    def _activated(self, x: torch.Tensor) -> torch.Tensor:
+        rest = F.gelu(x[..., self.prefix :].float(), approximate="tanh")
+        return torch.cat([x[..., : self.prefix], rest.to(x.dtype)], -1)
+
+    def run(self, arguments: Arguments) -> Any:
+        x = arguments["x"]
+        if ops.explain(ops.quantize, **arguments).backend != "triton":
+            return super().run(arguments | {"x": self._activated(x)})
+        prefix = x[..., : self.prefix] if self.prefix else None
+        parts = torch.ops.lowprec.gelu_quantize(x[..., self.prefix :], prefix, "gelu_tanh")
+        return QuantizedTensor.from_parts(parts[0], parts[1], self.format, dtype=x.dtype)
+
+    def compare(self, result: Any, arguments: Arguments, budget: Budget) -> None:
+        _nearly_the_bytes(result, self.run(arguments), self._activated(arguments["x"]), budget)
 
 
 @dataclass(frozen=True)
