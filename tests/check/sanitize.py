@@ -87,7 +87,9 @@ def cannot_run(target):
     """{name: why} of the kernels that are for other chips."""
     has_mma = multiplies_fp4_natively(target) or target.arch == "gfx950"
     reasons = {} if has_mma else {"_mm_block_scaled_kernel": "it needs block-scaled tensor cores"}
-    hoppers = [name for name, path in kernels().items() if path.suffix == ".cu" or path.stem == "redo"]
+    hoppers = [
+        name for name, path in kernels().items() if path.suffix == ".cu" or path.stem in ("redo", "wide_rows")
+    ]
     return reasons | dict.fromkeys([] if target.sm == 90 else hoppers, "it needs Hopper")
 
 

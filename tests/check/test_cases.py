@@ -56,7 +56,7 @@ def test_a_registered_backend_with_no_fault_passes_every_case(register, outcomes
     register("sound", *(planted.Planted(name, lambda right, *rest: right(*rest)) for name in operations))
     found = outcomes("sound")
     assert not failures(found)
-    assert {name.partition("/")[0] for name in found} == {*operations, "linear"}
+    assert {name.partition("/")[0] for name in found} == {*operations, "linear", "gated_linear"}
 
 
 @pytest.mark.parametrize(
