@@ -19,7 +19,7 @@ _COMPLETE = ("triton", REFERENCE) if find_spec("triton") else (REFERENCE,)
 # Triton's interpreter would take minutes.
 _MOST_VALUES_INTERPRETED = 10**6
 # It would take seconds.
-_MOST_VALUES_QUICK = 100_000
+_MOST_VALUES_QUICK = 30_000
 # The chips that are not here share the cases, so that each runs on three of them, of both vendors.
 _CHIPS_APART = 3
 # The interpreter computes with NumPy, which reports the NaN and Inf that the cases feed it.
@@ -32,7 +32,7 @@ def _marks(chip: str, index: int, case: Case) -> Iterator[pytest.MarkDecorator]:
         yield pytest.mark.fault(kind=kind)
     if chips.is_here(chip) or case.size >= _MOST_VALUES_INTERPRETED:
         yield pytest.mark.gpu
-    # So the quick tests hold each case on the real chip, and on one other.
+    # So the quick tests hold each case on the real chip, and each small one on one other.
     is_quick = chip == chips.CHIPS[index % len(chips.CHIPS)] and case.size <= _MOST_VALUES_QUICK
     if not is_quick and not chips.is_here(chip):
         yield pytest.mark.slow

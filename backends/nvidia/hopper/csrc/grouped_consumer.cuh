@@ -45,7 +45,7 @@ struct Consumer {
     shared.release(previous);
   }
 
-  // A stage is released a step late. Its loads are then surely done, which an arrival does not wait for.
+  // A stage is released a step late. Its loads are then surely done, so that TMA cannot overtake them.
   INLINE void multiply_by_warps(float (&sums)[4]) {
     int previous = -1, left = p.k;
 #pragma unroll 1
