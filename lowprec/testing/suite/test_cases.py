@@ -20,10 +20,19 @@ _COMPLETE = ("triton", REFERENCE) if find_spec("triton") else (REFERENCE,)
 _MOST_VALUES_INTERPRETED = 10**6
 # It would take seconds.
 _MOST_VALUES_QUICK = 30_000
-# The chips that are not here share the cases, so that each runs on three of them, of both vendors.
 _CHIPS_APART = 3
 # The interpreter computes with NumPy, which reports the NaN and Inf that the cases feed it.
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning:triton", "ignore::DeprecationWarning:triton")
+
+
+def _chips_of(index: int) -> tuple[str, str]:
+    """The chips that are not here share the cases, so that each runs on one chip of each vendor."""
+    turn, place = divmod(index, len(chips.CHIPS))
+    first = chips.CHIPS[place]
+    vendor = parse_target(first).vendor
+    candidates = chips.CHIPS[place % _CHIPS_APART :: _CHIPS_APART]
+    others = [chip for chip in candidates if parse_target(chip).vendor != vendor]
+    return first, others[turn % len(others)]
 
 
 def _marks(chip: str, index: int, case: Case) -> Iterator[pytest.MarkDecorator]:
@@ -33,7 +42,7 @@ def _marks(chip: str, index: int, case: Case) -> Iterator[pytest.MarkDecorator]:
     if chips.is_here(chip) or case.size >= _MOST_VALUES_INTERPRETED:
         yield pytest.mark.gpu
     # So the quick tests hold each case on the real chip, and each small one on one other.
-    is_quick = chip == chips.CHIPS[index % len(chips.CHIPS)] and case.size <= _MOST_VALUES_QUICK
+    is_quick = chip == _chips_of(index)[0] and case.size <= _MOST_VALUES_QUICK
     if not is_quick and not chips.is_here(chip):
         yield pytest.mark.slow
 
@@ -41,7 +50,7 @@ def _marks(chip: str, index: int, case: Case) -> Iterator[pytest.MarkDecorator]:
 def _gets(chip: str, index: int, case: Case, config: pytest.Config) -> bool:
     if chips.is_here(chip) or config.getoption("chip"):
         return True
-    return case.size < _MOST_VALUES_INTERPRETED and (index - chips.CHIPS.index(chip)) % _CHIPS_APART == 0
+    return case.size < _MOST_VALUES_INTERPRETED and chip in _chips_of(index)
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
