@@ -9,6 +9,8 @@ from lowprec.errors import ArgumentError, suggest
 
 GATES = ("silu", "gelu", "gelu_tanh")
 NAMED = (*GATES, "relu2")
+# By the `approximate` of torch's GELU.
+GELUS = {"none": "gelu", "tanh": "gelu_tanh"}
 
 
 @dataclass(frozen=True)

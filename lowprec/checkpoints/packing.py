@@ -39,7 +39,7 @@ def scheme_of(name: str, layer: QuantizedLayer) -> Scheme:
 
 
 def on_cpu(weight: QuantizedTensor) -> QuantizedTensor:
-    """As checkpoints hold it. A GPU rearranges it a hundred times as fast, but a full one is no obstacle."""
+    """As checkpoints hold it. A GPU rearranges it faster, but a full one is no obstacle."""
     with suppress(torch.OutOfMemoryError):
         weight = weight.with_layout(LINEAR)
     return weight.to("cpu", fp8_dtype=FN if weight.format.spec.follows_chip else None).with_layout(LINEAR)

@@ -11,13 +11,13 @@ import torch.nn.functional as F
 from torch.fx import Node
 
 from lowprec import torch_shims
+from lowprec.activations import GELUS
 from lowprec.formats import FN
 from lowprec.ops.library import define
 from lowprec.platform import real_target
 
 # A program holds a row in its registers.
 _WIDEST = 2**15
-_FORMS = {"gelu_tanh": "tanh", "gelu": "none"}
 
 
 def _empty(x: torch.Tensor, prefix: torch.Tensor | None, gelu: str) -> tuple[torch.Tensor, torch.Tensor]:
@@ -53,7 +53,7 @@ def _matches(pattern: Any, actual: Any, found: dict[Node, Node]) -> bool:
 
 def _undone(node: Node) -> tuple[Node, str] | None:
     """The input and the name of the GELU that makes `node`. Inductor has decomposed it by now."""
-    for name, approximate in _FORMS.items():
+    for approximate, name in GELUS.items():
         pattern = torch_shims.graph_for_inductor(partial(F.gelu, approximate=approximate), node.meta["val"])
         found: dict[Node, Node] = {}
         if _matches(pattern.output_node().all_input_nodes[0], node, found):

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from lowprec import validation
+from lowprec.activations import GELUS
 from lowprec.backends import reference
 from lowprec.binding import BindableQuantizer, parts_of
 from lowprec.dispatch import plan_for
@@ -32,8 +33,6 @@ from lowprec.ops.quantize_requests import (
 from lowprec.platform import Target, real_target
 from lowprec.tensor import QuantizedTensor
 from lowprec.torch_shims import DynamicOutputShapeException
-
-_GELU_FORMS = {"none": "gelu", "tanh": "gelu_tanh"}
 
 
 def _bind(options: tuple[Any, ...], x: torch.Tensor, given: torch.Tensor | None) -> Callable[..., Any]:
@@ -108,9 +107,9 @@ def silu_mul_quantize(x: torch.Tensor, format: Format | str, **options: Any) -> 
 def _gelu_arguments(
     x: torch.Tensor, format: Format | str, *, approximate: str, **options: Any
 ) -> tuple[Any, ...]:
-    if not isinstance(approximate, str) or approximate not in _GELU_FORMS:
-        raise ArgumentError(f"Unknown approximate {approximate!r}: {suggest(approximate, _GELU_FORMS)}")
-    return _arguments(x, format, gated=True, activation=_GELU_FORMS[approximate], **options)
+    if not isinstance(approximate, str) or approximate not in GELUS:
+        raise ArgumentError(f"Unknown approximate {approximate!r}: {suggest(approximate, GELUS)}")
+    return _arguments(x, format, gated=True, activation=GELUS[approximate], **options)
 
 
 def gelu_mul_quantize(

@@ -15,6 +15,7 @@ from vllm.model_executor.layers.fusion.quant_activation import QuantizedActivati
 from vllm.model_executor.layers.layernorm import RMSNorm
 
 from lowprec import ops
+from lowprec.activations import GELUS
 from lowprec.integrations.vllm.linear import LowprecLinearMethod
 from lowprec.tensor import QuantizedTensor
 
@@ -35,7 +36,6 @@ _FEEDS = {
 }
 # vLLM's transformers backend puts this around an activation that it has found to feed one layer alone.
 _TRACED_ACTIVATION = "transformers.fusers.glu.ActAndMulQuant"
-_GELUS = {"none": "gelu", "tanh": "gelu_tanh"}
 
 
 class _Feed(NamedTuple):
@@ -101,7 +101,7 @@ def _fuse_activation(feed: _Feed) -> None:
         layer.quant_method.example_inputs = partial(_gated_examples, activation, layer)
     elif isinstance(before, LowprecLinearMethod) and before.can_apply_gate:
         called.forward = _already_gated
-        before.gate = "silu" if isinstance(activation, SiluAndMul) else _GELUS[activation.approximate]
+        before.gate = "silu" if isinstance(activation, SiluAndMul) else GELUS[activation.approximate]
 
 
 def _fuse_norm(feed: _Feed) -> None:
