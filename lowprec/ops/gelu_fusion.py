@@ -12,7 +12,9 @@ from torch.fx import Node
 
 from lowprec import torch_shims
 from lowprec.activations import GELUS
+from lowprec.binding import meta
 from lowprec.formats import FN
+from lowprec.ops import calls
 from lowprec.ops.library import define
 from lowprec.platform import real_target
 
@@ -25,12 +27,27 @@ def _empty(x: torch.Tensor, prefix: torch.Tensor | None, gelu: str) -> tuple[tor
     return x.new_empty((*x.shape[:-1], width), dtype=FN), x.new_empty((*x.shape[:-1], 1), dtype=torch.float32)
 
 
-def _body(x: torch.Tensor, prefix: torch.Tensor | None, gelu: str) -> tuple[torch.Tensor, torch.Tensor]:
-    from lowprec.backends.triton.quantize.wide_rows import gelu_quantize
+def _bind(gelu: str, x: torch.Tensor, prefix: torch.Tensor | None) -> calls.Bound:
+    from lowprec.backends.triton.quantize.wide_rows import bind_gelu_quantize
 
-    data, scale = _empty(x, prefix, gelu)
-    gelu_quantize(real_target(x.device), x, prefix, gelu, data, scale)
-    return data, scale
+    quantize = bind_gelu_quantize(real_target(x.device), gelu, x, prefix)
+    new_data, new_scale = (
+        torch_shims.allocator(like, x.device) for like in _empty(meta(x.shape, x.dtype), prefix, gelu)
+    )
+
+    def run(x: torch.Tensor, prefix: torch.Tensor | None) -> tuple[torch.Tensor, torch.Tensor]:
+        data, scale = new_data(), new_scale()
+        quantize(x, prefix, data, scale)
+        return data, scale
+
+    return run
+
+
+def _body(x: torch.Tensor, prefix: torch.Tensor | None, gelu: str) -> tuple[torch.Tensor, torch.Tensor]:
+    tensors = (x, prefix)
+    signature = (_bind, gelu, x.shape)
+    bound = calls.find(signature, tensors) or calls.bind_and_keep(signature, _bind, gelu, tensors)
+    return bound(*tensors)
 
 
 define("gelu_quantize", "(Tensor x, Tensor? prefix, str gelu) -> (Tensor, Tensor)", _body, _empty)

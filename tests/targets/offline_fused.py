@@ -4,7 +4,7 @@ import torch
 
 import lowprec
 from lowprec.backends.triton import TritonGeluMulQuantizer, TritonMM, TritonNormQuantizer
-from lowprec.backends.triton.quantize.wide_rows import gelu_quantize
+from lowprec.backends.triton.quantize.wide_rows import bind_gelu_quantize
 from lowprec.ops.gemm import GATED_LINEAR
 from lowprec.ops.norm import RMS_NORM_QUANTIZE
 from lowprec.ops.quantization import GELU_MUL_QUANTIZE
@@ -27,4 +27,4 @@ def fused_quantize_cases(target):
     yield "gated_w4a16 1", TritonMM().plan(GATED_LINEAR.describe(x[:1], w)), (x[:1], w, None)
     if target.sm == 90:
         results = (x.new_empty(SIDE, 2 * SIDE, dtype=torch.uint8), x.new_empty(SIDE, dtype=torch.float32))
-        yield "gelu_quantize fp8_token", gelu_quantize, (target, x, x, "gelu_tanh", *results)
+        yield "gelu_quantize fp8_token", bind_gelu_quantize(target, "gelu_tanh", x, x), (x, x, *results)

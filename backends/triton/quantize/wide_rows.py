@@ -1,5 +1,7 @@
 """A GELU and the per-token quantize of its wide rows in one pass, for compiled graphs."""
 
+from collections.abc import Callable
+
 import torch
 import triton
 import triton.language as tl
@@ -14,7 +16,8 @@ from lowprec.backends.triton.codecs.numerics import (
     narrow,
     widen,
 )
-from lowprec.backends.triton.launch import launch, wait_for_previous_kernel
+from lowprec.backends.triton.launch import Launch, wait_for_previous_kernel
+from lowprec.binding import Part, are_views
 from lowprec.platform import Target
 
 # A row is held in pieces, since the next power of two could double its work.
@@ -80,31 +83,28 @@ def _gelu_quantize_kernel(
     _store_codes(data + PREFIX, activated, row_scale, K, SM)
 
 
-def gelu_quantize(
-    target: Target,
-    x: torch.Tensor,
-    prefix: torch.Tensor | None,
-    gelu: str,
-    data: torch.Tensor,
-    scale: torch.Tensor,
-) -> None:
-    """Fills the contiguous `data` and `scale`."""
-    rows = as_rows(x)
-    prefix = None if prefix is None else as_rows(prefix)
-    launch(
+def _readable(x: torch.Tensor, prefix: Part) -> tuple[torch.Tensor, Part]:
+    return as_rows(x), None if prefix is None else as_rows(prefix)
+
+
+def bind_gelu_quantize(target: Target, gelu: str, x: torch.Tensor, prefix: Part) -> Callable[..., None]:
+    """`run(x, prefix, data, scale)` for tensors like these. It fills the contiguous `data` and `scale`."""
+    rows, prefix_rows = _readable(x, prefix)
+    quantize = Launch(
         _gelu_quantize_kernel,
         (len(rows),),
         target,
-        x=rows,
-        prefix=prefix,
-        data=data.view(torch.uint8),
-        scale=scale,
+        {"x": None, "prefix": None, "data": torch.uint8, "scale": None},
         x_stride=rows.stride(0),
-        prefix_stride=0 if prefix is None else prefix.stride(0),
+        prefix_stride=0 if prefix_rows is None else prefix_rows.stride(0),
         K=rows.shape[1],
-        PREFIX=0 if prefix is None else prefix.shape[1],
+        PREFIX=0 if prefix_rows is None else prefix_rows.shape[1],
         PIECE=_PIECE,
         GELU=gelu,
         num_warps=_WARPS,
         enable_fp_fusion=False,
     )
+    if are_views((rows, prefix_rows), (x, prefix)):
+        return quantize
+    # Each call's copies have the strides and the alignment of these.
+    return lambda x, prefix, data, scale: quantize(*_readable(x, prefix), data, scale)
