@@ -292,12 +292,13 @@ def test_a_lora_adapter_runs_over_the_quantized_layers(tmp_path):
     from vllm.lora.request import LoRARequest
 
     saved(lowprec.quantize_model(mixture(mlp_only_layers=[0]), "nvfp4_w4a16"), tmp_path / "base")
+    # In an engine without LoRA, the GEMM of this `gate_up_proj` applies the activation.
     config = peft.LoraConfig(
-        r=8, target_modules=r".*(q_proj|v_proj|0.mlp.down_proj)", init_lora_weights=False
+        r=8, target_modules=r".*(q_proj|v_proj|0\.mlp\.(gate|up|down)_proj)", init_lora_weights=False
     )
     adapted = peft.get_peft_model(reference(tmp_path / "base"), config).eval()
     adapted.save_pretrained(tmp_path / "adapter")
-    targets = ["qkv_proj", "down_proj"]
+    targets = ["qkv_proj", "gate_up_proj", "down_proj"]
     with engine(tmp_path / "base", enable_lora=True, max_lora_rank=8, lora_target_modules=targets) as llm:
         request = LoRARequest("adapter", 1, str(tmp_path / "adapter"))
         assert generated(llm, PROMPTS[0], lora_request=request) != generated(llm, PROMPTS[0])
