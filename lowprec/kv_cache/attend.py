@@ -1,4 +1,7 @@
-"""One layer's attention over the FP8 cache. It reads no value on the host, so it never waits for the GPU."""
+"""One layer's attention over the FP8 cache. It reads no value on the host, so it never waits for the GPU.
+
+Eager decoding is bound by this code, so it reads each shape sparingly, and slices none.
+"""
 
 from typing import Any
 
@@ -19,17 +22,24 @@ def _check_call(module: Any, query: torch.Tensor, tokens: NewTokens, options: di
     is_causal = options.get("is_causal")
     if is_causal is None:
         is_causal = getattr(module, "is_causal", True)
+    key, value = tokens.key, tokens.value
     batch, heads, new, head_size = query.shape
-    leading = (batch, tokens.key.shape[1], new)
-    shapes_match = tokens.key.shape == (*leading, head_size) and tokens.value.shape[:3] == leading
-    lacking = {name: options.get(name) is not None for name in _UNSUPPORTED_OPTIONS} | {
-        "dropout": options.get("dropout"),
-        "attention in both directions": not is_causal,
-        "queries that do not match the new tokens": not shapes_match or heads % leading[1],
-    }
-    if names := [name for name, asked in lacking.items() if asked]:
-        raise UnsupportedError(f"The FP8 cache does not implement {', '.join(names)}; use another cache.")
-    for x in (query, tokens.key, tokens.value):
+    key_shape, value_shape = key.shape, value.shape
+    kv_heads = key_shape[1]
+    lacking = [name for name in _UNSUPPORTED_OPTIONS if options.get(name) is not None]
+    if options.get("dropout"):
+        lacking.append("dropout")
+    if not is_causal:
+        lacking.append("attention in both directions")
+    if (
+        key_shape != (batch, kv_heads, new, head_size)
+        or value_shape != (batch, kv_heads, new, value_shape[-1])
+        or heads % kv_heads
+    ):
+        lacking.append("queries that do not match the new tokens")
+    if lacking:
+        raise UnsupportedError(f"The FP8 cache does not implement {', '.join(lacking)}; use another cache.")
+    for x in (query, key, value):
         validation.check_float_dtype("The model's dtype", x.dtype)
 
 
@@ -41,17 +51,20 @@ def _store_for(module: Any, tokens: NewTokens, pages: int) -> KVStore:
         layer.store = KVStore(key, value, pages, given)
         if layer.is_compileable:
             keep_address(*layer.store.cache)
-    keys, values = layer.store.cache.keys, layer.store.cache.values
-    held = (keys.device, *keys.shape[2:], values.shape[3])
-    if held != (key.device, key.shape[1], key.shape[3], value.shape[3]):
+    keys, values, _, _ = layer.store.cache
+    held_pages, _, held_heads, held_size = keys.shape
+    _, kv_heads, _, head_size = key.shape
+    held = (keys.device, held_heads, held_size, values.shape[3])
+    if held != (key.device, kv_heads, head_size, value.shape[3]):
         raise ArgumentError("The cache was filled by another model, or on another device; make a new one.")
-    layer.store.resize(pages)
+    if pages != held_pages:
+        layer.store.resize(pages)
     return layer.store
 
 
-def _packed(x: torch.Tensor) -> torch.Tensor:
+def _packed(x: torch.Tensor, tokens: int) -> torch.Tensor:
     """From [batch, heads, tokens, head size] to [batch * tokens, heads, head size]."""
-    return x.squeeze(2) if x.shape[2] == 1 else x.transpose(1, 2).flatten(0, 1)
+    return x.squeeze(2) if tokens == 1 else x.transpose(1, 2).flatten(0, 1)
 
 
 def attend(
@@ -60,7 +73,7 @@ def attend(
     """Store the new tokens, and attend to the layer's cache. `options` are those of transformers' call."""
     _check_call(module, query, tokens, options)
     batch, heads, new, _ = query.shape
-    query = _packed(query)
+    query = _packed(query, new)
     # transformers leaves out the mask only where it is plainly causal.
     window = None if mask is None else tokens.layer.window
     checked = checked_options(
@@ -68,7 +81,7 @@ def attend(
     )
     step = tokens.layer.history.step(mask, window, tokens.key)
     store = _store_for(module, tokens, step.sequences.block_tables.numel())
-    key, value, cache = _packed(tokens.key), _packed(tokens.value), store.cache
+    key, value, cache = _packed(tokens.key, new), _packed(tokens.value, new), store.cache
     if new == 1:
         # A layer that shares keys writes them again, which changes nothing.
         out = decode(query, key, value, cache, step.slots, step.sequences, checked, store.grows_scales)

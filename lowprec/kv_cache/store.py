@@ -48,9 +48,8 @@ class KVStore:
 
     def resize(self, pages: int) -> None:
         more = (pages - self.cache.keys.shape[0]) // self.batch
-        if more != 0:
-            keys, values = self._by_rows(lambda rows: F.pad(rows, (0, 0, 0, 0, 0, 0, 0, more)))
-            self.cache = Cache(keys, values, self.cache.k_scale, self.cache.v_scale)
+        keys, values = self._by_rows(lambda rows: F.pad(rows, (0, 0, 0, 0, 0, 0, 0, more)))
+        self.cache = Cache(keys, values, self.cache.k_scale, self.cache.v_scale)
 
     def select(self, rows: torch.Tensor) -> None:
         """In place if the batch keeps its size, as in a beam search, so that a CUDA graph stays valid."""

@@ -62,7 +62,7 @@ def decode(
 ) -> torch.Tensor:
     """`append`, and then `attend` for one token of each sequence."""
     tensors = (query, key, value, *cache, slots, sequences.block_tables, sequences.kv_lens, options.sinks)
-    settings = (options._replace(sinks=None), grows_scales)
+    settings = (options if options.sinks is None else options._replace(sinks=None), grows_scales)
     if is_watched():
         return _in_two_calls(*settings, *tensors)
     signature = (decode, settings, query.shape, cache.keys.shape)

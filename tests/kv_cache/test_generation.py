@@ -292,3 +292,19 @@ def test_what_the_cache_cannot_do_raises():
         model.double()(text, past_key_values=lowprec.fp8_cache(model))
     with pytest.raises(ValueError, match="transformers model, not Linear"):
         lowprec.fp8_cache(torch.nn.Linear(2, 2))
+
+
+@pytest.mark.parametrize(
+    ("cause", "key", "value", "options"),
+    [
+        ("head_mask, dropout", (1, 2, 1, 32), (1, 2, 1, 32), {"dropout": 0.1, "head_mask": torch.ones(4)}),
+        ("queries that do not match", (1, 2, 2, 32), (1, 2, 1, 32), {}),
+        ("queries that do not match", (1, 2, 1, 32), (1, 1, 1, 32), {}),
+        ("queries that do not match", (1, 3, 1, 32), (1, 3, 1, 32), {}),
+    ],
+)
+def test_a_layer_names_what_it_does_not_implement(cause, key, value, options):
+    cached = lowprec.fp8_cache(tiny_llama()).update(torch.ones(key), torch.ones(value), 0)
+    attention = transformers.AttentionInterface()["lowprec"]
+    with pytest.raises(lowprec.LowprecError, match=f"does not implement {cause}"):
+        attention(torch.nn.Identity(), torch.ones(1, 4, 1, 32), *cached, None, **options)
