@@ -94,12 +94,13 @@ def store_blocks(
             encode_words(c, multiplier, HAS_FP4_CVT, SM)[:, None],
             encode_words(d, multiplier, HAS_FP4_CVT, SM)[:, None],
         )
+        codes = tl.where(finite[:, None], codes, 0)
     else:
-        codes = encode_e4m3(widen(values) * multiplier[:, None], False, SM)
+        codes = encode_e4m3(tl.where(finite[:, None], widen(values) * multiplier[:, None], 0.0), False, SM)
 
     ITEMS: tl.constexpr = 4 if BITS == 4 else 32
     items = ((row * BLOCKS + column) * ITEMS)[:, None] + tl.arange(0, ITEMS)[None, :]
-    tl.store(data.to(tl.pointer_type(codes.dtype)) + items, tl.where(finite[:, None], codes, 0), mask=inside)
+    tl.store(data.to(tl.pointer_type(codes.dtype)) + items, codes, mask=inside)
     in_scales = (row < padded_m) & (column < (BLOCKS if LAYOUT == "linear" else (BLOCKS + 3) // 4 * 4))
     scales = scale + scale_offsets(row, column, BLOCKS, LAYOUT)
     tl.store(scales, tl.where(finite, byte, E8M0_NAN).to(tl.uint8), mask=in_scales)
