@@ -172,6 +172,7 @@ def main(arch, *patterns):
                 "shared": shared,
                 "spills": max(map(spilled_registers, kernels)),
                 "hazards": hazards,
+                "stages_values": any("local_alloc %" in kernel.asm["ttgir"] for kernel in kernels),
                 "instructions": sorted(set(INSTRUCTIONS.findall(code))),
             }
             kernels.clear()

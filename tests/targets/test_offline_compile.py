@@ -56,6 +56,9 @@ def test_kernels_compile_to_the_right_instructions_and_fit(arch, monkeypatch):
     assert {name: case["hazards"] for name, case in report.items() if case["hazards"]} == {}
     if arch in OWN_TILES:
         assert {name: case["spills"] for name, case in report.items() if case["spills"]} == {}
+    if arch in ("sm_80", "sm_90"):
+        # Decoded weights go straight to the tensor core, if their order is the one that this Triton expects.
+        assert not report["nvfp4_w4a16 1 torch.bfloat16 prepared"]["stages_values"]
     if arch == "sm_121" and triton_version() < (3, 8):
         narrow += f"|{MMA_16}"  # 3.6 does not know that this chip has an FP8 unit, and widens exactly
     for name, case in report.items():

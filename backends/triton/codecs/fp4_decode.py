@@ -2,12 +2,14 @@
 
 import triton
 import triton.language as tl
+from torch.torch_version import TorchVersion
 
 from lowprec.backends.triton.codecs.e8m0 import as_bfloat16, decode_e8m0, decode_e8m0_words, scale_e2m1_pair
 from lowprec.backends.triton.codecs.numerics import decode_e4m3, narrow
 
 # NVFP4 is loaded as code * scale / TILE_FACTOR. That is exact in both 16-bit types, and it saves a multiply.
 TILE_FACTOR = tl.constexpr(2.0**7)
+_KEEPS_PAIRS = tl.constexpr(TorchVersion(triton.__version__) >= (3, 8))
 
 
 @triton.jit
@@ -54,9 +56,22 @@ def _decode_scales(
 
 
 @triton.jit
-def _in_bfloat16(nibbles: tl.tensor, SHIFT: tl.constexpr) -> tl.tensor:
-    """One multiply makes two copies of each nibble: one for the sign, one for the magnitude."""
-    return (nibbles * (0x1040 >> SHIFT)) & 0x81C081C0
+def _in_bfloat16(words: tl.tensor, J: tl.constexpr, SM: tl.constexpr) -> tl.tensor:
+    """The two nibbles of a byte share the first step, which sets each sign apart from its magnitude.
+
+    byte J // 2    ........ SEEMseem
+    apart          S...s..E EM.eem..
+    """
+    signs = words << 8 if J < 2 else words
+    magnitudes = words << 2 if J < 2 else words >> 6
+    if SM:
+        # LLVM would merge these masks into the last, and share nothing.
+        apart = tl.inline_asm_elementwise(
+            "lop3.b32 $0, $1, $2, 0x88008800, 0xE4;", "=r,r,r", [signs, magnitudes], tl.uint32, True, 1
+        )
+    else:
+        apart = signs & 0x88008800 | magnitudes & 0x01DC01DC
+    return (apart << (4 - 4 * (J % 2))) & 0x81C081C0
 
 
 @triton.jit
@@ -78,11 +93,11 @@ def _decode_pair(
 
     A FOLDED scale includes the inverse of that power. MX's can overflow so.
     """
-    SHIFT: tl.constexpr = 4 * (J % 2)
-    nibbles = (words >> (8 * (J // 2))) & (0x000F000F << SHIFT)
     if MX or (SM >= 80 and DTYPE.is_bf16()):
-        low, high = scale_e2m1_pair(_in_bfloat16(nibbles, SHIFT), scale, FOLDED, SM)
+        low, high = scale_e2m1_pair(_in_bfloat16(words, J, SM), scale, FOLDED, SM)
     else:
+        SHIFT: tl.constexpr = 4 * (J % 2)
+        nibbles = (words >> (8 * (J // 2))) & (0x000F000F << SHIFT)
         both = ((nibbles << (12 - SHIFT)) | (nibbles << (9 - SHIFT))) & 0x8E008E00
         if SM >= 80:
             low, high = tl.inline_asm_elementwise(
@@ -301,11 +316,19 @@ def load_fp4(
     return values.reshape(SLICES * BLOCK_N, BLOCK_K)
 
 
+@triton.constexpr_function
+def reads_in_fours(layout: str, slices: int, sm: int) -> bool:
+    """With the wrong answer, each decoded weight would pass through shared memory to reach its lane."""
+    # Hopper and data-centre Blackwell have a better instruction than mma.sync, but not for batched dots.
+    uses_mma_sync = slices > 1 or sm < 90 or sm >= 120
+    return layout == "prepared" and uses_mma_sync and not (sm and _KEEPS_PAIRS)
+
+
 @triton.jit
 def in_fours(x: tl.tensor) -> tl.tensor:
     """Reorder each 16 columns as 0 1 8 9, 2 3 10 11, and so on.
 
-    For mma.sync, Triton gives a lane four adjacent columns where the hardware has two pairs. Renaming
-    the columns of both operands alike leaves the GEMM as it is, and moves no data between lanes.
+    For mma.sync, Triton before 3.8 gives a lane four adjacent columns where the hardware has two pairs.
+    Renaming the columns of both operands alike leaves the GEMM as it is, and moves no data between lanes.
     """
     return x.reshape(x.shape[0], x.shape[1] // 16, 2, 4, 2).permute(0, 1, 3, 2, 4).reshape(x.shape)

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from lowprec.backends.triton.codecs.block_decode import load_blocks
-from lowprec.backends.triton.codecs.fp4_decode import in_fours
+from lowprec.backends.triton.codecs.fp4_decode import in_fours, reads_in_fours
 from lowprec.backends.triton.gemm import mainloop
 from lowprec.backends.triton.gemm.block_scaled import load_packed
 from lowprec.backends.triton.gemm.fp8 import group_scales
@@ -43,7 +43,7 @@ def decoded_sums(
     SPAN: tl.constexpr = SLICES * BLOCK_K
     RAGGED_K: tl.constexpr = K % SPAN != 0
     DTYPE: tl.constexpr = tl.float16 if a_rows.dtype.element_ty == tl.float16 and not MX else tl.bfloat16
-    IN_FOURS: tl.constexpr = LAYOUT == "prepared" and (SLICES > 1 or SM < 90 or SM >= 120)
+    IN_FOURS: tl.constexpr = reads_in_fours(LAYOUT, SLICES, SM)
     for step in range((K + SPAN - 1) // SPAN):
         weights = load_blocks(
             w,

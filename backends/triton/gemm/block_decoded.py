@@ -10,7 +10,13 @@ from lowprec.backends.common.contiguity import adjacent
 from lowprec.backends.common.operands import Activations, GemmKernel, Multiply, dense_parts, row_stride
 from lowprec.backends.triton.codecs.activations import gate_factor
 from lowprec.backends.triton.codecs.block_decode import format_constants, load_blocks
-from lowprec.backends.triton.codecs.fp4_decode import TILE_FACTOR, in_fours, tile_rows, unpaired
+from lowprec.backends.triton.codecs.fp4_decode import (
+    TILE_FACTOR,
+    in_fours,
+    reads_in_fours,
+    tile_rows,
+    unpaired,
+)
 from lowprec.backends.triton.codecs.numerics import narrow, widen
 from lowprec.backends.triton.gemm import mainloop
 from lowprec.backends.triton.gemm.split_k import BatchStrides, batches_of, bind_tiles
@@ -61,8 +67,7 @@ def _mm_block_decoded_kernel(
     """
     PAIRED: tl.constexpr = GATE is not None
     DTYPE: tl.constexpr = tl.float16 if a.dtype.element_ty == tl.float16 and not MX else tl.bfloat16
-    # Hopper and data-centre Blackwell have a better instruction than mma.sync, but not for batched dots.
-    IN_FOURS: tl.constexpr = LAYOUT == "prepared" and (SLICES > 1 or SM < 90 or SM >= 120)
+    IN_FOURS: tl.constexpr = reads_in_fours(LAYOUT, SLICES, SM)
     out_stride = n
     if batches is not None:
         batch = mainloop.batch_of_program(m, n, BLOCK_M, BLOCK_N)
