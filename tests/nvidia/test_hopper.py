@@ -76,6 +76,23 @@ def test_it_leaves_a_long_fp8_product_to_torch_if_that_fills_the_chip(rows, n, k
     assert bool(HopperMM().drawbacks(problem, lowprec.settings())) == yields
 
 
+@pytest.mark.parametrize(
+    ("n", "k", "gate", "yields"),
+    [
+        (4096, 4096, None, False),
+        (28672, 4096, "silu", False),
+        (6144, 4096, None, True),
+        (4096, 1024, None, True),
+        (8192, 4096, "silu", True),
+    ],
+)
+def test_it_takes_one_row_of_a_large_4_bit_weight_if_it_fills_the_chip_in_one_launch(n, k, gate, yields):
+    with lowprec.testing.pretend("sm_90") as target:
+        a, w = operands("nvfp4_w4a16", gaussian(1, 128), gaussian(128, 128))
+    problem = gemm_problems.mm_problem(target, a, w, None, BF16)._replace(n=n, k=k, gate=gate)
+    assert bool(HopperMM().drawbacks(problem, lowprec.settings())) == yields
+
+
 def test_it_keeps_many_rows_that_torch_cannot_take():
     assert choice("fp8_w8a8_block", 512, n=136).backend == "hopper"
     with lowprec.override(lowprec_disabled_backends="torch"):
@@ -137,7 +154,7 @@ def test_a_tile_never_needs_a_cluster_that_the_device_cannot_hold(recipe):
 def sampled_tiles(recipe):
     """Every shape of block and every kind of cluster, with each way out that it can have."""
     source, groups = WEIGHT_ONLY.get(recipe, tiles.Source.W8A8), defaultdict(list)
-    for tile in sorted({tile for rows in (16, 32, 512) for tile in tiles.candidates(source, rows, 256)}):
+    for tile in sorted({tile for rows in (8, 16, 32, 512) for tile in tiles.candidates(source, rows, 256)}):
         groups[tile[:5], tile.persistent].append(tile)
         groups[tile[5:]].append(tile)
     return sorted({group[(turn + len(recipe)) % len(group)] for turn, group in enumerate(groups.values())})
@@ -152,7 +169,7 @@ def test_every_tile_gives_the_product_of_ragged_shapes(recipe, tile, monkeypatch
     monkeypatch.setattr("lowprec.backends.nvidia.hopper.gemm.choose_tile", lambda *_: tile)
     # With room for two clusters, a block that persists takes several turns, and not all take as many.
     room = {tile.cluster: 2 * tile.cluster}
-    monkeypatch.setattr("lowprec.backends.nvidia.hopper.gemm._resident_ctas", lambda _: room)
+    monkeypatch.setattr("lowprec.backends.nvidia.hopper.gemm._resident_ctas", lambda *_: room)
     is_odd = tile.block_n % 64 or tile.warpgroups_n == 3
     dtype = FP16 if is_odd and not recipe.startswith("mx") else BF16
     # The first goes round the ring and crosses the bands of scales. The last leaves splits with no step.
@@ -177,21 +194,37 @@ def test_the_last_band_of_tokens_may_be_short(recipe):
 
 @pytest.mark.gpu
 @on_hopper
-@pytest.mark.parametrize("m", [1028, 1030])
+@pytest.mark.parametrize("m", [1020, 1028, 1030])
 @pytest.mark.parametrize(
     "tile",
     [
         tiles.Tile(128, 256, warpgroups_n=2, multicast_b=2, persistent=True),
         tiles.Tile(128, 256, warpgroups_n=2, multicast_a=2, persistent=True),
+        tiles.Tile(128, 80, warpgroups_m=2, multicast_a=2, multicast_b=2),
+        tiles.Tile(256, 96, warpgroups_m=2, split_k=2),
     ],
     ids=str,
 )
-def test_a_persistent_tile_reads_group_scales_by_columns_whether_or_not_tma_can(m, tile, monkeypatch):
+def test_a_tall_tile_reads_group_scales_by_columns_whether_or_not_tma_can(m, tile, monkeypatch):
     monkeypatch.setattr("lowprec.backends.nvidia.hopper.gemm.choose_tile", lambda *_: tile)
     x, w, bias = uneven(m, 832), lowprec.quantize(uneven(4360, 832), "fp8_block"), gaussian(4360)
     with lowprec.override(lowprec_backend="scaled_mm=hopper"):
         out = lowprec.linear(x, w, bias, activations="fp8_group")
     assert_rows_close(out, exact_product(lowprec.quantize(x, "fp8_group"), w, bias))
+
+
+@pytest.mark.gpu
+@on_hopper
+@pytest.mark.parametrize("recipe", ["nvfp4_w4a16", "mxfp4_w4a16"])
+@pytest.mark.parametrize(("block_m", "warpgroups"), [(8, 3), (16, 2), (64, 4)])
+def test_a_persistent_tile_pairs_the_gate_with_up(recipe, block_m, warpgroups, monkeypatch):
+    tile = tiles.Tile(block_m, 64 * warpgroups, warpgroups_n=warpgroups, persistent=True)
+    monkeypatch.setattr("lowprec.backends.nvidia.hopper.gemm.choose_tile", lambda *_: tile)
+    x, w = operands(recipe, uneven(block_m - 3, 2112), uneven(2 * 1040, 2112))
+    with lowprec.override(lowprec_backend="scaled_mm=hopper"):
+        out = lowprec.gated_linear(x, w)
+        gate, up = lowprec.linear(x, w).double().chunk(2, 1)
+    assert_rows_close(out, torch.nn.functional.silu(gate) * up)
 
 
 @pytest.mark.gpu

@@ -39,6 +39,8 @@ def spilled_bytes(compiler, variant, instruction):
     assembly = disassemble(code)
     assert overwritten_operands(assembly) == []
     assert instruction in assembly and "serialized" not in report
+    # Unless an elected lane issues them, TMA loads and barriers' inits become slow loops over the lanes.
+    assert not re.search(r"(UTMALDG|SYNCS\.EXCH)([^\n]*\n){1,4}[^\n]*BRA\.U\.ANY", assembly)
     # A warpgroup would wait for ever for registers that the block did not start with.
     registers = int(re.search(r"Used (\d+) registers", report)[1])
     assert "USETMAXREG" not in assembly or registers == REGISTERS // (128 * variant.warpgroups) // 8 * 8
@@ -60,6 +62,15 @@ def test_gemms_compile_to_overlapping_matrix_instructions(recipe, rows, n, compi
         compiler, specialized(problem, tile), "HGMMA" if recipe.endswith("a16") else "QGMMA"
     )
     assert spills == 0 or not recipe.endswith("a16")
+
+
+@pytest.mark.parametrize("recipe", ["nvfp4_w4a16", "mxfp4_w4a16"])
+def test_eight_rows_by_4_bit_weights_compile_to_mma_sync(recipe, compiler):
+    from lowprec.backends.nvidia.hopper.gemm import specialized
+
+    a, w = operands(recipe, gaussian(8, 128), gaussian(128, 128))
+    problem = mm_problem(parse_target("sm_90"), a, w, None, BF16)._replace(n=4096, k=4096)
+    assert spilled_bytes(compiler, specialized(problem, choose_tile(problem, H100)), "HMMA.16816") == 0
 
 
 def test_a_gate_spills_no_register_of_the_largest_tile(compiler):

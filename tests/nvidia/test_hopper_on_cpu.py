@@ -77,7 +77,7 @@ def multiply(compile_for_cpu, monkeypatch):
 
     monkeypatch.setattr(gemm, "loaded", compile_for_cpu)
     monkeypatch.setattr(gemm, "Launch", launch_on_cpu)
-    monkeypatch.setattr(gemm, "_resident_ctas", lambda problem: H100)
+    monkeypatch.setattr(gemm, "_resident_ctas", lambda *_: H100)
     monkeypatch.setattr(gemm, "choose_tile", lambda *_: tiles.Tile(64, 192, warpgroups_n=3, persistent=True))
 
     def multiply(a, w, bias=None, gate=None):

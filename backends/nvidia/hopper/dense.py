@@ -13,6 +13,7 @@ from lowprec.backends.nvidia.hopper.tiles import (
     Tile,
     as_multiplied,
     candidates,
+    fills_chip,
     recodes_weight,
 )
 from lowprec.backends.torch_mm import TorchMM
@@ -23,7 +24,7 @@ from lowprec.formats.layouts import LINEAR, PREPARED
 from lowprec.interfaces import FusedPlan, MMPlan, MMProblem, ScaledMM, unmet
 from lowprec.interfaces.tuning import Tunable
 
-_LARGE_WEIGHT = 2**26
+_LARGE_WEIGHT = 2**24
 _MOST_W8A16_ROWS = 2048
 _LONG_K = 8192
 _TALLEST_TILE = 256
@@ -73,10 +74,10 @@ def _against_torch(problem: MMProblem, settings: Settings) -> list[str]:
         return []
     many = 1024 if Format.FP8_TOKEN in (problem.a.format, problem.format) else 256
     # Our gain is in starting, ending and filling the chip. Over a long K only the last counts.
-    fills_chip = rows >= 256 and rows * problem.n >= 0.9 * _TORCH_TILE * problem.target.num_sms
+    is_wide = rows >= 256 and rows * problem.n >= 0.9 * _TORCH_TILE * problem.target.num_sms
     return unmet(
         (rows <= many, "torch is faster at so many rows"),
-        (not fills_chip or problem.k <= _LONG_K, "torch is as fast over so long a K"),
+        (not is_wide or problem.k <= _LONG_K, "torch is as fast over so long a K"),
     )
 
 
@@ -109,8 +110,9 @@ class HopperMM(CompiledHere, Tunable, ScaledMM):
         if recodes_weight(problem):
             return []
         if Source.of(problem).is_fp4:
-            # It starts and ends more slowly than Triton's thin kernels, which a large weight makes up for.
-            return unmet((rows > (8 if problem.n * problem.k > _LARGE_WEIGHT else 16), _FEW_ROWS))
+            # Triton's thin programs start sooner and fill any chip, but take more instructions to decode.
+            wins = rows > 8 or (problem.n * problem.k >= _LARGE_WEIGHT and fills_chip(problem))
+            return unmet((wins, _FEW_ROWS))
         if Source.of(problem) is not Source.W8A8:
             return unmet(
                 (rows > 8, _FEW_ROWS),

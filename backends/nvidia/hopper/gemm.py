@@ -1,5 +1,6 @@
 """Handing a GEMM's operands to the kernels."""
 
+import functools
 from dataclasses import replace
 
 import torch
@@ -29,6 +30,7 @@ from lowprec.backends.triton.gemm.gate import ThenGate, can_pair_rows
 from lowprec.backends.triton.gemm.planning import plan_around
 from lowprec.formats import Format
 from lowprec.interfaces import FusedPlan, MMPlan, MMProblem
+from lowprec.platform import Target
 from lowprec.tensor import QuantizedTensor
 
 _TOKENS_A_WARP = 16
@@ -67,12 +69,13 @@ def specialized(problem: MMProblem, tile: Tile) -> Variant:
     return Variant(source.value, macros, tile.warpgroups_m * tile.warpgroups_n * tile.warpgroups_k + 1)
 
 
-def _resident_ctas(problem: MMProblem) -> dict[int, int]:
+@functools.cache
+def _resident_ctas(target: Target, device: torch.device) -> dict[int, int]:
     """For each size of cluster. One lies in a single GPC, and those differ between GPUs."""
-    resident = {1: problem.target.num_sms}
+    resident = {1: target.num_sms}
     for size in range(2, LARGEST_CLUSTER + 1):
-        macros = {"CLUSTER": size, "SHARED_BYTES": problem.target.shared_memory}
-        probe = loaded(Variant("probe.cu", macros, warpgroups=1), problem.device)
+        macros = {"CLUSTER": size, "SHARED_BYTES": target.shared_memory}
+        probe = loaded(Variant("probe.cu", macros, warpgroups=1), device)
         resident[size] = size * probe.clusters_at_once(size)
     return resident
 
@@ -90,7 +93,7 @@ class HopperKernel(GemmKernel):
         self._problem = problem
         self._source = Source.of(problem)
         self._tile = tile
-        self._resident = _resident_ctas(problem)[tile.cluster]
+        self._resident = _resident_ctas(problem.target, problem.device)[tile.cluster]
         self._kernel = loaded(specialized(problem, tile), problem.device)
 
     def readable_values(self, values: torch.Tensor) -> torch.Tensor:
@@ -135,12 +138,14 @@ class HopperKernel(GemmKernel):
 
 
 def tiles_by_model(problem: MMProblem) -> list[Tile]:
-    return ranked_tiles(as_multiplied(problem), _resident_ctas(problem))
+    return ranked_tiles(as_multiplied(problem), _resident_ctas(problem.target, problem.device))
 
 
 def _usual_tile(problem: MMProblem) -> Tile:
     rows, n, k = problem.tiled_like or (problem.row_bucket, problem.n, problem.k)
-    return choose_tile(problem._replace(row_bucket=rows, n=n, k=k), _resident_ctas(problem))
+    return choose_tile(
+        problem._replace(row_bucket=rows, n=n, k=k), _resident_ctas(problem.target, problem.device)
+    )
 
 
 def plan(problem: MMProblem, tile: Tile | None = None) -> MMPlan | FusedPlan:

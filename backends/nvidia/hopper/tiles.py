@@ -1,4 +1,4 @@
-"""How a GEMM is cut into CTAs: by a model of its time, whose constants were fitted on an H100."""
+"""How a GEMM is cut into CTAs: by a model of its time, whose constants were fitted on an H200."""
 
 import itertools
 from collections.abc import Iterator, Mapping
@@ -13,6 +13,7 @@ BLOCK_K = 128
 LARGEST_CLUSTER = 4
 TMA_ALIGNMENT = 16  # of a row, and of a box, in bytes
 _BLOCK_MS = (256, 128, 64, 32, 16)  # the first of two equal tiles wins
+_MMA_N = 8  # 4-bit weights multiply so few tokens by mma.sync
 _WGMMA_M = 64
 _WGMMA_NS = range(32, 129, 16)
 _MIN_BLOCK_M_BY_MULTICAST_A = {1: 0, 2: 32, 4: 128}
@@ -20,6 +21,7 @@ _MIN_BLOCK_M_BY_MULTICAST_A = {1: 0, 2: 32, 4: 128}
 _MAX_W8A16_TOKENS = 128
 _FEWEST_PERSISTENT_W8A8_ROWS = 256
 _FEWEST_ROWS_RECODED = 1024
+_FULL_ENOUGH = 0.8
 # As (split_k, multicast_a, multicast_b).
 _CLUSTERS = (
     (1, 1, 1),
@@ -34,22 +36,24 @@ _CLUSTERS = (
 )
 
 # The model's constants are in microseconds. These are for one step of the mainloop.
-_PER_L2_BYTE = 1.25e-7
-_PER_DRAM_BYTE = 3.3e-7
-_PER_MULTICAST_CTA = 0.03
+_PER_L2_BYTE = 1.3e-7
+_PER_DRAM_BYTE = 2.4e-7
+_PER_MULTICAST_CTA = 0.014
 _PER_COPIED_SCALE = 3.5e-3  # a producer warp copies MXFP8's, row by row
-_W8A8_PER_STEP = 0.014
+_W8A8_PER_STEP = 0.046
 _W8A8_PER_OUTPUT = 2e-5
-_W8A8_PER_WARPGROUP_ROW = 1.4e-4
-_W8A8_PERSISTENT_SHARE = 0.95
-_WEIGHT_ONLY_PER_STEP = 0.065
-_WEIGHT_ONLY_PER_OUTPUT = 2.7e-5
-_PER_DEQUANTIZED_CHANNEL = 1.3e-3
+_W8A8_PER_WARPGROUP_ROW = 1.9e-4
+_W8A8_PERSISTENT_SHARE = 0.87
+_WEIGHT_ONLY_WAITS = 0.12
+_WEIGHT_ONLY_PER_OUTPUT = 1.8e-5
+_PER_FP4_CHANNEL = 1.7e-3
+_PER_FP8_CHANNEL = 2e-3
 # And these for one tile.
-_PER_CTA_START = 3.2
-_PER_PERSISTENT_TILE = 1.5
-_EPILOGUE_PER_OUTPUT = 2.5e-5
-_SPLIT_K_PER_OUTPUT = 1e-4
+_PER_CTA_START = 1.9
+_PER_SPLIT = 0.22
+_PER_PERSISTENT_TILE = 0.8
+_EPILOGUE_PER_OUTPUT = 1e-4
+_SPLIT_K_PER_OUTPUT = 9e-5
 # The slowest resource sets a step's pace, and one that comes close slows it further: a p-norm.
 _OVERLAP_NORM = 4
 
@@ -137,7 +141,11 @@ def _w8a8_shapes(block_m: int) -> Iterator[Tile]:
 
 def _weight_only_shapes(block_m: int) -> Iterator[Tile]:
     """A warpgroup has 64 channels. Only two have the registers for 256 tokens."""
-    if block_m < max(_BLOCK_MS):
+    if block_m == _MMA_N:
+        # Only other warps hide a warp's waits, so it takes four warpgroups to keep an SM busy.
+        yield Tile(block_m, _WGMMA_M, warpgroups_k=4)
+        yield Tile(block_m, 2 * _WGMMA_M, warpgroups_n=2, warpgroups_k=2)
+    elif block_m < max(_BLOCK_MS):
         yield Tile(block_m, _WGMMA_M, warpgroups_k=2)
     for warpgroups_n in (2,) if block_m == max(_BLOCK_MS) else (2, 3, 4):
         yield Tile(block_m, _WGMMA_M * warpgroups_n, warpgroups_n=warpgroups_n)
@@ -159,11 +167,15 @@ def _stores_by_tma(tile: Tile, m: int, n: int) -> bool:
     return is_fastest and m >= _FEWEST_PERSISTENT_W8A8_ROWS and n % 8 == 0
 
 
+def _block_ms(source: Source, m: int) -> list[int]:
+    if source.is_fp4 and m <= _MMA_N:
+        return [_MMA_N]
+    return [each for each in _BLOCK_MS if min(m, _WGMMA_M) <= each <= max(m, min(_BLOCK_MS))]
+
+
 def candidates(source: Source, m: int, n: int) -> Iterator[Tile]:
     shapes = _w8a8_shapes if source is Source.W8A8 else _weight_only_shapes
-    for block_m in _BLOCK_MS:
-        if not min(m, _WGMMA_M) <= block_m <= max(m, min(_BLOCK_MS)):
-            continue
+    for block_m in _block_ms(source, m):
         for shape, (split_k, multicast_a, multicast_b) in itertools.product(shapes(block_m), _CLUSTERS):
             # Parts of K are added where the stages were, so they leave no pipeline to run on.
             persistent = source is not Source.W8A8 and split_k == shape.warpgroups_k == 1
@@ -183,8 +195,10 @@ def _compute_time(source: Source, tile: Tile) -> float:
         wgmma = _W8A8_PER_STEP + _W8A8_PER_OUTPUT * rows * tile.block_n
         step = wgmma + _W8A8_PER_WARPGROUP_ROW * rows * tile.warpgroups_n
         return step * _W8A8_PERSISTENT_SHARE if tile.persistent else step
-    wgmma = _WEIGHT_ONLY_PER_STEP + _WEIGHT_ONLY_PER_OUTPUT * tile.block_m * tile.block_n
-    return wgmma + _PER_DEQUANTIZED_CHANNEL * tile.block_n
+    # With few warpgroups, a step's waits show.
+    waits = _WEIGHT_ONLY_WAITS / tile.warpgroups_k
+    per_channel = _PER_FP4_CHANNEL if source.is_fp4 else _PER_FP8_CHANNEL
+    return waits + (per_channel + _WEIGHT_ONLY_PER_OUTPUT * tile.block_m) * tile.block_n
 
 
 def _microseconds(problem: MMProblem, tile: Tile, resident_ctas: int) -> float:
@@ -206,6 +220,7 @@ def _microseconds(problem: MMProblem, tile: Tile, resident_ctas: int) -> float:
 
     per_output = _EPILOGUE_PER_OUTPUT * tile.warpgroups_k + _SPLIT_K_PER_OUTPUT * (tile.split_k > 1)
     epilogue = tile.block_m * tile.block_n * per_output
+    epilogue += _PER_SPLIT * (tile.split_k - 1)
     starts = _PER_CTA_START + (waves - 1) * (_PER_PERSISTENT_TILE if tile.persistent else _PER_CTA_START)
     return starts + waves * (ceil_div(problem.k, BLOCK_K * tile.split_k) * step + epilogue)
 
@@ -221,3 +236,11 @@ def ranked_tiles(problem: MMProblem, resident_ctas: Mapping[int, int]) -> list[T
 
 def choose_tile(problem: MMProblem, resident_ctas: Mapping[int, int]) -> Tile:
     return ranked_tiles(problem, resident_ctas)[0]
+
+
+def fills_chip(problem: MMProblem) -> bool:
+    """Whether a tile keeps most SMs busy, and applies any gate. Larger clusters would need the GPU to say."""
+    sms = problem.target.num_sms
+    tile = choose_tile(problem, {1: sms, 2: sms, 3: 0, 4: 0})
+    ctas = tile.ctas(problem.row_bucket, problem.n)
+    return ctas >= _FULL_ENOUGH * ceil_div(ctas, sms) * sms and (tile.persistent or not problem.gate)

@@ -59,11 +59,17 @@ inline u32 pick_bytes(u32 low, u32 high, u32 selectors) {
     picked |= u8((u64(high) << 32 | low) >> 8 * (selectors >> 4 * at & 7)) << 8 * at;
   return picked;
 }
-inline u32 lesser_halves(u32 both, u16 limit) {
-  return std::min(half_of(both, 0), limit) | u32(std::min(half_of(both, 1), limit)) << 16;
+inline u32 select_bits(u32 mask, u32 where_set, u32 where_clear) {
+  return where_set & mask | where_clear & ~mask;
+}
+// The lanes run in turn, and twice over, so that the second round finds what each offered in the first.
+inline int running_lane;
+inline u32 from_lane_of_four(u32 own, int which) {
+  static u32 offered[WARP];
+  offered[running_lane] = own;
+  return offered[running_lane / 4 * 4 + which];
 }
 inline bool is_so_in_any_lane(bool own) { return own; }
-inline int larger(int a, int b) { return std::max(a, b); }
 using std::min;
 template <bool PAIRED>
 u32 row_of(u32 band, u32 lower) {
@@ -134,7 +140,8 @@ struct WeightOnlyGemm {
   static void decode(const Weights& weights, Decoded& values) {
     for (int band = 0; band < BLOCK_N / BAND_ROWS; ++band) {
       for (int fragment = 0; fragment < FRAGMENTS; ++fragment) {
-        for (int lane = 0; lane < WARP; ++lane) {
+        for (int turn = 0; turn < 2 * WARP; ++turn) {
+          const int lane = running_lane = turn % WARP;
           u32 operands[4][4];
           weights.template read<PAIRED>(band, fragment, lane).decode(operands);
           for (int at = 0; at < 32; ++at) {

@@ -33,9 +33,10 @@ struct TileCoord {
               all_steps = (k - 1) / BLOCK_K + 1;
     tiles_left = PERSISTENT ? (clusters_m * clusters_n - 1 - cluster) / clusters : 0;
     rank = blockIdx.x % CLUSTER;
-    token = ((top + within % height) * MULTICAST_B + multicast_b_rank()) * tma_rows * MULTICAST_A;
+    const u32 across = height == 1 ? within : within / height;
+    token = ((top + within - across * height) * MULTICAST_B + multicast_b_rank()) * tma_rows * MULTICAST_A;
     tokens = min(tma_rows * MULTICAST_A, m - token);
-    first_own_channel = (within / height * MULTICAST_A + multicast_a_rank()) * CHANNELS;
+    first_own_channel = (across * MULTICAST_A + multicast_a_rank()) * CHANNELS;
     channel = min(first_own_channel, (max(n - CHANNELS, 0) + grain - 1) & -grain);
     first_step = split() * all_steps / SPLIT_K;
     steps = (split() + 1) * all_steps / SPLIT_K - first_step;
@@ -62,8 +63,7 @@ struct WarpRole {
   int warpgroup_k, warpgroup_m, warpgroup_n, warp, lane;
 
   INLINE WarpRole() {
-    // The shuffle tells the compiler that a whole warp has the same value.
-    const int warps_before = __shfl_sync(~0u, threadIdx.x / WARP, 0), group = warps_before / 4;
+    const u32 warps_before = warp_index(), group = warps_before / 4;
     warpgroup_k = group % WARPGROUPS_K;
     warpgroup_m = group / WARPGROUPS_K % WARPGROUPS_M;
     warpgroup_n = group / (WARPGROUPS_K * WARPGROUPS_M);
@@ -100,10 +100,10 @@ struct Cta {
     static_assert(RESERVED + sizeof(Cta) <= SHARED_BYTES && STAGES >= 2 * WARPGROUPS_K);
     extern __shared__ __align__(1024) u8 memory[];
     Cta& cta = *reinterpret_cast<Cta*>(memory + RESERVED);
-    if (threadIdx.x < STAGES) {
-      cta.full[threadIdx.x].init(producer_threads);
-      cta.empty[threadIdx.x].init(4 * WARPGROUPS_M * WARPGROUPS_N * (RELEASING_LANES + MULTICAST_CTAS - 1));
-      if (threadIdx.x == 0) cta.outer_full.init(SCALE_THREADS), cta.outer_empty.init(CONSUMER_THREADS);
+    if (warp_index() == 0 && elect_one()) {
+      init_each(cta.full, producer_threads);
+      init_each(cta.empty, 4 * WARPGROUPS_M * WARPGROUPS_N * (RELEASING_LANES + MULTICAST_CTAS - 1));
+      cta.outer_full.init(SCALE_THREADS), cta.outer_empty.init(CONSUMER_THREADS);
       publish_barriers();
     }
     __syncthreads();

@@ -49,7 +49,7 @@ struct Fp8Operands<Fp4Weights<Mxfp4Scales>, PAIRED> {
     const Mxfp4Scales first = weights.read<PAIRED>(band, 0, lane).scales;
     const Mxfp4Scales second = weights.read<PAIRED>(band, columns_left > FRAGMENT, lane).scales;
 #pragma unroll
-    for (int row = 0; row < 2; ++row) scales[row] = first.rows[row] | u32(second.rows[row]) << 16;
+    for (int row = 0; row < 2; ++row) scales[row] = first.of_row(row) | u32(second.of_row(row)) << 16;
   }
 
   INLINE u32 scale(int row, int block) const { return pick_bytes(scales[row], 0, 0x4440 + block); }

@@ -66,6 +66,7 @@ INLINE void multiply_fragments(float (&sums)[SUMS], u32 tokens, Read read, Done 
 
 // The same step for eight tokens by mma.sync, whose operands and sums lie as WGMMA's do. A warp then waits
 // for no other. It must load the tokens itself, which costs more than that saves if there are more.
+// Release its stage a step late: the loads are then surely done, so that TMA cannot overtake them.
 template <typename Read>
 INLINE void multiply_eight(float (&sums)[4], const u8* tokens, u32 lane, Read read) {
   const decltype(read(0)) codes[FRAGMENTS] = {read(0), read(1)};

@@ -96,9 +96,11 @@ KERNEL gemm(const __grid_constant__ TensorMap a, const __grid_constant__ TensorM
   const WarpRole role;
   if (threadIdx.x == CONSUMER_THREADS) prefetch_tensor_map(w), prefetch_tensor_map(a);
   // A producer warp that copies scales takes issue slots from the consumers. TMA can, if they lie in columns.
-  const bool scales_by_tma = GROUPED && PERSISTENT && a_scale_stride == 1 &&
-                             (a_scale_k_stride | m) % 4 == 0 && reinterpret_cast<u64>(a_scale) % 16 == 0;
-  Fp8Cta& cta = Fp8Cta::start(GROUPED && !scales_by_tma ? 1 + WARP : 1);
+  const bool scales_by_tma = GROUPED && BLOCK_M >= 128 && a_scale_stride == 1 &&
+                             (a_scale_k_stride | m | tma_rows * MULTICAST_A) % 4 == 0 &&
+                             reinterpret_cast<u64>(a_scale) % 16 == 0;
+  const bool lanes_copy = GROUPED && !(PERSISTENT && scales_by_tma);
+  Fp8Cta& cta = Fp8Cta::start(lanes_copy ? 1 + WARP : 1);
 
   if (role.is_consumer()) {
     RegisterBudget::for_consumer();
@@ -119,7 +121,7 @@ KERNEL gemm(const __grid_constant__ TensorMap a, const __grid_constant__ TensorM
   }
   RegisterBudget::for_producer();
   Fp8Cta::PipelineState state;
-  if (role.warp == 0 && role.lane == 0) {
+  if (role.warp == 0 && elect_one()) {
     each_tile(m, n, k, tma_rows, GRAIN, [&](const TileCoord& tile, int) {
       pdl_wait();
       cta.fill(tile, state, [&](Stage& stage, Barrier& full, int step) {
@@ -141,7 +143,7 @@ KERNEL gemm(const __grid_constant__ TensorMap a, const __grid_constant__ TensorM
     });
   }
 #if GROUPED
-  else if (role.warp == 1 && !scales_by_tma) {
+  else if (role.warp == 1 && lanes_copy) {
     each_tile(m, n, k, tma_rows, GRAIN, [&](const TileCoord& tile, int) {
       const float* band = w_scale + min(tile.channel / BAND + role.lane, (n - 1) / BAND) * w_scale_stride;
       pdl_wait();
@@ -151,7 +153,8 @@ KERNEL gemm(const __grid_constant__ TensorMap a, const __grid_constant__ TensorM
         const float* scale = a_scale + step * a_scale_k_stride + (tile.token + role.lane) * a_scale_stride;
 #pragma unroll
         for (int first = 0; first < BLOCK_M; first += WARP, scale += WARP * a_scale_stride)
-          if (first + role.lane < tile.tokens) copy_word(stage.token_scales + first + role.lane, scale);
+          if (!scales_by_tma && first + role.lane < tile.tokens)
+            copy_word(stage.token_scales + first + role.lane, scale);
         full.arrive_after_copies();
       });
     });

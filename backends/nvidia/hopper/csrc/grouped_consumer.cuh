@@ -45,7 +45,6 @@ struct Consumer {
     shared.release(previous);
   }
 
-  // A stage is released a step late. Its loads are then surely done, so that TMA cannot overtake them.
   INLINE void multiply_by_warps(float (&sums)[4]) {
     int previous = -1, left = p.k;
 #pragma unroll 1
@@ -128,7 +127,7 @@ struct Consumer {
             operand[2 + at / 2] = words[at] >> 2 & 0x1C1C1C1C | words[at] & 0x80808080;
           }
 #pragma unroll
-          for (int row = 0; row < 2; ++row) scales[fragment][row] = decode_e8m0(own.scales.rows[row]);
+          for (int row = 0; row < 2; ++row) scales[fragment][row] = decode_e8m0(own.scales.of_row(row));
         }
         pin(operands);
 #pragma unroll

@@ -39,26 +39,24 @@ extern "C" __global__ __launch_bounds__((WARPGROUPS + 1) * WARPGROUP, 1) void gr
                   n,
                   k,
                   slots_a_row};
-  if (threadIdx.x < STAGES) {
-    shared.full[threadIdx.x].init(1 + GATHERERS);
-    shared.empty[threadIdx.x].init(CONSUMER_WARPS * (A_GROUPED ? WARP : 1));
-  }
-  if (threadIdx.x < DESCRIPTIONS) {
-    shared.described[threadIdx.x].init(WARP);
-    shared.finished[threadIdx.x].init(CONSUMER_WARPS * WARP + GATHERERS);
+  const u32 warp = warp_index();
+  if (warp == 0 && elect_one()) {
+    init_each(shared.full, 1 + GATHERERS);
+    init_each(shared.empty, CONSUMER_WARPS * (A_GROUPED ? WARP : 1));
+    init_each(shared.described, WARP);
+    init_each(shared.finished, CONSUMER_WARPS * WARP + GATHERERS);
   }
   if (threadIdx.x == CONSUMER_WARPS * WARP) prefetch_tensor_map(codes), prefetch_tensor_map(block_scales);
   publish_barriers();
   __syncthreads();
   pdl_wait();
 
-  // The shuffles tell the compiler that a whole warp has the same value.
-  const u32 warp = __shfl_sync(~0u, threadIdx.x / WARP, 0);
   if (warp < CONSUMER_WARPS) {
     RegisterBudget::for_consumer();
     Consumer consumer{shared, p, warp, threadIdx.x % WARP};
     shared.each_description([&](const Description& own) {
       if (own.steps == 0) return fill(own.tile, own.rows, n, out);
+      // The shuffle tells the compiler that a whole warp has the same value.
       consumer.compute(own, __shfl_sync(~0u, own.tile.tokens, 0), {alpha, limit, up_offset}, out);
     });
     return;

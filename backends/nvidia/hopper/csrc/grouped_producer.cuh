@@ -8,7 +8,7 @@ INLINE void load_weights(Shared& shared, const Problem& p, const TensorMap& code
   RingState<STAGES> state;
   const u64 policy = BLOCK_M <= 64 ? evict_first() : evict_normally();
   for (GroupTile tile; schedule.next(tile); __syncwarp()) {
-    if (threadIdx.x % WARP) continue;
+    if (!elect_one()) continue;
     const int first = p.stack_row(tile.expert) + tile.channel, second = first + (PAIRED ? p.n : BLOCK_N / 2);
 #pragma unroll 1
     for (int step = 0, steps = p.steps_of(tile); step < steps; ++step, state.advance()) {

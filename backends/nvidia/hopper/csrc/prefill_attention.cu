@@ -215,10 +215,9 @@ extern "C" __global__ __launch_bounds__((CONSUMERS + 2) * WARPGROUP, 1) void pre
   Shared& shared = *reinterpret_cast<Shared*>(memory);
   const Batch batch{kv_lens, starts,   sequences, tokens,   capacity,
                     splits,  programs, kv_heads,  min_rows, window};
-  if (threadIdx.x < STAGES) {
-    shared.of_keys.full[threadIdx.x].init(WARPGROUP), shared.of_values.full[threadIdx.x].init(WARPGROUP);
-    shared.of_keys.empty[threadIdx.x].init(4 * CONSUMERS),
-        shared.of_values.empty[threadIdx.x].init(4 * CONSUMERS);
+  if (warp_index() == 0 && elect_one()) {
+    init_each(shared.of_keys.full, WARPGROUP), init_each(shared.of_values.full, WARPGROUP);
+    init_each(shared.of_keys.empty, 4 * CONSUMERS), init_each(shared.of_values.empty, 4 * CONSUMERS);
   }
   __syncthreads();
   pdl_wait();

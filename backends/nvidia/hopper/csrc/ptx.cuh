@@ -61,11 +61,25 @@ INLINE u32 pick_bytes(u32 low, u32 high, u32 selectors) {
   return picked;
 }
 
-INLINE u32 lesser_halves(u32 both, u16 limit) {
-  asm("min.u16x2 %0, %0, %1;" : "+r"(both) : "r"(limit * 0x10001u));
-  return both;
+// The compiler would merge this mask into the next, and so repeat work that two results share.
+INLINE u32 select_bits(u32 mask, u32 where_set, u32 where_clear) {
+  u32 bits;
+  asm("lop3.b32 %0, %1, %2, %3, 0xCA;" : "=r"(bits) : "r"(mask), "r"(where_set), "r"(where_clear));
+  return bits;
 }
 
+// The shuffle tells the compiler that a whole warp has the same value.
+INLINE u32 warp_index() { return __shfl_sync(~0u, threadIdx.x / WARP, 0); }
+
+// True in one lane of a whole warp. Behind a test of the lane's number, each TMA load and each barrier's
+// `init` compiles to a loop over the lanes, which is several times as slow.
+INLINE bool elect_one() {
+  u32 elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xFFFFFFFF; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
+  return elected;
+}
+
+INLINE u32 from_lane_of_four(u32 own, int which) { return __shfl_sync(~0u, own, which, 4); }
 INLINE bool is_so_in_any_lane(bool rare) { return __builtin_expect(__any_sync(~0u, rare), false); }
 
 INLINE float fast_exp2(float x) {
@@ -177,6 +191,12 @@ struct Barrier {
   }
 };
 
+template <int COUNT>
+INLINE void init_each(Barrier (&barriers)[COUNT], int arrivals) {
+#pragma unroll
+  for (Barrier& barrier : barriers) barrier.init(arrivals);
+}
+
 // A place in a ring of buffers, and the phase of its barriers.
 template <int COUNT>
 struct RingState {
@@ -194,9 +214,6 @@ INLINE void named_barrier_sync(int name, int threads) {
   __syncwarp();
   asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(threads) : "memory");
 }
-INLINE void named_barrier_arrive(int name, int threads) {
-  asm volatile("bar.arrive %0, %1;" ::"r"(name), "r"(threads) : "memory");
-}
 INLINE bool named_barrier_any(int name, int threads, bool own) {
   u32 any;
   asm volatile("{ .reg .pred p; setp.ne.u32 p, %3, 0; bar.red.or.pred p, %1, %2, p; selp.u32 %0, 1, 0, p; }"
@@ -205,7 +222,16 @@ INLINE bool named_barrier_any(int name, int threads, bool own) {
   return any;
 }
 INLINE void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
-INLINE void cluster_publish() { asm volatile("barrier.cluster.arrive.release;" ::: "memory"); }
+// Arrives, and shows this thread's stores to shared memory to the cluster. A plain release also waits for
+// global memory, but CUDA 12.6 has no other.
+INLINE void cluster_publish() {
+#if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
+  asm volatile("fence.release.sync_restrict::shared::cta.cluster; barrier.cluster.arrive.relaxed;" ::
+                   : "memory");
+#else
+  asm volatile("barrier.cluster.arrive.release;" ::: "memory");
+#endif
+}
 INLINE void cluster_wait() { asm volatile("barrier.cluster.wait.acquire;" ::: "memory"); }
 
 INLINE void pdl_wait() { asm volatile("griddepcontrol.wait;" ::: "memory"); }

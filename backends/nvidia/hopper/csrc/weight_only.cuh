@@ -31,14 +31,21 @@ struct WeightOnlyGemm {
     pin(sums);
 #pragma unroll 1
     for (int done = role.warpgroup_k; done < tile.steps; done += WARPGROUPS_K, state.advance(WARPGROUPS_K)) {
-      const Weights& weights = cta.stages[state.stage].weights;
+      const Stage& stage = cta.stages[state.stage];
+      auto read = [&](int fragment) {
+        return stage.weights.template read<PAIRED>(band_of(role), fragment, role.lane);
+      };
+      auto release_previous = [&] {
+        if (previous >= 0) cta.release(previous, done - WARPGROUPS_K, tile, role);
+      };
       cta.full[state.stage].wait(state.parity);
-      multiply_fragments<BLOCK_M, PENDING>(
-          sums, first_tokens + state.stage * sizeof(Stage) / 16,
-          [&](int fragment) { return weights.template read<PAIRED>(band_of(role), fragment, role.lane); },
-          [&] {
-            if (previous >= 0) cta.release(previous, done - WARPGROUPS_K, tile, role);
-          });
+      if constexpr (BLOCK_M == 8) {
+        release_previous();
+        multiply_eight(sums, stage.tokens[0], role.lane, read);
+      } else {
+        const u32 tokens = first_tokens + state.stage * u32(sizeof(Stage) / 16);
+        multiply_fragments<BLOCK_M, PENDING>(sums, tokens, read, release_previous);
+      }
       previous = state.stage;
     }
     wgmma_wait<0>();
@@ -114,7 +121,7 @@ struct WeightOnlyGemm {
       return;
     }
     RegisterBudget::for_producer();
-    if (role.warp == 0 && role.lane == 0) {
+    if (role.warp == 0 && elect_one()) {
       PipelineState state{0};
       each_tile(m, n, k, tma_rows, Weights::GRAIN, [&](const TileCoord& tile, int) {
         pdl_wait();
