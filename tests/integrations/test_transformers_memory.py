@@ -59,8 +59,12 @@ def test_offloaded_layers_leave_nothing_behind_and_compute_the_same(
         lambda: lowprec.load(tmp_path / "saved", **options),
     ):
         model = load()
-        for _ in range(2):
-            assert model(tokens).logits.equal(resident(tokens).logits)
+        # A 4-bit weight on the disk is not prepared, so a GPU's kernel adds in another order.
+        is_other_kernel = (device, blocks, recipe) == ("cuda:0", "disk", "nvfp4_w4a16")
+        with lowprec.override(lowprec_backend="scaled_mm=reference" if is_other_kernel else "auto"):
+            for _ in range(2):
+                assert model(tokens).logits.equal(resident(tokens).logits)
+        torch.testing.assert_close(model(tokens).logits, resident(tokens).logits, rtol=0.02, atol=0.02)
         assert {layer.qweight.device.type for layer in layers(model).values()} == {"meta"}
     with pytest.raises(lowprec.LowprecError, match="without offloading"):
         model.save_pretrained(tmp_path / "again")

@@ -13,7 +13,8 @@ from tests.helpers.support import DEVICE, FP16, needs_triton, raw, uneven
 @needs_triton
 def test_a_prefix_wider_than_its_gelu_gets_the_usual_bytes():
     case = CompiledGelu(Format.FP8_TOKEN, FN, (3, 4200), prefix=4101)
-    assert trial.run(trial.Trial("triton", case), torch.device(DEVICE)) == trial.Outcome("passed")
+    device = torch.empty(0, device=DEVICE).device
+    assert trial.run(trial.Trial("triton", case), device) == trial.Outcome("passed")
 
 
 def other_calls():

@@ -239,8 +239,8 @@ def choose_tile(problem: MMProblem, resident_ctas: Mapping[int, int]) -> Tile:
 
 
 def fills_chip(problem: MMProblem) -> bool:
-    """Whether a tile keeps most SMs busy, and applies any gate. Larger clusters would need the GPU to say."""
+    """Whether one wave keeps most SMs busy, and applies any gate. Only the GPU knows of larger clusters."""
     sms = problem.target.num_sms
     tile = choose_tile(problem, {1: sms, 2: sms, 3: 0, 4: 0})
-    ctas = tile.ctas(problem.row_bucket, problem.n)
-    return ctas >= _FULL_ENOUGH * ceil_div(ctas, sms) * sms and (tile.persistent or not problem.gate)
+    share = tile.ctas(problem.row_bucket, problem.n) / sms
+    return _FULL_ENOUGH <= share <= 1 and (tile.persistent or not problem.gate)
