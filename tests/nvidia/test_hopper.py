@@ -81,12 +81,14 @@ def test_it_leaves_a_long_fp8_product_to_torch_if_that_fills_the_chip(rows, n, k
     [
         (4096, 4096, None, False),
         (28672, 4096, "silu", False),
+        (1024, 4096, None, False),
         (6144, 4096, None, True),
+        (37888, 3584, None, True),
         (4096, 1024, None, True),
         (8192, 4096, "silu", True),
     ],
 )
-def test_it_takes_one_row_of_a_large_4_bit_weight_if_it_fills_the_chip_in_one_launch(n, k, gate, yields):
+def test_it_takes_one_row_of_a_4_bit_weight_where_it_keeps_more_sms_busy_in_one_launch(n, k, gate, yields):
     with lowprec.testing.pretend("sm_90") as target:
         a, w = operands("nvfp4_w4a16", gaussian(1, 128), gaussian(128, 128))
     problem = gemm_problems.mm_problem(target, a, w, None, BF16)._replace(n=n, k=k, gate=gate)

@@ -25,6 +25,8 @@ from lowprec.interfaces import FusedPlan, MMPlan, MMProblem, ScaledMM, unmet
 from lowprec.interfaces.tuning import Tunable
 
 _LARGE_WEIGHT = 2**24
+_NARROW_WEIGHT = 1024
+_K_WORTH_SPLITTING = 4096
 _MOST_W8A16_ROWS = 2048
 _LONG_K = 8192
 _TALLEST_TILE = 256
@@ -63,6 +65,13 @@ def _operand_limits(problem: MMProblem) -> list[str]:
         # Rows are copied in 16 bytes, and results are stored in fours.
         (problem.n % 4 == 0 and problem.k % 16 == 0, "N must be a multiple of 4 and K of 16"),
     )
+
+
+def _beats_thin_programs(problem: MMProblem) -> bool:
+    """Triton's start sooner, but take more instructions to decode 4 bits, and cannot share K among SMs."""
+    if problem.n <= _NARROW_WEIGHT:
+        return problem.k >= _K_WORTH_SPLITTING and not problem.gate
+    return problem.n * problem.k >= _LARGE_WEIGHT and fills_chip(problem)
 
 
 def _against_torch(problem: MMProblem, settings: Settings) -> list[str]:
@@ -110,9 +119,7 @@ class HopperMM(CompiledHere, Tunable, ScaledMM):
         if recodes_weight(problem):
             return []
         if Source.of(problem).is_fp4:
-            # Triton's thin programs start sooner and fill any chip, but take more instructions to decode.
-            wins = rows > 8 or (problem.n * problem.k >= _LARGE_WEIGHT and fills_chip(problem))
-            return unmet((wins, _FEW_ROWS))
+            return unmet((rows > 8 or _beats_thin_programs(problem), _FEW_ROWS))
         if Source.of(problem) is not Source.W8A8:
             return unmet(
                 (rows > 8, _FEW_ROWS),
