@@ -86,6 +86,7 @@ class Settings(BaseSettings):
     model_config = SettingsConfigDict(frozen=True, case_sensitive=True, alias_generator=str.upper)
 
     lowprec_backend: Annotated[str, BeforeValidator(_backend_flag)] = AUTO
+    lowprec_cuda_graphs: Switch = False
     lowprec_disabled_backends: Annotated[tuple[str, ...], NoDecode, BeforeValidator(_backend_names)] = ()
     lowprec_spark_fence: Annotated[Literal["auto", "on", "off"], BeforeValidator(_auto_or_boolean)] = "auto"
     lowprec_tuning: Annotated[str, BeforeValidator(_switch_or_path)] = AUTO

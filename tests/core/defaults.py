@@ -2,6 +2,7 @@
 
 DEFAULTS = {
     "lowprec_backend": "auto",
+    "lowprec_cuda_graphs": False,
     "lowprec_disabled_backends": (),
     "lowprec_spark_fence": "auto",
     "lowprec_tuning": "auto",

@@ -88,11 +88,15 @@ def test_it_leaves_a_long_fp8_product_to_torch_if_that_fills_the_chip(rows, n, k
         (8192, 4096, "silu", True),
     ],
 )
-def test_it_takes_one_row_of_a_4_bit_weight_where_it_keeps_more_sms_busy_in_one_launch(n, k, gate, yields):
+def test_under_cuda_graphs_it_takes_one_row_of_a_4_bit_weight_where_it_keeps_more_sms_busy(
+    n, k, gate, yields
+):
     with lowprec.testing.pretend("sm_90") as target:
         a, w = operands("nvfp4_w4a16", gaussian(1, 128), gaussian(128, 128))
     problem = gemm_problems.mm_problem(target, a, w, None, BF16)._replace(n=n, k=k, gate=gate)
-    assert bool(HopperMM().drawbacks(problem, lowprec.settings())) == yields
+    with lowprec.override(lowprec_cuda_graphs=True) as settings:
+        assert bool(HopperMM().drawbacks(problem, settings)) == yields
+    assert HopperMM().drawbacks(problem, lowprec.settings())
 
 
 def test_it_keeps_many_rows_that_torch_cannot_take():

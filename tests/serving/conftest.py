@@ -8,6 +8,8 @@ from pathlib import Path
 import pytest
 import torch
 
+import lowprec
+
 if importlib.util.find_spec("vllm") is None:
     collect_ignore_glob = ["test_*.py"]
 
@@ -55,3 +57,11 @@ def _vllm_environment(tmp_path_factory):
         for name, value in (variables | {"PYTHONPATH": os.pathsep.join(paths)}).items():
             patch.setenv(name, value)
         yield
+
+
+@pytest.fixture(autouse=True)
+def _flags_of_an_engine():
+    """An engine sets a flag for its whole process."""
+    yield
+    if os.environ.pop("LOWPREC_CUDA_GRAPHS", None):
+        lowprec.reload()

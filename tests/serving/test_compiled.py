@@ -37,5 +37,6 @@ def test_the_compiled_model_gives_the_tokens_of_transformers(tmp_path, monkeypat
     config = OPTIONS["compilation_config"] | {"mode": 3, "compile_sizes": []} if ON_CPU else {}
     with engine(tmp_path, enforce_eager=False, compilation_config=config) as llm:
         assert compilation_counter.num_piecewise_graphs_seen > pieces + 1
+        assert lowprec.settings().lowprec_cuda_graphs
         assert_same_tokens(llm, model)
     torch.compiler.reset()

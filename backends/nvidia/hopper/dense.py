@@ -116,10 +116,15 @@ class HopperMM(CompiledHere, Tunable, ScaledMM):
     def drawbacks(self, problem: MMProblem, settings: Settings) -> list[str]:
         """Where another kernel was measured faster."""
         rows = problem.row_bucket
-        if recodes_weight(problem):
+        if Source.of(problem).is_fp4 and rows <= 8:
+            if not _beats_thin_programs(problem):
+                return [_FEW_ROWS]
+            # The host bounds eager decoding, and has three tensor maps to fill in for each launch.
+            return unmet(
+                (settings.lowprec_cuda_graphs, "triton launches sooner, and LOWPREC_CUDA_GRAPHS is off")
+            )
+        if Source.of(problem).is_fp4 or recodes_weight(problem):
             return []
-        if Source.of(problem).is_fp4:
-            return unmet((rows > 8 or _beats_thin_programs(problem), _FEW_ROWS))
         if Source.of(problem) is not Source.W8A8:
             return unmet(
                 (rows > 8, _FEW_ROWS),

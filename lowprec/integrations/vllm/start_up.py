@@ -1,6 +1,7 @@
 """What follows a layer's first load: compiling its kernels, and telling vLLM and the user about them."""
 
 import hashlib
+import os
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from itertools import groupby
@@ -10,6 +11,7 @@ import torch
 from vllm.logger import init_logger
 
 from lowprec.checkpoints.dialects.base import Scheme
+from lowprec.envconfig.state import reload
 from lowprec.integrations.vllm.rows import Rows
 from lowprec.interfaces import row_bucket
 
@@ -48,6 +50,9 @@ class StartUp:
         self._digest = hashlib.sha256()
         self._counts: Counter[tuple[str, Scheme]] = Counter()
         self._backends: dict[Any, dict[int, set[str]]] = defaultdict(lambda: defaultdict(set))
+        if not engine.model_config.enforce_eager:
+            os.environ.setdefault("LOWPREC_CUDA_GRAPHS", "1")
+            reload()
 
     def most_rows(self, role: Role) -> int:
         scheduler = self.engine.scheduler_config
