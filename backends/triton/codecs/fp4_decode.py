@@ -2,14 +2,14 @@
 
 import triton
 import triton.language as tl
-from torch.torch_version import TorchVersion
+from packaging.version import Version
 
 from lowprec.backends.triton.codecs.e8m0 import as_bfloat16, decode_e8m0, decode_e8m0_words, scale_e2m1_pair
 from lowprec.backends.triton.codecs.numerics import decode_e4m3, narrow
 
 # NVFP4 is loaded as code * scale / TILE_FACTOR. That is exact in both 16-bit types, and it saves a multiply.
 TILE_FACTOR = tl.constexpr(2.0**7)
-_KEEPS_PAIRS = tl.constexpr(TorchVersion(triton.__version__) >= (3, 8))
+_KEEPS_PAIRS = tl.constexpr(Version(triton.__version__).release >= (3, 8))
 
 
 @triton.jit
