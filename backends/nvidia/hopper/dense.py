@@ -9,6 +9,7 @@ from lowprec.backends.nvidia.hopper.base import (
 )
 from lowprec.backends.nvidia.hopper.tiles import (
     BLOCK_K,
+    MMA_N,
     Source,
     Tile,
     as_multiplied,
@@ -67,11 +68,16 @@ def _operand_limits(problem: MMProblem) -> list[str]:
     )
 
 
-def _beats_thin_programs(problem: MMProblem) -> bool:
+def _against_thin_programs(problem: MMProblem, settings: Settings) -> list[str]:
     """Triton's start sooner, but take more instructions to decode 4 bits, and cannot share K among SMs."""
     if problem.n <= _NARROW_WEIGHT:
-        return problem.k >= _K_WORTH_SPLITTING and not problem.gate
-    return problem.n * problem.k >= _LARGE_WEIGHT and fills_chip(problem)
+        is_faster = problem.k >= _K_WORTH_SPLITTING and not problem.gate
+    else:
+        is_faster = problem.n * problem.k >= _LARGE_WEIGHT and fills_chip(problem)
+    if not is_faster:
+        return [_FEW_ROWS]
+    # The host bounds eager decoding, and has three tensor maps to fill in for each launch.
+    return unmet((settings.lowprec_cuda_graphs, "triton launches sooner, and LOWPREC_CUDA_GRAPHS is off"))
 
 
 def _against_torch(problem: MMProblem, settings: Settings) -> list[str]:
@@ -83,10 +89,10 @@ def _against_torch(problem: MMProblem, settings: Settings) -> list[str]:
         return []
     many = 1024 if Format.FP8_TOKEN in (problem.a.format, problem.format) else 256
     # Our gain is in starting, ending and filling the chip. Over a long K only the last counts.
-    is_wide = rows >= 256 and rows * problem.n >= 0.9 * _TORCH_TILE * problem.target.num_sms
+    torch_fills_chip = rows >= 256 and rows * problem.n >= 0.9 * _TORCH_TILE * problem.target.num_sms
     return unmet(
         (rows <= many, "torch is faster at so many rows"),
-        (not is_wide or problem.k <= _LONG_K, "torch is as fast over so long a K"),
+        (not torch_fills_chip or problem.k <= _LONG_K, "torch is as fast over so long a K"),
     )
 
 
@@ -116,15 +122,10 @@ class HopperMM(CompiledHere, Tunable, ScaledMM):
     def drawbacks(self, problem: MMProblem, settings: Settings) -> list[str]:
         """Where another kernel was measured faster."""
         rows = problem.row_bucket
-        if Source.of(problem).is_fp4 and rows <= 8:
-            if not _beats_thin_programs(problem):
-                return [_FEW_ROWS]
-            # The host bounds eager decoding, and has three tensor maps to fill in for each launch.
-            return unmet(
-                (settings.lowprec_cuda_graphs, "triton launches sooner, and LOWPREC_CUDA_GRAPHS is off")
-            )
-        if Source.of(problem).is_fp4 or recodes_weight(problem):
+        if recodes_weight(problem):
             return []
+        if Source.of(problem).is_fp4:
+            return _against_thin_programs(problem, settings) if rows <= MMA_N else []
         if Source.of(problem) is not Source.W8A8:
             return unmet(
                 (rows > 8, _FEW_ROWS),

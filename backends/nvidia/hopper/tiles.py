@@ -13,7 +13,7 @@ BLOCK_K = 128
 LARGEST_CLUSTER = 4
 TMA_ALIGNMENT = 16  # of a row, and of a box, in bytes
 _BLOCK_MS = (256, 128, 64, 32, 16)  # the first of two equal tiles wins
-_MMA_N = 8  # 4-bit weights multiply so few tokens by mma.sync
+MMA_N = 8  # 4-bit weights multiply so few tokens by mma.sync
 _WGMMA_M = 64
 _WGMMA_NS = range(32, 129, 16)
 _MIN_BLOCK_M_BY_MULTICAST_A = {1: 0, 2: 32, 4: 128}
@@ -141,7 +141,7 @@ def _w8a8_shapes(block_m: int) -> Iterator[Tile]:
 
 def _weight_only_shapes(block_m: int) -> Iterator[Tile]:
     """A warpgroup has 64 channels. Only two have the registers for 256 tokens."""
-    if block_m == _MMA_N:
+    if block_m == MMA_N:
         # Only other warps hide a warp's waits, so it takes four warpgroups to keep an SM busy.
         yield Tile(block_m, _WGMMA_M, warpgroups_k=4)
         yield Tile(block_m, 2 * _WGMMA_M, warpgroups_n=2, warpgroups_k=2)
@@ -168,8 +168,8 @@ def _stores_by_tma(tile: Tile, m: int, n: int) -> bool:
 
 
 def _block_ms(source: Source, m: int) -> list[int]:
-    if source.is_fp4 and m <= _MMA_N:
-        return [_MMA_N]
+    if source.is_fp4 and m <= MMA_N:
+        return [MMA_N]
     return [each for each in _BLOCK_MS if min(m, _WGMMA_M) <= each <= max(m, min(_BLOCK_MS))]
 
 

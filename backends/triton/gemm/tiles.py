@@ -53,8 +53,11 @@ def _sliced(problem: MMProblem, depth: int) -> Tile:
     tokens = problem.row_bucket
     channels = 32 if tokens == 16 and problem.a.format is None else 16
     on_each_sm = _count(problem, tokens, channels) / problem.target.num_sms
-    # MXFP8 has the most to decode, which more resident programs hide.
-    crowded = on_each_sm > 2 if tokens > 2 else on_each_sm > 8 and problem.w.format is Format.MXFP8
+    if tokens > 2:
+        crowded = on_each_sm > 2
+    else:
+        # MXFP8 has the most to decode, which more resident programs hide.
+        crowded = on_each_sm > 8 and problem.w.format is Format.MXFP8
     return Tile(tokens, channels, depth, _SLICES, 1, _SLICES, 3 if crowded else 4)
 
 
