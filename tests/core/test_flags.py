@@ -161,9 +161,13 @@ def test_threads_keep_their_own_overrides_while_others_reload():
 def test_threads_may_reload_while_python_remembers_missing_folders(monkeypatch):
     """Forgetting those is not safe in two threads at once."""
 
+    # Only while no thread reloads: Python lists that dict, and a garbage collection can interrupt it.
+    missing = dict.fromkeys(f"missing-{at}" for at in range(800))
+    refilled = threading.Barrier(4, lambda: sys.path_importer_cache.update(missing), timeout=20)
+
     def work(index):
-        for turn in range(50):
-            sys.path_importer_cache.update({f"missing-{index}-{turn}-{at}": None for at in range(200)})
+        for _ in range(50):
+            refilled.wait()
             lowprec.reload()
 
     monkeypatch.setattr(sys, "path_importer_cache", dict(sys.path_importer_cache))
