@@ -1,9 +1,9 @@
 """A forward pass of diffusers' Flux, beside bf16 and torchao's row-wise FP8. The host's time counts."""
 
 import copy
-import statistics
 import time
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ import torch
 from lowprec.bench import peers
 from lowprec.bench.layers import checked_layer
 from lowprec.bench.results import BF16, OURS, TORCHAO, Comparison, checked_error, gaussian
-from lowprec.bench.timing import REPLAYS
+from lowprec.bench.timing import medians_in_turns
 from lowprec.ptq.convert import quantize_model
 
 FORMS = ("eager", "compiled by blocks", "compiled whole")
@@ -72,9 +72,7 @@ def compare(original: Any, form: str, inputs: dict[str, torch.Tensor]) -> Compar
     expected = original(**inputs).sample.double()
     for name, model in rivals.items():
         checked_error(name, case, model(**inputs).sample, expected, _MODEL_ERROR)
-    # The first round warms up.
-    rounds = [[_microseconds(model, inputs) for model in rivals.values()] for _ in range(REPLAYS + 1)]
-    times = dict(zip(rivals, map(statistics.median, zip(*rounds[1:], strict=True)), strict=True))
+    times = medians_in_turns(partial(_microseconds, inputs=inputs), rivals)
     return Comparison(case, (case,), backend, times, error)
 
 

@@ -1,8 +1,6 @@
 """The host's time for one call: as a layer, as a function and under torch.compile, beside bf16 torch."""
 
 import itertools
-import statistics
-import time
 from collections.abc import Callable, Iterator
 from functools import partial
 
@@ -11,6 +9,7 @@ import torch.nn.functional as F
 
 from lowprec.bench.layers import RECIPES, checked_layer
 from lowprec.bench.results import BF16, OURS, Comparison, gaussian
+from lowprec.bench.timing import host_microseconds, medians_in_turns
 from lowprec.errors import LowprecError
 from lowprec.nn import Linear
 from lowprec.ops import linear, prepare, quantize
@@ -18,22 +17,16 @@ from lowprec.ops import linear, prepare, quantize
 _FORMS = ("layer", "function", "compiled")
 CASES = tuple(itertools.product(RECIPES, _FORMS, (16, 4096)))
 _SIDE = 4096
-# Few enough that their launches fit in the GPU's queue, so the host never waits.
 _GEMMS = 200
 # A compiled graph has a cost of its own, which a model spreads over its layers.
 _COMPILED_LAYERS = 8
-# A host's speed drifts, so the rivals take many short turns.
 _ROUNDS = 25
 
 Call = Callable[[torch.Tensor], torch.Tensor]
 
 
 def _microseconds(call: Call, x: torch.Tensor, gemms_a_call: int) -> float:
-    torch.cuda.synchronize()
-    start = time.perf_counter()
-    for _ in range(_GEMMS // gemms_a_call):
-        call(x)
-    return 1e6 * (time.perf_counter() - start) / _GEMMS
+    return host_microseconds(partial(call, x), _GEMMS // gemms_a_call) / gemms_a_call
 
 
 def _rivals(plain: list[torch.nn.Linear], recipe: str, form: str) -> tuple[Call, Call, Call]:
@@ -66,8 +59,7 @@ def comparisons() -> Iterator[Comparison]:
         ours, theirs, eager = _rivals(plain, recipe, form)
         if not ours(x).equal(eager(x)):
             raise LowprecError(f"The result differs from an eager layer's in {case}; it was not timed.")
-        theirs(x)
         gemms = _COMPILED_LAYERS if form == "compiled" else 1
-        rounds = [[_microseconds(call, x, gemms) for call in (ours, theirs)] for _ in range(_ROUNDS)]
-        times = dict(zip((OURS, BF16), map(statistics.median, zip(*rounds, strict=True)), strict=True))
+        clock = partial(_microseconds, x=x, gemms_a_call=gemms)
+        times = medians_in_turns(clock, {OURS: ours, BF16: theirs}, _ROUNDS)
         yield Comparison(case, (f"host time, {recipe}",), backend, times, error)

@@ -1,7 +1,6 @@
 """`generate` with `fp8_cache`, beside transformers' own 16-bit caches: eager, and compiled."""
 
 import inspect
-import statistics
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -10,7 +9,7 @@ from typing import Any
 import torch
 
 from lowprec.bench.results import BF16, OURS, Comparison, checked_error
-from lowprec.bench.timing import REPLAYS
+from lowprec.bench.timing import medians_in_turns
 from lowprec.envconfig.state import override
 from lowprec.kv_cache.generation import fp8_cache
 
@@ -80,11 +79,7 @@ def compare(model: Any, form: str, prompt: torch.Tensor, new_tokens: int) -> Com
         static = StaticCache(model.config, max_cache_len=length)
         caches = {OURS: partial(_emptied, fp8_cache(model, length)), BF16: partial(_emptied, static)}
     # The first round warms up.
-    rounds = [
-        [_microseconds(model, prompt, new_tokens, new_cache) for new_cache in caches.values()]
-        for _ in range(REPLAYS + 1)
-    ]
-    times = dict(zip(caches, map(statistics.median, zip(*rounds[1:], strict=True)), strict=True))
+    times = medians_in_turns(partial(_microseconds, model, prompt, new_tokens), caches)
     return Comparison(case, (case,), None, times, error)
 
 

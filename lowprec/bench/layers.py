@@ -3,7 +3,6 @@
 import copy
 import importlib.util
 import inspect
-import statistics
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -11,7 +10,7 @@ from typing import Any
 import torch
 
 from lowprec.bench.results import BF16, OURS, Comparison, checked_error, gaussian
-from lowprec.bench.timing import REPLAYS, median_microseconds
+from lowprec.bench.timing import median_microseconds, medians_in_turns
 from lowprec.envconfig.state import override
 from lowprec.ops import explain
 from lowprec.ptq.convert import quantize_model
@@ -82,12 +81,6 @@ def _generate_microseconds(model: Any) -> float:
     return 1e6 * (time.perf_counter() - start) / _NEW_TOKENS
 
 
-def _generate_times(rivals: dict[str, Any]) -> dict[str, float]:
-    """The first round warms up."""
-    rounds = [[_generate_microseconds(model) for model in rivals.values()] for _ in range(REPLAYS + 1)]
-    return dict(zip(rivals, map(statistics.median, zip(*rounds[1:], strict=True)), strict=True))
-
-
 def decodes() -> Iterator[list[Comparison]]:
     from transformers import AutoModelForCausalLM, LlamaConfig
 
@@ -100,9 +93,10 @@ def decodes() -> Iterator[list[Comparison]]:
         backend, error = checked_layer(case, layer, gaussian(1, layer.in_features))
         times = median_microseconds({OURS: [_decode_step(model)], BF16: [_decode_step(original)]})
         eager = f"Llama-3-8B eager generate, {recipe}"
+        eager_times = medians_in_turns(_generate_microseconds, {OURS: model, BF16: original})
         yield [
             Comparison(case, (case,), backend, times, error),
-            Comparison(eager, (eager,), backend, _generate_times({OURS: model, BF16: original}), error),
+            Comparison(eager, (eager,), backend, eager_times, error),
         ]
 
 

@@ -1,13 +1,16 @@
-"""Timing by CUDA-graph replay, with inputs rotated past the L2 cache."""
+"""Timing by CUDA-graph replay, with inputs rotated past the L2 cache, and by the host's clock."""
 
 import functools
 import statistics
+import time
 from collections.abc import Callable, Mapping, Sequence
+from typing import TypeVar
 
 import torch
 
 from lowprec.formats import ceil_div
 
+T = TypeVar("T")
 Call = Callable[[], object]
 REPLAYS = 9
 _CALLS_PER_GRAPH = 12
@@ -46,6 +49,23 @@ def median_microseconds(rivals: Mapping[str, Sequence[Call]]) -> dict[str, float
             end.synchronize()
             times[name].append(1000 * start.elapsed_time(end) / len(rounds[name]))
     return {name: statistics.median(samples) for name, samples in times.items()}
+
+
+def medians_in_turns(
+    clock: Callable[[T], float], rivals: Mapping[str, T], rounds: int = REPLAYS
+) -> dict[str, float]:
+    """Of `clock(rival)`, after a round that warms up. A host's speed drifts, so short turns are fairest."""
+    times = [[clock(rival) for rival in rivals.values()] for _ in range(rounds + 1)]
+    return dict(zip(rivals, map(statistics.median, zip(*times[1:], strict=True)), strict=True))
+
+
+def host_microseconds(call: Call, count: int) -> float:
+    """For one of `count` calls, few enough that their launches fit in the GPU's queue."""
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    for _ in range(count):
+        call()
+    return 1e6 * (time.perf_counter() - start) / count
 
 
 @functools.cache

@@ -1,5 +1,7 @@
 """The benchmark of Flux, on a tiny model."""
 
+from functools import partial
+
 import pytest
 import torch
 
@@ -13,7 +15,7 @@ tiny_diffusers = pytest.importorskip("tests.helpers.tiny_diffusers")
 
 @pytest.fixture
 def compare(monkeypatch):
-    monkeypatch.setattr(flux, "REPLAYS", 1)
+    monkeypatch.setattr(flux, "medians_in_turns", partial(flux.medians_in_turns, rounds=1))
     monkeypatch.setattr(flux, "_PASSES", 1)
     model = tiny_diffusers.tiny("flux").to(DEVICE).bfloat16()
     with torch.no_grad():

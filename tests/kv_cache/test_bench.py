@@ -1,5 +1,7 @@
 """The benchmark of `generate` with the FP8 cache, on a tiny model."""
 
+from functools import partial
+
 import pytest
 
 import lowprec
@@ -11,7 +13,7 @@ from tests.kv_cache.support import attentive, tokens
 
 @pytest.mark.parametrize("form", ["eager", pytest.param("compiled", marks=pytest.mark.gpu)])
 def test_both_caches_are_timed(monkeypatch, form):
-    monkeypatch.setattr(kv_cache, "REPLAYS", 1)
+    monkeypatch.setattr(kv_cache, "medians_in_turns", partial(kv_cache.medians_in_turns, rounds=1))
     result = kv_cache.compare(attentive(), form, tokens(1, 6), new_tokens=3)
     assert set(result.microseconds) == {OURS, BF16} and result.row_error < 1e-2
 
