@@ -44,6 +44,7 @@ class Choice(_Data):
     tile: dict[str, int | bool] | None  # None: the backend's own
     microseconds: _Microseconds
     microseconds_before: _Microseconds
+    needs_cuda_graphs: bool = False  # it takes the host longer to launch
 
 
 class Machine(_Data):

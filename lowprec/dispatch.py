@@ -183,6 +183,8 @@ def _tuned(
     choice = tuning.choices and tuning.choices.get((tuned.key_of(problem), str(usual.backend)))
     if not choice or choice.backend not in rivals(problem, snapshot, unchecked):
         return usual, None
+    if choice.needs_cuda_graphs and not snapshot.settings.lowprec_cuda_graphs:
+        return usual, None
     implementation = implementations_of(problem.operation)[choice.backend]
     tile = None if choice.tile is None else tuned.allowed_tile(implementation, problem, choice.tile)
     if tile is None and choice.tile is not None:

@@ -98,9 +98,8 @@ def _print(search: Search, path: Path, ending: str) -> None:
             before = choice.microseconds_before
             after = choice.microseconds
             was = (choice.instead_of, f"{before:.1f}")
-            table.add_row(
-                str(problem.calls[0]), *was, str(problem.winner), f"{after:.1f}", f"{before / after:.2f}x"
-            )
+            now = f"{problem.winner}, under CUDA graphs" if choice.needs_cuda_graphs else str(problem.winner)
+            table.add_row(str(problem.calls[0]), *was, now, f"{after:.1f}", f"{before / after:.2f}x")
     if table.rows:
         console.print(table)
     kinds = Counter(

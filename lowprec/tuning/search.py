@@ -16,12 +16,16 @@ from lowprec.testing.budgets import VENDORS, budget_of
 from lowprec.testing.trial import Outcome
 from lowprec.tuning import trials
 from lowprec.tuning.calls import Call
-from lowprec.tuning.trials import Baseline, Candidate, Survey, Timer
+from lowprec.tuning.trials import Baseline, Candidate, Survey, Timer, Timers
 
 # Times are shares of the rules' choice's. A smaller gain than this could be noise.
 _WINS = 0.98
 # At the problem's other calls, such as the lower end of its bucket.
 _IS_NO_SLOWER = 1.01
+# The same for the host's time, which is noisier.
+_LAUNCHES_AS_SOON = 1.05
+# In microseconds. A model of shorter kernels is bound by the host, unless CUDA graphs replay it.
+_HIDES_ITS_LAUNCH = 100
 # A backend whose best tile is further behind the leader gets no more rounds.
 _IN_THE_RUNNING = 1.25
 _NEIGHBOURS = 12
@@ -81,12 +85,12 @@ class Search:
     def __init__(
         self,
         pool: Pool,
-        timer: Timer,
+        timers: Timers,
         earlier: dict[tuple[str, str], Choice],
         keep: Callable[[Baseline, Choice | None], None],
     ) -> None:
         self._pool = pool
-        self._timer = timer
+        self._timers = timers
         self._earlier = earlier
         self._keep = keep
         self.problems: list[Problem] = []
@@ -117,10 +121,10 @@ class Search:
         return [each for each in candidates if outcomes[each].status == "passed"]
 
     def _times(
-        self, problem: Problem, call: Call, candidates: Sequence[Candidate]
+        self, problem: Problem, call: Call, candidates: Sequence[Candidate], timer: Timer | None = None
     ) -> dict[Candidate, tuple[float, float]]:
         """The microseconds of the rules' choice and of each candidate that lasts, in the same race."""
-        arguments = (call, problem.survey.baseline, candidates, self._timer)
+        arguments = (call, problem.survey.baseline, candidates, timer or self._timers.device)
         ((_, result),) = self._pool.run([Job(trials.race, arguments)])
         if not isinstance(result, Outcome):
             return {each: (result[0], time) for each, time in zip(candidates, result[1:], strict=True)}
@@ -131,6 +135,11 @@ class Search:
         return {
             key: times for each in candidates for key, times in self._times(problem, call, [each]).items()
         }
+
+    def _launches_later(self, problem: Problem, candidate: Candidate) -> bool:
+        times = self._times(problem, problem.calls[0], [candidate], self._timers.host)
+        before, after = times.get(candidate, (1, math.inf))
+        return after > _LAUNCHES_AS_SOON * before
 
     def _confirmed(self, problem: Problem, candidate: Candidate) -> Choice | None:
         """The fastest of many is partly luck, so it is timed again. It must lose at no other call."""
@@ -143,7 +152,8 @@ class Search:
             times = self._passing(problem, call, [candidate]) and self._times(problem, call, [candidate])
             if not times or times[candidate][1] > _IS_NO_SLOWER * times[candidate][0]:
                 return None
-        return problem.survey.baseline.replaced_by(candidate, round(before, 3), round(after, 3))
+        needs_graphs = after < _HIDES_ITS_LAUNCH and self._launches_later(problem, candidate)
+        return problem.survey.baseline.replaced_by(candidate, round(before, 3), round(after, 3), needs_graphs)
 
     def _round(self, problem: Problem, candidates: Sequence[Candidate]) -> None:
         shares = problem.shares

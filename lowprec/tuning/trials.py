@@ -13,7 +13,7 @@ from lowprec import dispatch
 from lowprec.accuracy.comparisons import Mismatch, row_errors, same_kind
 from lowprec.backends import REFERENCE, tuned
 from lowprec.backends.tuning_file import Choice
-from lowprec.bench.timing import copies_past_cache, median_microseconds
+from lowprec.bench.timing import copies_past_cache, host_microseconds, median_microseconds, medians_in_turns
 from lowprec.envconfig import state
 from lowprec.envconfig.settings import AUTO, forced_backends
 from lowprec.interfaces import Problem, Quantizer
@@ -24,9 +24,15 @@ from lowprec.tuning.calls import Built, Call
 # Times a row's bound, for one value. A row's norm would hide a wrong column among thousands.
 _ONE_VALUE = 8
 _MOST_COPIES = 128
+_LAUNCHES_A_TURN = 50
 
 # It takes functions by name, and their arguments, and gives each one's microseconds.
 Timer = Callable[[Mapping[str, Callable[..., Any]], tuple[Any, ...]], dict[str, float]]
+
+
+class Timers(NamedTuple):
+    device: Timer
+    host: Timer
 
 
 class Candidate(NamedTuple):
@@ -44,7 +50,9 @@ class Baseline(NamedTuple):
     key: str
     backend: str
 
-    def replaced_by(self, candidate: Candidate, before: float, after: float) -> Choice:
+    def replaced_by(
+        self, candidate: Candidate, before: float, after: float, needs_cuda_graphs: bool = False
+    ) -> Choice:
         return Choice(
             problem=self.key,
             instead_of=self.backend,
@@ -52,6 +60,7 @@ class Baseline(NamedTuple):
             tile=None if candidate.tile is None else candidate.tile._asdict(),
             microseconds=after,
             microseconds_before=before,
+            needs_cuda_graphs=needs_cuda_graphs,
         )
 
 
@@ -159,4 +168,9 @@ def by_graph_replay(rivals: Mapping[str, Callable[..., Any]], args: tuple[Any, .
     )
 
 
-TIMERS: dict[str, Timer] = {"cuda": by_graph_replay}
+def by_host_clock(rivals: Mapping[str, Callable[..., Any]], args: tuple[Any, ...]) -> dict[str, float]:
+    calls = {name: functools.partial(run, *args) for name, run in rivals.items()}
+    return medians_in_turns(functools.partial(host_microseconds, count=_LAUNCHES_A_TURN), calls)
+
+
+TIMERS = {"cuda": Timers(by_graph_replay, by_host_clock)}

@@ -30,7 +30,7 @@ def file(tmp_path, environment, monkeypatch):
     """Where the CPU's tuning goes. Triton is left out, since the clock knows only planted backends."""
     environment("LOWPREC_TUNING", str(tmp_path))
     environment("LOWPREC_DISABLED_BACKENDS", "triton")
-    monkeypatch.setitem(trials.TIMERS, "cpu", planted.clock)
+    monkeypatch.setitem(trials.TIMERS, "cpu", trials.Timers(planted.clock, planted.host_clock))
     monkeypatch.setattr(lowprec.errors, "_warned", set())
     lowprec.reload()
     return tuning_file.path_in(tmp_path, tuning_file.machine_of(CPU))

@@ -12,6 +12,7 @@ from lowprec.backends import BACKENDS
 from lowprec.interfaces.tuning import Tunable
 
 USUAL_COST = 100.0
+SLOW_TO_LAUNCH = "sluggish"
 runs = []
 _calls = itertools.count()
 
@@ -39,6 +40,10 @@ def clock(rivals, args):
         run(*args)
         times[name] = runs[-1][-1]
     return times
+
+
+def host_clock(rivals, args):
+    return {name: 2.0 if name == SLOW_TO_LAUNCH else 1.0 for name in rivals}
 
 
 class Priced(lowprec.ScaledMM):

@@ -56,6 +56,19 @@ def test_another_backend_wins_only_by_a_margin_and_if_it_loses_nowhere(run, regi
 
 
 @quickly
+@pytest.mark.parametrize(("cost", "eagerly"), [(20, "usual"), (500, planted.SLOW_TO_LAUNCH)])
+def test_a_short_kernel_that_is_slow_to_launch_runs_only_under_cuda_graphs(
+    run, register, environment, cost, eagerly
+):
+    register(planted.SLOW_TO_LAUNCH, Priced(planted.SLOW_TO_LAUNCH, lambda tile, rows: cost))
+    register("usual", Priced("usual", lambda tile, rows: 2 * cost))
+    assert ("under CUDA graphs" in run(*TUNE)) == (eagerly == "usual")
+    assert what_runs()[0] == eagerly
+    environment("LOWPREC_CUDA_GRAPHS", "1")
+    assert what_runs()[0] == planted.SLOW_TO_LAUNCH
+
+
+@quickly
 def test_a_candidate_that_was_lucky_once_does_not_win(run, register):
     # It runs twice to be checked, and then in its first race.
     costs = itertools.chain([1, 1, 1], itertools.repeat(USUAL_COST))
