@@ -1,8 +1,9 @@
-"""The quantize inside a product takes a short cut on NVIDIA, which the interpreter cannot run."""
+"""Quantizers take short cuts on NVIDIA, which the interpreter cannot run."""
 
 import pytest
 import torch
 
+import lowprec
 from tests.helpers.support import BF16, FN, FNUZ, FP16, FP32, cpu_reference, raw
 
 triton = pytest.importorskip("triton")
@@ -32,3 +33,14 @@ def test_every_amax_gives_the_bytes_of_quantize(dtype, fp8_dtype):
     quantize_rows[(len(x) // 16,)](x, codes, scales, fp8_dtype == FNUZ, 10 * major + minor)
     expected = cpu_reference(x, "fp8_token", fp8_dtype=fp8_dtype)
     assert raw(scales).equal(raw(expected.scale)) and raw(codes).equal(raw(expected.data))
+
+
+@pytest.mark.parametrize("scale_rule", ["floor", "even", "rceil"])
+def test_every_bfloat16_gets_its_mxfp4_code_under_every_scale(scale_rule):
+    every = torch.arange(2**16).to(torch.int16).view(BF16).view(1, -1, 16).expand(256, -1, -1)
+    powers = (128 * torch.arange(256)).to(torch.int16).view(BF16)
+    x = torch.cat([every, powers.view(-1, 1, 1).expand_as(every)], -1).flatten(1).cuda()
+    q = lowprec.quantize(x, "mxfp4", scale_rule=scale_rule)
+    with lowprec.override(lowprec_backend="reference"):
+        expected = lowprec.quantize(x, "mxfp4", scale_rule=scale_rule)
+    assert raw(q.scale).equal(raw(expected.scale)) and raw(q.data).equal(raw(expected.data))

@@ -36,6 +36,23 @@ def widen(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def widen_by_pairs(x: tl.tensor, SM: tl.constexpr) -> tl.tensor:
+    """`widen`, for values that lie two to a register. Left alone, LLVM first takes those apart."""
+    if SM and x.dtype == tl.bfloat16:
+        wide = tl.inline_asm_elementwise(
+            "{ .reg .b32 both; mov.b32 both, $2; shl.b32 $0, both, 16; and.b32 $1, both, 0xFFFF0000; }",
+            "=r,=r,r",
+            [x],
+            tl.float32,
+            is_pure=True,
+            pack=2,
+        )
+    else:
+        wide = widen(x)
+    return wide
+
+
+@triton.jit
 def narrow(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     """Round float32 to nearest even, which the interpreter's cast to bfloat16 does not."""
     if INTERPRETED and DTYPE.is_bf16():
@@ -153,15 +170,10 @@ def encode_with_scale(x: tl.tensor, scale: tl.tensor, FNUZ: tl.constexpr, SM: tl
 
 
 @triton.jit
-def quantize_along(
-    x: tl.tensor, AXIS: tl.constexpr, FNUZ: tl.constexpr, SM: tl.constexpr
+def quantize_by_amax(
+    x: tl.tensor, amax: tl.tensor, FNUZ: tl.constexpr, SM: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The codes of x, and the scale that each line along AXIS shares, as `quantize` gives them.
-
-    It is for use inside a GEMM, where a NaN or Inf spoils its whole line anyway.
-    """
-    x = widen(x)
-    amax = tl.max(tl.abs(x), AXIS, keep_dims=True)
+    """The codes of float32 x, and their scale."""
     if SM:
         # A scale and its reciprocal are normal numbers, which spares `div_rn`'s branches.
         LIMIT: tl.constexpr = E4M3_MAX / 2 if FNUZ else E4M3_MAX
@@ -174,6 +186,18 @@ def quantize_along(
         scale = fp8_scale(amax, FNUZ)
         scaled = divide_by_shared(x, scale)
     return encode_e4m3(scaled, FNUZ, SM), scale
+
+
+@triton.jit
+def quantize_along(
+    x: tl.tensor, AXIS: tl.constexpr, FNUZ: tl.constexpr, SM: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The codes of x, and the scale that each line along AXIS shares, as `quantize` gives them.
+
+    It is for use inside a GEMM, where a NaN or Inf spoils its whole line anyway.
+    """
+    x = widen(x)
+    return quantize_by_amax(x, tl.max(tl.abs(x), AXIS, keep_dims=True), FNUZ, SM)
 
 
 @triton.jit

@@ -24,6 +24,17 @@ def _amax_assembly(kind: str) -> str:
     )
 
 
+# The signs are the top bits of the odd bytes: gather those of the even values, and of the odd ones.
+_ADD_SIGNS = """
+    prmt.b32 front, $1, $2, 0x7351;
+    prmt.b32 back, $3, $4, 0x7351;
+    prmt.b32 even, front, back, 0x5410;
+    prmt.b32 odd, front, back, 0x7632;
+    shr.u32 even, even, 4;
+    lop3.b32 word, even, 0x08080808, word, 0xEA;
+    lop3.b32 $0, odd, 0x80808080, word, 0xEA;"""
+
+
 def _pack_assembly(widen_pair: str) -> str:
     """`_round_and_pack` from four words and a multiplier. The compiler's own version is longer."""
     code = """
@@ -40,25 +51,50 @@ def _pack_assembly(widen_pair: str) -> str:
         widen_pair.replace("PAIR", f"${pair}") + code.replace("VALUE", "odd") + code.replace("VALUE", "even")
         for pair in (4, 3, 2, 1)
     )
-    # The signs are the top bits of the odd bytes: gather those of the even values, and of the odd ones.
     return f"""{{
         .reg .b32 even, odd, m, steep, middle, flat, word, front, back; .reg .b16 a, b;
         mov.b32 word, 0;
         {"".join(pairs)}
         add.u32 word, word, {_CANCEL_ROUND.value};
-        prmt.b32 front, $1, $2, 0x7351;
-        prmt.b32 back, $3, $4, 0x7351;
+        {_ADD_SIGNS}
+    }}"""
+
+
+def _pack_by_pairs_assembly() -> str:
+    """The same in bfloat16, for a multiplier that is a power of two. There 2^7, 0x4300, does the rounding."""
+    code = """
+        and.b32 m, $PAIR, 0x7FFF7FFF;
+        mul.rn.bf16x2 m, m, multiplier;
+        fma.rn.bf16x2 steep, m, two, round;
+        add.rn.bf16x2 middle, m, round_2;
+        fma.rn.bf16x2 flat, m, half, round_4;
+        min.bf16x2 flat, flat, round_7;
+        min.u16x2 steep, steep, middle;
+        min.u16x2 codesPAIR, steep, flat;"""
+    return f"""{{
+        .reg .b32 multiplier, two, half, round, round_2, round_4, round_7, m, steep, middle, flat;
+        .reg .b32 codes<5>, even, odd, word, front, back;
+        prmt.b32 multiplier, $5, $5, 0x3232;
+        mov.b32 two, 0x40004000;
+        mov.b32 half, 0x3F003F00;
+        mov.b32 round, 0x43004300;
+        mov.b32 round_2, 0x43024302;
+        mov.b32 round_4, 0x43044304;
+        mov.b32 round_7, 0x43074307;
+        {"".join(code.replace("PAIR", pair) for pair in "1234")}
+        prmt.b32 front, codes1, codes2, 0x6240;
+        prmt.b32 back, codes3, codes4, 0x6240;
         prmt.b32 even, front, back, 0x5410;
         prmt.b32 odd, front, back, 0x7632;
-        shr.u32 even, even, 4;
-        lop3.b32 word, even, 0x08080808, word, 0xEA;
-        lop3.b32 $0, odd, 0x80808080, word, 0xEA;
+        mad.lo.s32 word, odd, 16, even;
+        {_ADD_SIGNS}
     }}"""
 
 
 _AMAX_BF16 = tl.constexpr(_amax_assembly("bf16"))
 _AMAX_FP16 = tl.constexpr(_amax_assembly("f16"))
 _PACK_BF16 = tl.constexpr(_pack_assembly("shl.b32 even, PAIR, 16; and.b32 odd, PAIR, 0xFFFF0000;"))
+_PACK_BY_PAIRS = tl.constexpr(_pack_by_pairs_assembly())
 _PACK_FP16 = tl.constexpr(_pack_assembly("mov.b32 {a, b}, PAIR; cvt.f32.f16 even, a; cvt.f32.f16 odd, b;"))
 
 
@@ -127,7 +163,11 @@ def _round_and_pack(x: tl.tensor, multiplier: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def encode_words(
-    x: tl.tensor, multiplier: tl.tensor, HAS_FP4_CVT: tl.constexpr, SM: tl.constexpr
+    x: tl.tensor,
+    multiplier: tl.tensor,
+    HAS_FP4_CVT: tl.constexpr,
+    SM: tl.constexpr,
+    POWER_OF_TWO: tl.constexpr = False,
 ) -> tl.tensor:
     """Round each row times its multiplier and pack it into 32 bits."""
     if HAS_FP4_CVT:
@@ -143,7 +183,8 @@ def encode_words(
         words = tl.sum(pairs << (8 * tl.arange(0, 4))[None, :], 1)
     elif SM >= 80 and x.dtype != tl.float32:
         a, b, c, d = _registers(x)
-        ASSEMBLY: tl.constexpr = _PACK_BF16 if x.dtype == tl.bfloat16 else _PACK_FP16
+        FOR_BF16: tl.constexpr = _PACK_BY_PAIRS if POWER_OF_TWO and SM >= 90 else _PACK_BF16
+        ASSEMBLY: tl.constexpr = FOR_BF16 if x.dtype == tl.bfloat16 else _PACK_FP16
         words = tl.inline_asm_elementwise(
             ASSEMBLY, "=r,r,r,r,r,r", [a, b, c, d, multiplier], tl.uint32, is_pure=True, pack=1
         )

@@ -89,10 +89,10 @@ def store_blocks(
     multiplier = _reciprocal(byte)
     if BITS == 4:
         codes = side_by_side(
-            encode_words(a, multiplier, HAS_FP4_CVT, SM)[:, None],
-            encode_words(b, multiplier, HAS_FP4_CVT, SM)[:, None],
-            encode_words(c, multiplier, HAS_FP4_CVT, SM)[:, None],
-            encode_words(d, multiplier, HAS_FP4_CVT, SM)[:, None],
+            encode_words(a, multiplier, HAS_FP4_CVT, SM, POWER_OF_TWO=True)[:, None],
+            encode_words(b, multiplier, HAS_FP4_CVT, SM, POWER_OF_TWO=True)[:, None],
+            encode_words(c, multiplier, HAS_FP4_CVT, SM, POWER_OF_TWO=True)[:, None],
+            encode_words(d, multiplier, HAS_FP4_CVT, SM, POWER_OF_TWO=True)[:, None],
         )
         codes = tl.where(finite[:, None], codes, 0)
     else:

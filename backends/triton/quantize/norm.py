@@ -9,15 +9,14 @@ import triton.language as tl
 
 from lowprec.backends.common.contiguity import as_rows
 from lowprec.backends.triton.codecs.numerics import (
-    divide_by_shared,
-    encode_e4m3,
     encode_with_scale,
     finite_magnitude,
-    fp8_scale,
     narrow,
+    quantize_by_amax,
     sm_of,
     usable_or_nan,
     widen,
+    widen_by_pairs,
 )
 from lowprec.backends.triton.codecs.nvfp4_encode import side_by_side
 from lowprec.backends.triton.launch import (
@@ -62,11 +61,12 @@ def _store_fp8(
     WIDTH: tl.constexpr = values.shape[0]
     if static_scale is None:
         GROUPS: tl.constexpr = (K + GROUP - 1) // GROUP
-        grouped = values.reshape(WIDTH // GROUP, GROUP)
-        scales = fp8_scale(tl.max(finite_magnitude(grouped, SM), 1, keep_dims=True), FNUZ)
+        grouped = widen_by_pairs(values, SM).reshape(WIDTH // GROUP, GROUP)
+        amax = tl.max(finite_magnitude(grouped, SM), 1, keep_dims=True)
+        codes, scales = quantize_by_amax(grouped, amax, FNUZ, SM)
         groups = tl.arange(0, WIDTH // GROUP)[:, None]
         tl.store(scale + row * GROUPS + groups, scales, mask=groups < GROUPS)
-        codes = encode_e4m3(divide_by_shared(widen(grouped), scales), FNUZ, SM).reshape(WIDTH)
+        codes = codes.reshape(WIDTH)
     else:
         given = usable_or_nan(tl.load(static_scale))
         tl.store(scale, given, mask=row == 0)
@@ -90,6 +90,23 @@ def _load_row(row: tl.tensor, end: tl.tensor, WIDTH: tl.constexpr, BY_BLOCKS: tl
         columns = tl.arange(0, WIDTH)
         values = tl.load(row + columns, mask=columns < end, other=0.0)
     return values
+
+
+@triton.jit
+def _as_float64(x: tl.tensor, SM: tl.constexpr) -> tl.tensor:
+    """By way of float32, the compiler would keep those for later: half as many registers again."""
+    if SM == 90 and x.dtype == tl.bfloat16:
+        wide = tl.inline_asm_elementwise(
+            "{ .reg .b16 a, b; mov.b32 {a, b}, $2; cvt.f64.bf16 $0, a; cvt.f64.bf16 $1, b; }",
+            "=d,=d,r",
+            [x],
+            tl.float64,
+            is_pure=True,
+            pack=2,
+        )
+    else:
+        wide = widen(x).to(tl.float64)
+    return wide
 
 
 @triton.jit(do_not_specialize=["m", "rule"])
@@ -135,16 +152,21 @@ def _norm_kernel(
     inside = (columns < K) & (row < m)
     end = (row < m).to(tl.int32) * K
     values = _load_row(x + row * x_stride, end, WIDTH, BY_BLOCKS)
+    # The weights arrive during the sum. But a thread that packs 4-bit codes has no registers to spare.
+    if not BY_BLOCKS:
+        weights = _load_row(weight, K, WIDTH, BY_BLOCKS)
     if residual is not None:
         added = _load_row(residual + row * residual_stride, end, WIDTH, BY_BLOCKS)
         values = narrow(widen(values) + widen(added), values.dtype)
         tl.store(summed + row * K + columns, values, mask=inside)
     # In float64, the order of the sum does not show in the factor. Eights keep each thread's chain short.
-    wide = widen(values).to(tl.float64)
+    wide = _as_float64(values, SM)
     squares = tl.sum(tl.sum((wide * wide).reshape(WIDTH // 8, 8), 1))
-    factor = (1.0 / tl.sqrt(squares / K + tl.cast(eps, tl.float32).to(tl.float64))).to(tl.float32)
+    mean = squares * (1 / K) if K == WIDTH else squares / K
+    factor = (1.0 / tl.sqrt(mean + tl.cast(eps, tl.float32).to(tl.float64))).to(tl.float32)
     normalized = narrow(widen(values) * factor, values.dtype)
-    weights = _load_row(weight, K, WIDTH, BY_BLOCKS)
+    if BY_BLOCKS:
+        weights = _load_row(weight, K, WIDTH, BY_BLOCKS)
     if SM >= 90 and weights.dtype == values.dtype:
         # This rounds once too, and multiplies two at a time.
         values = normalized * weights
@@ -276,8 +298,8 @@ class FusedNorm(BindableNorm):
             BY_BLOCKS=is_wide and result is not None and spec.values_per_byte > 1,
             AHEAD=_VALUES_PREFETCHED // width if is_wide and _has_aligned_rows(x, residual) else 0,
             num_warps=max(min(width // values_a_thread, _MOST_THREADS) // problem.target.warp_size, 1),
-            # For FP8, the only products that are added are the squares, which are exact.
-            enable_fp_fusion=spec.family == "fp8",
+            # Then the only products that the compiler adds are the squares, which are exact.
+            enable_fp_fusion=spec.family == "fp8" or is_wide,
         )
 
     def bind_readable(
