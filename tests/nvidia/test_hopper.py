@@ -45,8 +45,8 @@ def choice(recipe, m, n=256, k=256, target="sm_90", dtype=BF16, **options):
     [
         ("nvfp4_w4a16", ["triton", "triton", "hopper", "hopper", "hopper", "hopper"]),
         ("nvfp4_w4a4", ["triton", "triton", "hopper", "hopper", "hopper", "hopper"]),
-        ("fp8_w8a8", ["triton", "hopper", "hopper", "hopper", "hopper", "torch"]),
-        ("fp8_w8a8_block", ["triton", "hopper", "hopper", "hopper", "torch", "torch"]),
+        ("fp8_w8a8", ["triton", "hopper", "hopper", "hopper", "hopper", "hopper"]),
+        ("fp8_w8a8_block", ["triton", "hopper", "hopper", "hopper", "hopper", "hopper"]),
         ("fp8_w8a8_tensor", ["triton", "hopper", "hopper", "hopper", "torch", "torch"]),
         ("fp8_w8a16", ["triton", "triton", "hopper", "hopper", "hopper", "triton"]),
         ("mxfp4_w4a16", ["triton", "triton", "hopper", "hopper", "hopper", "hopper"]),
@@ -100,9 +100,9 @@ def test_under_cuda_graphs_it_takes_one_row_of_a_4_bit_weight_where_it_keeps_mor
 
 
 def test_it_keeps_many_rows_that_torch_cannot_take():
-    assert choice("fp8_w8a8_block", 512, n=136).backend == "hopper"
+    assert choice("fp8_w8a8_tensor", 512, n=136).backend == "hopper"
     with lowprec.override(lowprec_disabled_backends="torch"):
-        assert choice("fp8_w8a8_block", 512).backend == "hopper"
+        assert choice("fp8_w8a8_tensor", 512).backend == "hopper"
 
 
 @pytest.mark.parametrize(

@@ -93,7 +93,7 @@ def multiply(compile_for_cpu, monkeypatch):
 
 @pytest.mark.parametrize("recipe", [*WEIGHT_ONLY, "mxfp4_w4a8_token", "mxfp4_w4a4", "mxfp8_w8a8"])
 def test_it_gives_the_product_of_ragged_shapes(recipe, multiply):
-    shapes = ((3, 260, 384), (1, 4, 128)) if recipe.startswith("mxfp8") else ((3, 272, 320), (1, 16, 64))
+    shapes = ((3, 260, 1152), (1, 4, 128)) if recipe.startswith("mxfp8") else ((3, 272, 320), (1, 16, 64))
     for m, n, k in shapes:
         a, w = operands(recipe, uneven(m, k), uneven(n, k))
         bias = gaussian(n)

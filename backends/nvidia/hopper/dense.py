@@ -33,8 +33,6 @@ _LONG_K = 8192
 _TALLEST_TILE = 256
 _LIKELY_TILES = 6
 _TORCH_TILE = 128 * 128
-# For each SM. Then the last wave of our persistent tiles costs less than torch's slower mainloop.
-_MANY_TILES = 6 * _TORCH_TILE
 _FEW_ROWS = "triton is faster at so few rows"
 _OUTER_SCALED = (Format.FP8_TENSOR, Format.FP8_TOKEN)
 
@@ -45,7 +43,7 @@ def _block_scale_limits(problem: MMProblem, source: Source) -> list[str]:
         return unmet((problem.w.layout == PREPARED, "the weight is not prepared for Hopper")) + reasons
     return reasons + unmet(
         (problem.w.layout == LINEAR, "the weight's scales are not in the linear layout"),
-        # A step's scales are copied as one word.
+        # A step's scales are read as one word.
         (problem.n % 4 == 0 and problem.k % BLOCK_K == 0, f"N must be a multiple of 4 and K of {BLOCK_K}"),
     )
 
@@ -85,13 +83,12 @@ def _against_torch(problem: MMProblem, settings: Settings) -> list[str]:
     if "torch" in settings.lowprec_disabled_backends or TorchMM().why_not(problem.unfused, settings):
         return []
     rows = problem.row_bucket
-    if problem.w.format is Format.FP8_BLOCK and rows * problem.n >= _MANY_TILES * problem.target.num_sms:
-        return []
-    many = 1024 if Format.FP8_TOKEN in (problem.a.format, problem.format) else 256
-    # Our gain is in starting, ending and filling the chip. Over a long K only the last counts.
-    torch_fills_chip = rows >= 256 and rows * problem.n >= 0.9 * _TORCH_TILE * problem.target.num_sms
+    is_per_tensor = problem.a.format is problem.w.format is Format.FP8_TENSOR
+    # In one wave we gain by starting, ending and filling the chip. Over a long K only the last counts.
+    waves = rows * problem.n / (_TORCH_TILE * problem.target.num_sms)
+    torch_fills_chip = rows >= 256 and 0.9 <= waves <= 1
     return unmet(
-        (rows <= many, "torch is faster at so many rows"),
+        (not is_per_tensor or rows <= 256, "torch is faster at so many rows"),
         (not torch_fills_chip or problem.k <= _LONG_K, "torch is as fast over so long a K"),
     )
 

@@ -110,7 +110,7 @@ class HopperKernel(GemmKernel):
         w_scale: list[Parameter] = [Given.W_SCALE, row_stride(w.scale)]
         if self._source.has_block_scales:
             w_global = [Given.W_GLOBAL, row_stride(w.global_scale)]
-            return [*a_scale, int(a.divides), *(w_global if self._source.is_fp4 else w_scale)]
+            return [*a_scale, int(a.divides), *(w_global if self._source.is_fp4 else [Given.W_SCALE])]
         if self._source is Source.W8A16:
             return w_scale
         assert a.scale is not None

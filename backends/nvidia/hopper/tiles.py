@@ -1,6 +1,7 @@
 """How a GEMM is cut into CTAs: by a model of its time, whose constants were fitted on an H200."""
 
 import itertools
+import math
 from collections.abc import Iterator, Mapping
 from enum import Enum
 from typing import NamedTuple
@@ -36,24 +37,25 @@ _CLUSTERS = (
 )
 
 # The model's constants are in microseconds. These are for one step of the mainloop.
-_PER_L2_BYTE = 1.3e-7
-_PER_DRAM_BYTE = 2.4e-7
-_PER_MULTICAST_CTA = 0.014
-_PER_COPIED_SCALE = 3.5e-3  # a producer warp copies MXFP8's, row by row
-_W8A8_PER_STEP = 0.046
-_W8A8_PER_OUTPUT = 2e-5
-_W8A8_PER_WARPGROUP_ROW = 1.9e-4
-_W8A8_PERSISTENT_SHARE = 0.87
-_WEIGHT_ONLY_WAITS = 0.12
-_WEIGHT_ONLY_PER_OUTPUT = 1.8e-5
+_PER_SM_BYTE = 6.5e-6
+_PER_L2_BYTE = 5.6e-8
+_PER_DRAM_BYTE = 3.5e-7
+_W8A8_PER_STEP = 0.05
+_W8A8_PER_OUTPUT = 2.1e-5
+_W8A8_PER_WARPGROUP_ROW = 1.3e-4
+_W8A8_PERSISTENT_SHARE = 0.83
+_TALL_BLOCK_SCALED_SHARE = 1.044
+_WEIGHT_ONLY_WAITS = 0.088
+_WEIGHT_ONLY_PER_OUTPUT = 1.7e-5
 _PER_FP4_CHANNEL = 1.7e-3
-_PER_FP8_CHANNEL = 2e-3
+_PER_FP8_CHANNEL = 1.4e-3
 # And these for one tile.
-_PER_CTA_START = 1.9
-_PER_SPLIT = 0.22
-_PER_PERSISTENT_TILE = 0.8
-_EPILOGUE_PER_OUTPUT = 1e-4
-_SPLIT_K_PER_OUTPUT = 9e-5
+_PER_CTA_START = 1.7
+_PER_MULTICAST_CTA = 0.38
+_PER_SPLIT = 0.32
+_PER_PERSISTENT_TILE = 0.19
+_EPILOGUE_PER_OUTPUT = 1.6e-5
+_SPLIT_K_PER_OUTPUT = 6.4e-5
 # The slowest resource sets a step's pace, and one that comes close slows it further: a p-norm.
 _OVERLAP_NORM = 4
 
@@ -117,15 +119,15 @@ class Tile(NamedTuple):
     def cluster(self) -> int:
         return self.split_k * self.multicast_a * self.multicast_b
 
-    def _clusters_m(self, m: int) -> int:
+    def clusters_m(self, m: int) -> int:
         return ceil_div(m, self.block_m * self.multicast_b)
 
     def ctas(self, m: int, n: int) -> int:
-        return self._clusters_m(m) * ceil_div(n, self.block_n * self.multicast_a) * self.cluster
+        return self.clusters_m(m) * ceil_div(n, self.block_n * self.multicast_a) * self.cluster
 
     def tma_rows(self, m: int) -> int:
         """The rows of A that each CTA loads, when they are divided evenly."""
-        return ceil_div(m, self._clusters_m(m) * self.multicast_b * self.multicast_a)
+        return ceil_div(m, self.clusters_m(m) * self.multicast_b * self.multicast_a)
 
 
 def _w8a8_shapes(block_m: int) -> Iterator[Tile]:
@@ -188,12 +190,15 @@ def candidates(source: Source, m: int, n: int) -> Iterator[Tile]:
                     yield tile._replace(persistent=True)
 
 
-def _compute_time(source: Source, tile: Tile) -> float:
+def _compute_time(problem: MMProblem, tile: Tile) -> float:
     """Of one step."""
+    source = Source.of(problem)
     if source is Source.W8A8:
         rows = max(tile.block_m, _WGMMA_M)
         wgmma = _W8A8_PER_STEP + _W8A8_PER_OUTPUT * rows * tile.block_n
         step = wgmma + _W8A8_PER_WARPGROUP_ROW * rows * tile.warpgroups_n
+        if problem.w.format is Format.FP8_BLOCK and rows == max(_BLOCK_MS):
+            step *= _TALL_BLOCK_SCALED_SHARE
         return step * _W8A8_PERSISTENT_SHARE if tile.persistent else step
     # With few warpgroups, a step's waits show.
     waits = _WEIGHT_ONLY_WAITS / tile.warpgroups_k
@@ -211,17 +216,17 @@ def _microseconds(problem: MMProblem, tile: Tile, resident_ctas: int) -> float:
     b_bytes = BLOCK_K * tile.block_n * problem.w.spec.packed_bytes_per_value
     loaded_bytes = a_bytes / tile.multicast_a + b_bytes / tile.multicast_b
     l2 = ctas / waves * loaded_bytes * _PER_L2_BYTE
-    dram = ctas / waves * b_bytes / ceil_div(m, tile.block_m) * _PER_DRAM_BYTE
-    producer = _PER_MULTICAST_CTA * tile.multicast_a * tile.multicast_b
-    if source is Source.MXFP8:
-        producer = max(producer, _PER_COPIED_SCALE * tile.block_n)
-    resources = (_compute_time(source, tile), producer, l2, dram)
+    # Clusters that read the same weights do not all find them in L2.
+    reads = math.sqrt(tile.clusters_m(m))
+    dram = ctas / waves * b_bytes / ceil_div(m, tile.block_m) * reads * _PER_DRAM_BYTE
+    resources = (_compute_time(problem, tile), (a_bytes + b_bytes) * _PER_SM_BYTE, l2, dram)
     step = sum(time**_OVERLAP_NORM for time in resources) ** (1 / _OVERLAP_NORM)
 
     per_output = _EPILOGUE_PER_OUTPUT * tile.warpgroups_k + _SPLIT_K_PER_OUTPUT * (tile.split_k > 1)
     epilogue = tile.block_m * tile.block_n * per_output
     epilogue += _PER_SPLIT * (tile.split_k - 1)
     starts = _PER_CTA_START + (waves - 1) * (_PER_PERSISTENT_TILE if tile.persistent else _PER_CTA_START)
+    starts += _PER_MULTICAST_CTA * (tile.multicast_a * tile.multicast_b - 1)
     return starts + waves * (ceil_div(problem.k, BLOCK_K * tile.split_k) * step + epilogue)
 
 

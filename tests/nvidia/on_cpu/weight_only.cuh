@@ -4,7 +4,6 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
-#include <cstring>
 #include <vector>
 
 #define INLINE inline
@@ -28,6 +27,7 @@ struct uint4 {
 };
 constexpr uint2 threadIdx{};
 constexpr int WARP = 32, ROW_BYTES = 128, CONSUMER_THREADS = 128, FRAGMENTS = 2, BAND_ROWS = 16;
+constexpr int WARPGROUPS_K = 1;
 
 enum { none, silu };
 constexpr bool PAIRED = ACTIVATION == silu;
@@ -63,9 +63,10 @@ inline u32 select_bits(u32 mask, u32 where_set, u32 where_clear) {
   return where_set & mask | where_clear & ~mask;
 }
 // The lanes run in turn, and twice over, so that the second round finds what each offered in the first.
-inline int running_lane;
+inline int running_lane, trades_made;
 inline u32 from_lane_of_four(u32 own, int which) {
-  static u32 offered[WARP];
+  static u32 offers[4][WARP];
+  u32* offered = offers[trades_made++];
   offered[running_lane] = own;
   return offered[running_lane / 4 * 4 + which];
 }
@@ -97,7 +98,10 @@ struct Barrier {
   u64 bytes = 0;
 };
 struct TileCoord {
-  int channel;
+  int channel, first_step = 0;
+};
+struct WarpRole {
+  int band, lane, warpgroup_k = 0;
 };
 struct OuterScale {
   const float* values;
@@ -108,6 +112,7 @@ struct OuterScale {
 };
 
 inline void prefetch_tensor_map(const TensorMap&) {}
+inline void pdl_wait() {}
 
 inline void tma_load(void* to, Barrier& done, const TensorMap& map, int column, int row, u64) {
   const i64 width = map.box_columns * map.element_bytes, first = column * map.element_bytes;
@@ -123,27 +128,34 @@ inline void tma_load(void* to, Barrier& done, const TensorMap& map, int column, 
   done.bytes += map.box_rows * width;
 }
 
-inline void copy_word(void* to, const void* from) {
-  faults += (u64(to) | u64(from)) % 4;
-  std::memcpy(to, from, 4);
-}
-
 inline void copy_weights(u8* to, Barrier& done, const TensorMap& map, int column, const TileCoord& tile,
                          u64) {
   tma_load(to, done, map, column, tile.channel, 0);
 }
 
+struct StageReader {
+  StageReader(const TileCoord&, const WarpRole&) {}
+  const auto& next(const auto& staged) { return staged; }
+};
+
 template <typename Weights>
 struct WeightOnlyGemm {
   using Decoded = float[BLOCK_N][BLOCK_K];
 
-  static void decode(const Weights& weights, Decoded& values) {
+  static constexpr int THREADS = BLOCK_N / BAND_ROWS * WARP;
+
+  static int band_of(const WarpRole& role) { return role.band; }
+
+  static void decode(const Weights& staged, auto& readers, Decoded& values) {
     for (int band = 0; band < BLOCK_N / BAND_ROWS; ++band) {
+      const std::remove_reference_t<decltype(readers[0].next(staged))>* views[WARP];
+      for (int lane = 0; lane < WARP; ++lane) views[lane] = &readers[band * WARP + lane].next(staged);
       for (int fragment = 0; fragment < FRAGMENTS; ++fragment) {
         for (int turn = 0; turn < 2 * WARP; ++turn) {
           const int lane = running_lane = turn % WARP;
+          trades_made = 0;
           u32 operands[4][4];
-          weights.template read<PAIRED>(band, fragment, lane).decode(operands);
+          views[lane]->template read<PAIRED>(band, fragment, lane).decode(operands);
           for (int at = 0; at < 32; ++at) {
             const int quarter = at / 8, operand = at / 2 % 4, half = at % 2;
             const int row = row_of<PAIRED>(band, operand % 2) + lane / 4;
@@ -155,22 +167,23 @@ struct WeightOnlyGemm {
     }
   }
 
-  template <typename CopyWeights, typename CopyRest = int>
+  template <typename Reader = StageReader, typename CopyWeights, typename... Arguments>
   static void run(const TensorMap& a, OuterScale a_scale, OuterScale w_scale, const BIAS* bias, OUT* out,
-                  int m, int n, int k, int, CopyWeights copy, CopyRest copy_rest = {}) {
+                  int m, int n, int k, int, CopyWeights copy, Arguments... for_reader) {
     alignas(1024) static Weights weights;
     static Decoded values;
     for (int first = 0; first < n; first += CHANNELS) {
       const TileCoord tile{
           std::min(first, (std::max(n - CHANNELS, 0) + Weights::GRAIN - 1) & -Weights::GRAIN)};
       std::vector<double> sums(m * BLOCK_N);
+      std::vector<Reader> readers;
+      for (int at = 0; at < THREADS; ++at)
+        readers.emplace_back(tile, WarpRole{at / WARP, at % WARP}, for_reader...);
       for (int column = 0; column < k; column += BLOCK_K) {
         Barrier full;
         copy(weights, full, column, tile, 0);
-        faults += full.bytes != Weights::TMA_BYTES;
-        if constexpr (Weights::TMA_BYTES < sizeof(Weights))
-          for (int lane = 0; lane < WARP; ++lane) copy_rest(weights, column, tile, lane);
-        decode(weights, values);
+        faults += full.bytes != sizeof(Weights);
+        decode(weights, readers, values);
         for (int at = 0; at < m * BLOCK_N; ++at) {
           const u16* inputs = reinterpret_cast<const u16*>(a.base + at / BLOCK_N * a.row_bytes) + column;
           for (int along = 0; along < BLOCK_K; ++along)

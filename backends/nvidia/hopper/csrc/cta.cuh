@@ -232,7 +232,7 @@ INLINE void copy_rows(u8* to, Barrier& done, const TensorMap& map, int column, i
 
 INLINE void copy_tokens(u8* to, Barrier& done, const TensorMap& map, int column, const TileCoord& tile) {
   copy_rows<MULTICAST_A, MULTICAST_B>(to, done, map, column, tile.token, tile.tma_rows,
-                                      tile.multicast_a_rank(), tile.rank, evict_normally());
+                                      tile.multicast_a_rank(), tile.rank, EVICT_NORMALLY);
 }
 
 INLINE void copy_weights(u8* to, Barrier& done, const TensorMap& map, int column, const TileCoord& tile,
@@ -242,4 +242,4 @@ INLINE void copy_weights(u8* to, Barrier& done, const TensorMap& map, int column
 }
 
 // Weights that few blocks read should not push the tokens and the result out of the cache.
-INLINE u64 weight_policy(int m) { return m <= 512 ? evict_first() : evict_normally(); }
+INLINE u64 weight_policy(int m) { return m <= 512 ? EVICT_FIRST : EVICT_NORMALLY; }

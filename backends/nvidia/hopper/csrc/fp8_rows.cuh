@@ -7,7 +7,7 @@ static_assert(BLOCK_K == ROW_BYTES);
 struct Fp8Weights {
   static constexpr float FACTOR = 1.0f;
   static constexpr int GRAIN = 4;  // results are stored in fours
-  static constexpr int REGISTERS = 72, TMA_BYTES = BLOCK_N * BLOCK_K;
+  static constexpr int REGISTERS = 72;
 
   // Each 16 columns are eight pairs of codes. TMA puts them at their place xor the row modulo 8.
   u16 pairs[BLOCK_N][BLOCK_K / 16][8];

@@ -6,7 +6,7 @@
 INLINE void load_weights(Shared& shared, const Problem& p, const TensorMap& codes, const TensorMap& scales) {
   Schedule<CHANNELS> schedule(p.lines, p.experts + 1, p.n);
   RingState<STAGES> state;
-  const u64 policy = BLOCK_M <= 64 ? evict_first() : evict_normally();
+  const u64 policy = BLOCK_M <= 64 ? EVICT_FIRST : EVICT_NORMALLY;
   for (GroupTile tile; schedule.next(tile); __syncwarp()) {
     if (!elect_one()) continue;
     const int first = p.stack_row(tile.expert) + tile.channel, second = first + (PAIRED ? p.n : BLOCK_N / 2);

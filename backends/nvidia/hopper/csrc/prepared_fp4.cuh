@@ -97,7 +97,6 @@ struct Fp4Weights {
 
   uint4 codes[BLOCK_N / BAND_ROWS][FRAGMENTS][WARP];
   typename Scales::Row scales[BLOCK_N / BAND_ROWS][FRAGMENTS][WARP / 4][2];
-  static constexpr int TMA_BYTES = sizeof(codes) + sizeof(scales);
 
   struct Fragment {
     uint4 codes;

@@ -243,15 +243,13 @@ INLINE void prefetch_tensor_map(const TensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
-INLINE u64 evict_first() {
-  u64 policy;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-  return policy;
-}
-INLINE u64 evict_normally() {
-  u64 policy;
-  asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
-  return policy;
+// L2 policies, as CUTLASS spells them. With the normal one from `createpolicy`, shared rows load slowly.
+constexpr u64 EVICT_FIRST = 0x12F0000000000000, EVICT_NORMALLY = 0x1000000000000000;
+
+INLINE void tma_prefetch(const TensorMap& map, int column, int row, u64 policy) {
+  asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global.L2::cache_hint [%0, {%1, %2}], %3;" ::"l"(&map),
+               "r"(column), "r"(row), "l"(policy)
+               : "memory");
 }
 
 INLINE void tma_load(void* to, Barrier& done, const TensorMap& map, int column, int row, u64 policy) {

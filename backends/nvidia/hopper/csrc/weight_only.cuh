@@ -7,15 +7,22 @@ constexpr int SUMS = BLOCK_M / 2;
 static_assert(WARPGROUPS_M == 1 && 64 * WARPGROUPS_N == BLOCK_N);
 static_assert(PERSISTENT ? SPLIT_K * WARPGROUPS_K == 1 : !PAIRED);
 
+// A consumer thread's view of one step's weights after another. This one finds all of them in the stage.
+struct StageReader {
+  INLINE StageReader(const TileCoord&, const WarpRole&) {}
+  template <typename Weights>
+  INLINE const Weights& next(const Weights& staged) {
+    return staged;
+  }
+};
+
 template <typename Weights>
 struct WeightOnlyGemm {
   struct alignas(1024) Stage {
     u8 tokens[FRAGMENTS][BLOCK_M * ROW_BYTES];
     Weights weights;
   };
-  // What TMA does not bring of the weights, the lanes of the second producer warp do.
-  static constexpr bool COPIED_BY_LANES = Weights::TMA_BYTES < sizeof(Weights);
-  using Pipeline = Cta<Stage, 4, COPIED_BY_LANES ? WARP : 1>;
+  using Pipeline = Cta<Stage, 4>;
   using PipelineState = typename Pipeline::PipelineState;
   static constexpr int REGISTERS_FOR_TWO = SUMS + Weights::REGISTERS;
   using RegisterBudget = Registers<CONSUMERS, REGISTERS_FOR_TWO>;
@@ -24,16 +31,18 @@ struct WeightOnlyGemm {
 
   static INLINE int band_of(const WarpRole& role) { return 4 * role.warpgroup_n + role.warp; }
 
+  template <typename Reader>
   static INLINE void mainloop(Pipeline& cta, PipelineState& state, const TileCoord& tile,
-                              const WarpRole& role, float (&sums)[SUMS]) {
+                              const WarpRole& role, float (&sums)[SUMS], Reader reader) {
     const u32 first_tokens = descriptor_address(cta.stages[0].tokens);
     int previous = -1;
     pin(sums);
 #pragma unroll 1
     for (int done = role.warpgroup_k; done < tile.steps; done += WARPGROUPS_K, state.advance(WARPGROUPS_K)) {
       const Stage& stage = cta.stages[state.stage];
+      const auto& weights = reader.next(stage.weights);
       auto read = [&](int fragment) {
-        return stage.weights.template read<PAIRED>(band_of(role), fragment, role.lane);
+        return weights.template read<PAIRED>(band_of(role), fragment, role.lane);
       };
       auto release_previous = [&] {
         if (previous >= 0) cta.release(previous, done - WARPGROUPS_K, tile, role);
@@ -97,19 +106,19 @@ struct WeightOnlyGemm {
     });
   }
 
-  template <typename CopyWeights, typename CopyRest = int>
+  template <typename Reader = StageReader, typename CopyWeights, typename... Arguments>
   static INLINE void run(const TensorMap& a, OuterScale a_scale, OuterScale w_scale, const BIAS* bias,
                          OUT* out, int m, int n, int k, int tma_rows, CopyWeights copy,
-                         CopyRest copy_rest = {}) {
+                         Arguments... for_reader) {
     const WarpRole role;
-    Pipeline& cta = Pipeline::start(COPIED_BY_LANES ? 1 + WARP : 1);
+    Pipeline& cta = Pipeline::start(1);
 
     if (role.is_consumer()) {
       RegisterBudget::for_consumer();
       PipelineState state{role.warpgroup_k};
       each_tile(m, n, k, tma_rows, Weights::GRAIN, [&](const TileCoord& tile, int turn) {
         float sums[SUMS] = {};
-        mainloop(cta, state, tile, role, sums);
+        mainloop(cta, state, tile, role, sums, Reader(tile, role, for_reader...));
         if (PDL_TRIGGER && tile.tiles_left == 0) pdl_trigger();
         if constexpr (PERSISTENT) {
           store(cta, tile, role, turn, sums, out, n);
@@ -127,7 +136,7 @@ struct WeightOnlyGemm {
         pdl_wait();
         const u64 policy = weight_policy(m);
         cta.fill(tile, state, [&](Stage& stage, Barrier& full, int step) {
-          full.arrive_and_expect(FRAGMENTS * tile.token_bytes() + Weights::TMA_BYTES);
+          full.arrive_and_expect(FRAGMENTS * tile.token_bytes() + sizeof(Weights));
           copy(stage.weights, full, step * BLOCK_K, tile, policy);
 #pragma unroll
           for (int fragment = 0; fragment < FRAGMENTS; ++fragment)
@@ -138,18 +147,6 @@ struct WeightOnlyGemm {
       each_tile(m, n, k, tma_rows, Weights::GRAIN, [&](const TileCoord& tile, int turn) {
         cta.load_outer(tile, turn, a_scale, w_scale, Weights::FACTOR, bias, m, n);
       });
-    } else if constexpr (COPIED_BY_LANES) {
-      if (role.warp == 1) {
-        PipelineState state;
-        each_tile(m, n, k, tma_rows, Weights::GRAIN, [&](const TileCoord& tile, int) {
-          pdl_wait();
-          cta.fill(tile, state, [&](Stage& stage, Barrier& full, int step) {
-            copy_rest(stage.weights, step * BLOCK_K, tile, role.lane);
-            full.arrive_after_copies();
-          });
-        });
-        wait_for_all_copies();
-      }
     }
     cta.follow();
   }
