@@ -287,14 +287,18 @@ class TestAfterStartUp:
         assert "lowprec_layers" in str(started[0].llm_engine.vllm_config.compile_factors())
 
 
-def test_a_lora_adapter_runs_over_the_quantized_layers(tmp_path):
+@pytest.mark.parametrize("has_experts", [False, True])
+def test_a_lora_adapter_runs_over_the_quantized_layers(has_experts, tmp_path):
     import peft
     from vllm.lora.request import LoRARequest
 
-    saved(lowprec.quantize_model(mixture(mlp_only_layers=[0]), "nvfp4_w4a16"), tmp_path / "base")
-    # In an engine without LoRA, the GEMM of this `gate_up_proj` applies the activation.
+    model = mixture(mlp_only_layers=[0]) if has_experts else toy()
+    saved(lowprec.quantize_model(model, "nvfp4_w4a16"), tmp_path / "base")
+    # In an engine without LoRA, the GEMM of `gate_up_proj` applies the activation. Beside experts, some
+    # versions of PEFT take its halves for theirs.
+    in_mlp = "down" if has_experts else "gate|up|down"
     config = peft.LoraConfig(
-        r=8, target_modules=r".*(q_proj|v_proj|0\.mlp\.(gate|up|down)_proj)", init_lora_weights=False
+        r=8, target_modules=rf".*(q_proj|v_proj|0\.mlp\.({in_mlp})_proj)", init_lora_weights=False
     )
     adapted = peft.get_peft_model(reference(tmp_path / "base"), config).eval()
     adapted.save_pretrained(tmp_path / "adapter")
