@@ -93,7 +93,8 @@ def decodes() -> Iterator[list[Comparison]]:
         backend, error = checked_layer(case, layer, gaussian(1, layer.in_features))
         times = median_microseconds({OURS: [_decode_step(model)], BF16: [_decode_step(original)]})
         eager = f"Llama-3-8B eager generate, {recipe}"
-        eager_times = medians_in_turns(_generate_microseconds, {OURS: model, BF16: original})
+        with override(lowprec_cuda_graphs=False):
+            eager_times = medians_in_turns(_generate_microseconds, {OURS: model, BF16: original})
         yield [
             Comparison(case, (case,), backend, times, error),
             Comparison(eager, (eager,), backend, eager_times, error),
