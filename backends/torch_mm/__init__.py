@@ -12,7 +12,7 @@ from packaging.version import Version
 from lowprec.backends.common.contiguity import aligned_rows, dense, row_scales
 from lowprec.backends.common.limits import fp4_mma_limits
 from lowprec.backends.common.padding import padded
-from lowprec.backends.torch_mm import cublaslt, mx
+from lowprec.backends.torch_mm import mx
 from lowprec.binding import BindableGemm, BoundGemm, GemmOperands, viewer
 from lowprec.envconfig import state
 from lowprec.envconfig.settings import Settings
@@ -23,7 +23,6 @@ from lowprec.platform import Target, real_target
 from lowprec.tensor import QuantizedTensor, rearranged
 
 _CUDA = tuple(int(part) for part in (torch.version.cuda or "").split(".")[:2] if part)
-_MANY_ROWS = 2048
 _TORCH = Version(torch.__version__).release[:2]
 _HAS_HOPPER_SCALES = not _CUDA or _CUDA >= (12, 9)
 
@@ -34,13 +33,6 @@ def _is_tensorwise(problem: MMProblem) -> bool:
 
 def _is_blockwise(problem: MMProblem) -> bool:
     return problem.a.group_size is not None or problem.w.group_size is not None
-
-
-def _keeps_descriptors(problem: MMProblem) -> bool:
-    """Where torch calls cuBLASLt, and our own call of it was measured to give the same bits and speed."""
-    is_rowwise = not (problem.is_w4a4 or _is_tensorwise(problem) or _is_blockwise(problem))
-    is_hopper = problem.target.sm == 90 and _HAS_HOPPER_SCALES and problem.device.type == "cuda"
-    return is_rowwise and is_hopper and problem.row_bucket >= _MANY_ROWS
 
 
 def _rowwise_limits(problem: MMProblem) -> list[str]:
@@ -81,7 +73,6 @@ class _OuterScaled(BindableGemm):
 
     def __init__(self, problem: MMProblem) -> None:
         self._is_tensorwise = _is_tensorwise(problem)
-        self._keeps_descriptors = _keeps_descriptors(problem)
         self._out_dtype = problem.out_dtype
 
     def _readable_scale(self, q: QuantizedTensor) -> torch.Tensor:
@@ -97,10 +88,6 @@ class _OuterScaled(BindableGemm):
 
     def bind_readable(self, operands: GemmOperands, shape: Sequence[int]) -> BoundGemm:
         a, w, bias, *_ = operands
-        if self._keeps_descriptors and (
-            bound := cublaslt.bind(len(a.data), w.data, bias is not None, shape, self._out_dtype)
-        ):
-            return bound
         given_a, given_a_scale, _, given_w, given_w_scale, _, given_bias = operands.as_given()
         view_a = viewer(a.data, given_a)
         view_w = viewer(w.data.t(), given_w)
@@ -221,9 +208,6 @@ class TorchMM(VendorKernel, ScaledMM):
         """Where ours was measured faster. On chips that we have not measured, the vendor's goes first."""
         slower = problem.target.sm == 90 and problem.row_bucket <= (8 if _is_tensorwise(problem) else 64)
         return ["triton is faster at so few rows"] if slower else []
-
-    def with_same_kernel(self, small: MMProblem, problem: MMProblem) -> MMProblem:
-        return small._replace(row_bucket=_MANY_ROWS) if _keeps_descriptors(problem) else small
 
     def prepared_weight(
         self, w: QuantizedTensor, target: Target, would_win: Callable[[str], bool]
