@@ -223,7 +223,7 @@ class FlashInferMM(_FlashInferKernel, ScaledMM):
                 (problem.n % 32 == 0 and problem.k % 32 == 0, "N and K are not multiples of 32"),
             )
             return reasons or unavailable("mm_fp4")
-        if not problem.a.format == problem.w.format == Format.FP8_TENSOR:
+        if not problem.is_tensorwise:
             return ["it multiplies only nvfp4, mxfp4, mxfp8 or fp8_tensor, each by itself"]
         asked_for = _is_asked_for(problem, settings)
         # It asks cuBLASLt for fast accumulation, which leaves the whole sum in the coarse accumulator.

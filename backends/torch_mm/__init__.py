@@ -27,10 +27,6 @@ _TORCH = Version(torch.__version__).release[:2]
 _HAS_HOPPER_SCALES = not _CUDA or _CUDA >= (12, 9)
 
 
-def _is_tensorwise(problem: MMProblem) -> bool:
-    return problem.a.format is Format.FP8_TENSOR and problem.w.format is Format.FP8_TENSOR
-
-
 def _is_blockwise(problem: MMProblem) -> bool:
     return problem.a.group_size is not None or problem.w.group_size is not None
 
@@ -72,7 +68,7 @@ class _OuterScaled(BindableGemm):
     """FP8 with a scale for each tensor, or for each row and each column."""
 
     def __init__(self, problem: MMProblem) -> None:
-        self._is_tensorwise = _is_tensorwise(problem)
+        self._is_tensorwise = problem.is_tensorwise
         self._out_dtype = problem.out_dtype
 
     def _readable_scale(self, q: QuantizedTensor) -> torch.Tensor:
@@ -168,7 +164,7 @@ def _races(problem: MMProblem) -> list[str]:
     """Where torch's kernel is known to race with another stream."""
     if problem.is_w4a4:
         return unmet((_TORCH >= (2, 14), "before 2.14, torch's NVFP4 GEMMs share one buffer for their scale"))
-    ignores_stream = problem.target.sm == 89 and not _is_tensorwise(problem) and _TORCH < (2, 12)
+    ignores_stream = problem.target.sm == 89 and not problem.is_tensorwise and _TORCH < (2, 12)
     return unmet((not ignores_stream, "before 2.12, torch's row scales on sm_89 ignore the current stream"))
 
 
@@ -196,7 +192,7 @@ class TorchMM(VendorKernel, ScaledMM):
                 f"the FP8 tensor cores of {target.arch} sum too coarsely for float32 output",
             ),
         )
-        if _is_tensorwise(problem):
+        if problem.is_tensorwise:
             return reasons
         return (
             reasons
@@ -206,7 +202,7 @@ class TorchMM(VendorKernel, ScaledMM):
 
     def drawbacks(self, problem: MMProblem, settings: Settings) -> list[str]:
         """Where ours was measured faster. On chips that we have not measured, the vendor's goes first."""
-        slower = problem.target.sm == 90 and problem.row_bucket <= (8 if _is_tensorwise(problem) else 64)
+        slower = problem.target.sm == 90 and problem.row_bucket <= (8 if problem.is_tensorwise else 64)
         return ["triton is faster at so few rows"] if slower else []
 
     def prepared_weight(

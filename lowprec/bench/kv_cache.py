@@ -78,7 +78,6 @@ def compare(model: Any, form: str, prompt: torch.Tensor, new_tokens: int) -> Com
     else:
         static = StaticCache(model.config, max_cache_len=length)
         caches = {OURS: partial(_emptied, fp8_cache(model, length)), BF16: partial(_emptied, static)}
-    # The first round warms up.
     times = medians_in_turns(partial(_microseconds, model, prompt, new_tokens), caches)
     return Comparison(case, (case,), None, times, error)
 

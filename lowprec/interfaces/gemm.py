@@ -52,6 +52,11 @@ class MMProblem(NamedTuple):
         return self.n // 2 if self.gate else self.n
 
     @property
+    def is_tensorwise(self) -> bool:
+        """FP8 by FP8, with one scale for each."""
+        return self.a.format is Format.FP8_TENSOR and self.w.format is Format.FP8_TENSOR
+
+    @property
     def is_w4a4(self) -> bool:
         return self.a.format is self.w.format is Format.NVFP4
 

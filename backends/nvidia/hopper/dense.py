@@ -83,12 +83,11 @@ def _against_torch(problem: MMProblem, settings: Settings) -> list[str]:
     if "torch" in settings.lowprec_disabled_backends or TorchMM().why_not(problem.unfused, settings):
         return []
     rows = problem.row_bucket
-    is_per_tensor = problem.a.format is problem.w.format is Format.FP8_TENSOR
     # In one wave we gain by starting, ending and filling the chip. Over a long K only the last counts.
     waves = rows * problem.n / (_TORCH_TILE * problem.target.num_sms)
     torch_fills_chip = rows >= 256 and 0.9 <= waves <= 1
     return unmet(
-        (not is_per_tensor or rows <= 256, "torch is faster at so many rows"),
+        (not problem.is_tensorwise or rows <= 256, "torch is faster at so many rows"),
         (not torch_fills_chip or problem.k <= _LONG_K, "torch is as fast over so long a K"),
     )
 

@@ -107,10 +107,11 @@ class HopperKernel(GemmKernel):
     def _scales(self, a: Activations, w: QuantizedTensor) -> list[Parameter]:
         """The kernel's parameters between its tensor maps and the bias."""
         a_scale = [Given.A_SCALE, row_stride(a.scale)]
+        if self._source.is_fp4:
+            return [*a_scale, int(a.divides), Given.W_GLOBAL, row_stride(w.global_scale)]
+        if self._source is Source.MXFP8:
+            return [*a_scale, int(a.divides), Given.W_SCALE]
         w_scale: list[Parameter] = [Given.W_SCALE, row_stride(w.scale)]
-        if self._source.has_block_scales:
-            w_global = [Given.W_GLOBAL, row_stride(w.global_scale)]
-            return [*a_scale, int(a.divides), *(w_global if self._source.is_fp4 else [Given.W_SCALE])]
         if self._source is Source.W8A16:
             return w_scale
         assert a.scale is not None
