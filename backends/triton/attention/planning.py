@@ -96,7 +96,9 @@ class Attention(TritonPlan):
         rows = len(query) * self.group
         if starts is not None and rows > decode_rows:
             prefill = self.prefill(inputs)
-            calls += self._calls(prefill, rows // prefill.tile.block_m + len(kv_lens), inputs, outputs)
+            # Each sequence after the first may start one more tile.
+            tiles = ceil_div(rows, prefill.tile.block_m) + len(kv_lens) - 1
+            calls += self._calls(prefill, tiles, inputs, outputs)
         read = (
             query,
             k_cache.codes,
