@@ -136,10 +136,11 @@ class Search:
             key: times for each in candidates for key, times in self._times(problem, call, [each]).items()
         }
 
-    def _launches_later(self, problem: Problem, candidate: Candidate) -> bool:
+    def _launches_later(self, problem: Problem, candidate: Candidate, usual_kernel: float) -> bool:
+        """A launch that is shorter than the kernel it replaces still makes an eager call faster."""
         times = self._times(problem, problem.calls[0], [candidate], self._timers.host)
         before, after = times.get(candidate, (1, math.inf))
-        return after > _LAUNCHES_AS_SOON * before
+        return after > max(_LAUNCHES_AS_SOON * before, usual_kernel)
 
     def _confirmed(self, problem: Problem, candidate: Candidate) -> Choice | None:
         """The fastest of many is partly luck, so it is timed again. It must lose at no other call."""
@@ -152,7 +153,7 @@ class Search:
             times = self._passing(problem, call, [candidate]) and self._times(problem, call, [candidate])
             if not times or times[candidate][1] > _IS_NO_SLOWER * times[candidate][0]:
                 return None
-        needs_graphs = after < _HIDES_ITS_LAUNCH and self._launches_later(problem, candidate)
+        needs_graphs = after < _HIDES_ITS_LAUNCH and self._launches_later(problem, candidate, before)
         return problem.survey.baseline.replaced_by(candidate, round(before, 3), round(after, 3), needs_graphs)
 
     def _round(self, problem: Problem, candidates: Sequence[Candidate]) -> None:

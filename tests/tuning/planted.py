@@ -43,7 +43,7 @@ def clock(rivals, args):
 
 
 def host_clock(rivals, args):
-    return {name: 2.0 if name == SLOW_TO_LAUNCH else 1.0 for name in rivals}
+    return {name: 50.0 if name == SLOW_TO_LAUNCH else 25.0 for name in rivals}
 
 
 class Priced(lowprec.ScaledMM):
