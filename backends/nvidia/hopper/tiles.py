@@ -49,6 +49,8 @@ _WEIGHT_ONLY_WAITS = 0.088
 _WEIGHT_ONLY_PER_OUTPUT = 1.7e-5
 _PER_FP4_CHANNEL = 1.7e-3
 _PER_FP8_CHANNEL = 1.4e-3
+# With the most tokens, the tensor cores set the pace.
+_TALL_WEIGHT_ONLY_SHARE = 1.17
 # And these for one tile.
 _PER_CTA_START = 1.7
 _PER_MULTICAST_CTA = 0.38
@@ -221,6 +223,8 @@ def _microseconds(problem: MMProblem, tile: Tile, resident_ctas: int) -> float:
     dram = ctas / waves * b_bytes / ceil_div(m, tile.block_m) * reads * _PER_DRAM_BYTE
     resources = (_compute_time(problem, tile), (a_bytes + b_bytes) * _PER_SM_BYTE, l2, dram)
     step = sum(time**_OVERLAP_NORM for time in resources) ** (1 / _OVERLAP_NORM)
+    if source is not Source.W8A8 and tile.block_m == max(_BLOCK_MS):
+        step *= _TALL_WEIGHT_ONLY_SHARE
 
     per_output = _EPILOGUE_PER_OUTPUT * tile.warpgroups_k + _SPLIT_K_PER_OUTPUT * (tile.split_k > 1)
     epilogue = tile.block_m * tile.block_n * per_output
