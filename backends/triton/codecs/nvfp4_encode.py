@@ -112,18 +112,15 @@ def _registers(x: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor
 
 
 @triton.jit
-def quarters(x: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """[blocks, 32] as four of [blocks, 8]."""
-    even, odd = x.reshape(x.shape[0], 2, 2, 8).permute(0, 3, 1, 2).split()
-    first, third = even.split()
-    second, fourth = odd.split()
-    return first, second, third, fourth
+def halves(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Each 16 values of `x`, as two of [blocks, 8]."""
+    return x.reshape(x.numel // 16, 2, 8).permute(0, 2, 1).split()
 
 
 @triton.jit
-def side_by_side(a: tl.tensor, b: tl.tensor, c: tl.tensor, d: tl.tensor) -> tl.tensor:
-    """Four of [blocks, width], as [blocks, 4 * width]."""
-    return tl.join(tl.join(a, c), tl.join(b, d)).permute(0, 2, 3, 1).reshape(a.shape[0], 4 * a.shape[1])
+def side_by_side(low: tl.tensor, high: tl.tensor) -> tl.tensor:
+    """Two of [blocks, width], as [blocks, 2 * width]."""
+    return tl.join(low, high).permute(0, 2, 1).reshape(low.shape[0], 2 * low.shape[1])
 
 
 @triton.jit
@@ -162,12 +159,12 @@ def _round_and_pack(x: tl.tensor, multiplier: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def encode_words(
+def _encode_words(
     x: tl.tensor,
     multiplier: tl.tensor,
     HAS_FP4_CVT: tl.constexpr,
     SM: tl.constexpr,
-    POWER_OF_TWO: tl.constexpr = False,
+    POWER_OF_TWO: tl.constexpr,
 ) -> tl.tensor:
     """Round each row times its multiplier and pack it into 32 bits."""
     if HAS_FP4_CVT:
@@ -191,6 +188,20 @@ def encode_words(
     else:
         words = _round_and_pack(widen(x), multiplier[:, None])
     return words
+
+
+@triton.jit
+def encode_blocks(
+    low: tl.tensor,
+    high: tl.tensor,
+    multiplier: tl.tensor,
+    HAS_FP4_CVT: tl.constexpr,
+    SM: tl.constexpr,
+    POWER_OF_TWO: tl.constexpr = False,
+) -> tl.tensor:
+    """Each block's codes in 64 bits."""
+    packed = _encode_words(high, multiplier, HAS_FP4_CVT, SM, POWER_OF_TWO).to(tl.uint64) << 32
+    return packed | _encode_words(low, multiplier, HAS_FP4_CVT, SM, POWER_OF_TWO).to(tl.uint64)
 
 
 @triton.jit

@@ -8,13 +8,7 @@ from lowprec.backends.common.contiguity import as_rows
 from lowprec.backends.triton.codecs.e8m0 import E8M0_NAN, decode_e8m0
 from lowprec.backends.triton.codecs.fp4_decode import scale_offsets
 from lowprec.backends.triton.codecs.numerics import decode_e4m3, encode_e4m3, load_input, sm_of, widen
-from lowprec.backends.triton.codecs.nvfp4_encode import (
-    block_amax,
-    encode_words,
-    quarters,
-    round_to_e2m1,
-    side_by_side,
-)
+from lowprec.backends.triton.codecs.nvfp4_encode import block_amax, encode_blocks, halves, round_to_e2m1, side_by_side
 from lowprec.backends.triton.codecs.nvfp4_search import neighbours_added
 from lowprec.backends.triton.launch import Launch, tile_columns, wait_for_previous_kernel
 from lowprec.backends.triton.quantize.base import RowQuantizer
@@ -73,13 +67,13 @@ def store_blocks(
     HAS_FP4_CVT: tl.constexpr,
     SEARCHES: tl.constexpr,
     SM: tl.constexpr,
+    BY_HALVES: tl.constexpr = False,
 ) -> None:
-    """Quantize `values` [blocks, 32], each of which lies at its `row` and `column`."""
+    """Quantize `values` [blocks, 32], each at its `row` and `column`. BY_HALVES, two threads have a block."""
     # As integers, magnitudes keep their order, and NaN lies above Inf.
     if BITS == 4:
-        a, b, c, d = quarters(values)
-        front, back = block_amax(a, b, SM), block_amax(c, d, SM)
-        amax = tl.maximum(front.to(tl.int32, bitcast=True), back.to(tl.int32, bitcast=True))
+        low, high = halves(values)
+        amax = tl.max(block_amax(low, high, SM).to(tl.int32, bitcast=True).reshape(values.shape[0], 2), 1)
     else:
         amax = tl.max(widen(values).to(tl.int32, bitcast=True) & 0x7FFFFFFF, 1)
     finite = amax < _INFINITY_BITS
@@ -88,18 +82,18 @@ def store_blocks(
         byte = _best_scale(widen(values), byte, BITS, SM)
     multiplier = _reciprocal(byte)
     if BITS == 4:
-        codes = side_by_side(
-            encode_words(a, multiplier, HAS_FP4_CVT, SM, POWER_OF_TWO=True)[:, None],
-            encode_words(b, multiplier, HAS_FP4_CVT, SM, POWER_OF_TWO=True)[:, None],
-            encode_words(c, multiplier, HAS_FP4_CVT, SM, POWER_OF_TWO=True)[:, None],
-            encode_words(d, multiplier, HAS_FP4_CVT, SM, POWER_OF_TWO=True)[:, None],
-        )
-        codes = tl.where(finite[:, None], codes, 0)
+        twice = multiplier[:, None].broadcast_to(values.shape[0], 2).reshape(low.shape[0])
+        codes = encode_blocks(low, high, twice, HAS_FP4_CVT, SM, POWER_OF_TWO=True)
+        codes = tl.where(finite[:, None], codes.reshape(values.shape[0], 2), 0)
     else:
         codes = encode_e4m3(tl.where(finite[:, None], widen(values) * multiplier[:, None], 0.0), False, SM)
 
-    ITEMS: tl.constexpr = 4 if BITS == 4 else 32
+    ITEMS: tl.constexpr = codes.shape[1]
     items = ((row * BLOCKS + column) * ITEMS)[:, None] + tl.arange(0, ITEMS)[None, :]
+    if BY_HALVES:
+        # In one dimension the stores stay narrow, and so in the threads that have the codes.
+        inside = inside.broadcast_to(items.shape).ravel()
+        items, codes = items.ravel(), codes.ravel()
     tl.store(data.to(tl.pointer_type(codes.dtype)) + items, codes, mask=inside)
     in_scales = (row < padded_m) & (column < (BLOCKS if LAYOUT == "linear" else (BLOCKS + 3) // 4 * 4))
     scales = scale + scale_offsets(row, column, BLOCKS, LAYOUT)
@@ -141,12 +135,9 @@ def _quantize_mx_kernel(
     if BITS == 4:
         # Loading a block in quarters keeps it in one thread, which packs it with no shuffle.
         first += tl.arange(0, 8)[None, :]
-        values = side_by_side(
-            load_input(first, inside, UP, SM, GATE),
-            load_input(first + 8, inside, UP, SM, GATE),
-            load_input(first + 16, inside, UP, SM, GATE),
-            load_input(first + 24, inside, UP, SM, GATE),
-        )
+        a, b = load_input(first, inside, UP, SM, GATE), load_input(first + 8, inside, UP, SM, GATE)
+        c, d = load_input(first + 16, inside, UP, SM, GATE), load_input(first + 24, inside, UP, SM, GATE)
+        values = side_by_side(side_by_side(a, b), side_by_side(c, d))
     else:
         values = load_input(first + tl.arange(0, 32)[None, :], inside, UP, SM, GATE)
 

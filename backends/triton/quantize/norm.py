@@ -18,7 +18,7 @@ from lowprec.backends.triton.codecs.numerics import (
     widen,
     widen_by_pairs,
 )
-from lowprec.backends.triton.codecs.nvfp4_encode import side_by_side
+from lowprec.backends.triton.codecs.nvfp4_encode import halves, side_by_side
 from lowprec.backends.triton.launch import (
     Launch,
     let_next_kernel_start,
@@ -77,14 +77,12 @@ def _store_fp8(
 
 @triton.jit
 def _load_row(row: tl.tensor, end: tl.tensor, WIDTH: tl.constexpr, BY_BLOCKS: tl.constexpr) -> tl.tensor:
-    """Zeros from `end` on. BY_BLOCKS keeps each 32 values in one thread, where 4-bit codes are packed."""
+    """Zeros from `end` on. BY_BLOCKS keeps each 16 values in one thread, where 4-bit codes are packed."""
     if BY_BLOCKS:
-        columns = 32 * tl.arange(0, WIDTH // 32)[:, None] + tl.arange(0, 8)[None, :]
+        columns = 16 * tl.arange(0, WIDTH // 16)[:, None] + tl.arange(0, 8)[None, :]
         values = side_by_side(
             tl.load(row + columns, mask=columns < end, other=0.0),
             tl.load(row + columns + 8, mask=columns + 8 < end, other=0.0),
-            tl.load(row + columns + 16, mask=columns + 16 < end, other=0.0),
-            tl.load(row + columns + 24, mask=columns + 24 < end, other=0.0),
         ).reshape(WIDTH)
     else:
         columns = tl.arange(0, WIDTH)
@@ -181,7 +179,8 @@ def _norm_kernel(
         _store_fp8(values, data, scale, static_scale, row, K, GROUP, FNUZ, SM)
     else:
         BLOCKS: tl.constexpr = K // GROUP
-        blocks = tl.arange(0, WIDTH // GROUP)
+        # Wider stores would take the blocks to other threads, through shared memory.
+        blocks = tl.max_contiguous(tl.arange(0, WIDTH // GROUP), 1)
         rows = row + 0 * blocks
         padded_m = tl.num_programs(0)
         real, in_data, in_scales = nvfp4.block_masks(
@@ -204,9 +203,10 @@ def _norm_kernel(
                 HAS_FP4_CVT,
                 SEARCHES,
                 SM,
+                BY_HALVES=BY_BLOCKS,
             )
         else:
-            low, high = values.reshape(WIDTH // GROUP, 2, 8).permute(0, 2, 1).split()
+            low, high = halves(values)
             g = tl.load(static_scale)
             tl.store(global_scale, usable_or_nan(g), mask=row == 0)
             nvfp4.store_blocks(

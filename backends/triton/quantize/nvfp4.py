@@ -7,7 +7,7 @@ import triton.language as tl
 from lowprec.backends.common.contiguity import as_rows
 from lowprec.backends.triton.codecs.fp4_decode import scale_offsets
 from lowprec.backends.triton.codecs.numerics import FN_NAN, is_usable_scale, load_input, sm_of, usable_or_nan
-from lowprec.backends.triton.codecs.nvfp4_encode import block_amax, block_scale, encode_words
+from lowprec.backends.triton.codecs.nvfp4_encode import block_amax, block_scale, encode_blocks
 from lowprec.backends.triton.codecs.nvfp4_search import best_scale
 from lowprec.backends.triton.launch import Launch, tile_columns, wait_for_previous_kernel
 from lowprec.backends.triton.quantize.amax import bind_tensor_scale
@@ -70,8 +70,7 @@ def store_blocks(
     codes, _, multiplier = block_scale(amax, g, SM)
     if SEARCHES:
         codes, multiplier = best_scale(low, high, codes, g, SM)
-    packed = encode_words(high, multiplier, HAS_FP4_CVT, SM).to(tl.uint64) << 32
-    packed |= encode_words(low, multiplier, HAS_FP4_CVT, SM).to(tl.uint64)
+    packed = encode_blocks(low, high, multiplier, HAS_FP4_CVT, SM)
 
     if LAYOUT == "128x4_shuffled":
         row = (row & ~31) | (row & 3) << 3 | (row & 31) >> 2
