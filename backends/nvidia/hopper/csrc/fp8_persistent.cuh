@@ -45,41 +45,59 @@ INLINE void lean_mainloop(Fp8Cta& cta, Fp8Cta::PipelineState& state, const TileC
   state.advance();
 }
 
+// A warp's results in one box, as `store_matrices` takes them.
+using Box = u32[BOX_CHANNELS / 16][4];
+
+// The boxes of all strips share their channels' loads. Those would each be waited for, if stores lay between.
+INLINE void finish_boxes(Box (&boxes)[STRIPS], const Fp8Cta& cta, const WarpRole& role, int across,
+                         const float (&sums)[STRIPS][SUMS], const float (&token_scales)[STRIPS][2]) {
+#pragma unroll
+  for (int at = 0; at < BOX_CHANNELS / 4; ++at) {
+    const int channel = role.warpgroup_n * WGMMA_N + across * BOX_CHANNELS + at / 2 * 8 + role.lane % 4 * 2;
+    const float2 scale = *reinterpret_cast<const float2*>(cta.channel_scales + channel);
+    const float2 offset = *reinterpret_cast<const float2*>(cta.bias + channel);
+#pragma unroll
+    for (int strip = 0; strip < STRIPS; ++strip) {
+      const float* x = sums[strip] + across * BOX_CHANNELS / 2 + 2 * at;
+      const float own = token_scales[strip][at % 2];
+      boxes[strip][at / 4][at % 4] =
+          GROUPED ? narrow(x[0] + offset.x, x[1] + offset.y, (OUT*)nullptr)
+                  : narrow(x[0] * own * scale.x + offset.x, x[1] * own * scale.y + offset.y, (OUT*)nullptr);
+    }
+  }
+}
+
 // The epilogue of a persistent CTA. Each warp hands TMA its results in boxes of 16 tokens by 64 channels,
 // which are still leaving while the next tile starts. A tile that was moved back writes some results that
 // its neighbour writes too, with the same bits.
 INLINE void store(Fp8Cta& cta, const TileCoord& tile, const WarpRole& role, int turn,
-                  float (&sums)[STRIPS][SUMS], const TensorMap& out) {
-  constexpr int ACROSS = WGMMA_N / BOX_CHANNELS;
-  static_assert(!PERSISTENT || (WGMMA_N % BOX_CHANNELS == 0 && STRIPS * ACROSS % BOXES == 0));
-  u8* boxes = reinterpret_cast<u8*>(&cta) - STAGING_BYTES + threadIdx.x / WARP * BOXES * BOX_BYTES;
+                  const float (&sums)[STRIPS][SUMS], const TensorMap& out) {
+  static_assert(!PERSISTENT || (WARPGROUPS_M == 1 && WGMMA_N % BOX_CHANNELS == 0 && STRIPS % BOXES == 0));
+  u8* staging = reinterpret_cast<u8*>(&cta) - STAGING_BYTES + warp_index() * BOXES * BOX_BYTES;
   cta.outer_full.wait(turn % 2);
+  float token_scales[STRIPS][2];
 #pragma unroll
-  for (int box = 0; box < STRIPS * ACROSS; ++box) {
-    const int top = 64 * (role.warpgroup_m * STRIPS + box / ACROSS) + 16 * role.warp;
-    const int left = role.warpgroup_n * WGMMA_N + box % ACROSS * BOX_CHANNELS;
-    const float own[2] = {cta.token_scales[top + role.lane / 4], cta.token_scales[top + role.lane / 4 + 8]};
-    u8* staged = boxes + box % BOXES * BOX_BYTES;
-    if (role.lane == 0) wait_for_tma_stores<BOXES - 1>();
-    __syncwarp();
+  for (int at = 0; at < 2 * STRIPS; ++at)
+    token_scales[at / 2][at % 2] =
+        cta.token_scales[at / 2 * 64 + 16 * role.warp + at % 2 * 8 + role.lane / 4];
 #pragma unroll
-    for (int chunk = 0; chunk < BOX_CHANNELS / 8; chunk += 2) {
-      u32 pairs[4];
+  for (int across = 0; across < WGMMA_N / BOX_CHANNELS; ++across) {
+    const int channel = tile.channel + role.warpgroup_n * WGMMA_N + across * BOX_CHANNELS;
+    Box boxes[STRIPS];
+    finish_boxes(boxes, cta, role, across, sums, token_scales);
 #pragma unroll
-      for (int at = 0; at < 4; ++at) {
-        const int channel = left + 8 * (chunk + at / 2) + role.lane % 4 * 2;
-        const float2 scale = *reinterpret_cast<float2*>(cta.channel_scales + channel);
-        const float2 offset = *reinterpret_cast<float2*>(cta.bias + channel);
-        const float* x = sums[box / ACROSS] + box % ACROSS * BOX_CHANNELS / 2 + 4 * chunk + 2 * at;
-        pairs[at] = GROUPED ? narrow(x[0] + offset.x, x[1] + offset.y, (OUT*)nullptr)
-                            : narrow(x[0] * own[at % 2] * scale.x + offset.x,
-                                     x[1] * own[at % 2] * scale.y + offset.y, (OUT*)nullptr);
-      }
-      store_matrices(staged + swizzled(role.lane % 16, chunk + role.lane / 16), pairs);
+    for (int strip = 0; strip < STRIPS; ++strip) {
+      u8* staged = staging + strip % BOXES * BOX_BYTES;
+      pin(boxes[strip]);  // so that they are made while the last box leaves
+      wait_for_tma_stores<BOXES - 1>();
+      __syncwarp();
+#pragma unroll
+      for (int at = 0; at < BOX_CHANNELS / 16; ++at)
+        store_matrices(staged + swizzled(role.lane % 16, 2 * at + role.lane / 16), boxes[strip][at]);
+      publish_stores();
+      __syncwarp();
+      if (elect_one()) tma_store(out, channel, tile.token + 64 * strip + 16 * role.warp, staged);
     }
-    publish_stores();
-    __syncwarp();
-    if (role.lane == 0) tma_store(out, tile.channel + left, tile.token + top, staged);
   }
   cta.outer_empty.arrive();
 }

@@ -110,7 +110,7 @@ KERNEL gemm(const __grid_constant__ TensorMap a, const __grid_constant__ TensorM
                              (a_scale_k_stride | m | tma_rows * MULTICAST_A) % 4 == 0 &&
                              reinterpret_cast<u64>(a_scale) % 16 == 0;
   const bool lanes_copy = GROUPED && !(PERSISTENT && scales_by_tma);
-  Fp8Cta& cta = Fp8Cta::start(lanes_copy ? 1 + WARP : 1);
+  Fp8Cta& cta = Fp8Cta::start(1 + (lanes_copy ? WARP : GROUPED));
 
   if (role.is_consumer()) {
     RegisterBudget::for_consumer();
@@ -136,7 +136,7 @@ KERNEL gemm(const __grid_constant__ TensorMap a, const __grid_constant__ TensorM
       if (BLOCK_M <= 64 && BLOCK_N <= 128) prefetch_weights(w, tile, m);
       pdl_wait();
       cta.fill(tile, state, [&](Stage& stage, Barrier& full, int step) {
-        const int scale_bytes = scales_by_tma ? max(tile.tokens, 0) * sizeof(float) : 0;
+        const int scale_bytes = scales_by_tma && !PERSISTENT ? max(tile.tokens, 0) * sizeof(float) : 0;
         full.arrive_and_expect(tile.token_bytes() + sizeof(stage.weights) + scale_bytes);
         copy_weights(stage.weights, full, w, step * BLOCK_K, tile, weight_policy(m));
         copy_tokens(stage.tokens, full, a, step * BLOCK_K, tile);
@@ -170,6 +170,18 @@ KERNEL gemm(const __grid_constant__ TensorMap a, const __grid_constant__ TensorM
       });
     });
     wait_for_all_copies();
+  } else if (PERSISTENT && role.warp == 1 && elect_one()) {
+    // From the first warp, this load slows the largest tile.
+    each_tile(m, n, k, tma_rows, GRAIN, [&](const TileCoord& tile, int) {
+      const int bytes = max(tile.tokens, 0) * sizeof(float);
+      const float* scales = a_scale + tile.token;
+      pdl_wait();
+      cta.fill(tile, state, [&](Stage& stage, Barrier& full, int) {
+        full.arrive_and_expect(bytes);
+        if (bytes) bulk_load(stage.token_scales, full, scales, bytes);
+        scales += a_scale_k_stride;
+      });
+    });
   }
 #endif
   cta.follow();
