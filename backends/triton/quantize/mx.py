@@ -8,7 +8,13 @@ from lowprec.backends.common.contiguity import as_rows
 from lowprec.backends.triton.codecs.e8m0 import E8M0_NAN, decode_e8m0
 from lowprec.backends.triton.codecs.fp4_decode import scale_offsets
 from lowprec.backends.triton.codecs.numerics import decode_e4m3, encode_e4m3, load_input, sm_of, widen
-from lowprec.backends.triton.codecs.nvfp4_encode import block_amax, encode_blocks, halves, round_to_e2m1, side_by_side
+from lowprec.backends.triton.codecs.nvfp4_encode import (
+    block_amax,
+    encode_blocks,
+    halves,
+    round_to_e2m1,
+    side_by_side,
+)
 from lowprec.backends.triton.codecs.nvfp4_search import neighbours_added
 from lowprec.backends.triton.launch import Launch, tile_columns, wait_for_previous_kernel
 from lowprec.backends.triton.quantize.base import RowQuantizer

@@ -179,7 +179,7 @@ def _norm_kernel(
         _store_fp8(values, data, scale, static_scale, row, K, GROUP, FNUZ, SM)
     else:
         BLOCKS: tl.constexpr = K // GROUP
-        # Wider stores would take the blocks to other threads, through shared memory.
+        # Narrow stores, as in the NVFP4 quantizer.
         blocks = tl.max_contiguous(tl.arange(0, WIDTH // GROUP), 1)
         rows = row + 0 * blocks
         padded_m = tl.num_programs(0)

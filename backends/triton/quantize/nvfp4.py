@@ -113,7 +113,8 @@ def _quantize_nvfp4_kernel(
     tile = tl.program_id(0)
     index = tl.arange(0, ROWS * COLUMNS)
     row = (tile // ACROSS).to(tl.int64) * ROWS + index // COLUMNS
-    column = tile % ACROSS * COLUMNS + index % COLUMNS
+    # Wider stores would take the blocks to other threads, through shared memory.
+    column = tl.max_contiguous(tile % ACROSS * COLUMNS + index % COLUMNS, 1)
     inside, in_data, in_scales = block_masks(row, column, m, padded_m, BLOCKS, COLUMNS, LAYOUT)
     first = (x + row * row_stride + column * 16)[:, None] + tl.arange(0, 8)[None, :]
     low, high = (
