@@ -56,7 +56,9 @@ def test_another_backend_wins_only_by_a_margin_and_if_it_loses_nowhere(run, regi
 
 
 @quickly
-@pytest.mark.parametrize(("cost", "eagerly"), [(20, "usual"), (30, planted.SLOW_TO_LAUNCH)])
+@pytest.mark.parametrize(
+    ("cost", "eagerly"), [(20, "usual"), (30, planted.SLOW_TO_LAUNCH), (500, planted.SLOW_TO_LAUNCH)]
+)
 def test_a_winner_whose_launch_outlasts_the_usual_call_runs_only_under_cuda_graphs(
     run, register, environment, cost, eagerly
 ):
