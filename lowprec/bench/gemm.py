@@ -33,7 +33,7 @@ from lowprec.tensor import QuantizedTensor
 # Llama-3-8B's fused QKV, output, fused gate and up, and down projections, as (N, K).
 SHAPES = ((6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336))
 ROWS = (1, 16, 64, 256, 4096)
-# These shapes took no part in fitting the cost model that chooses Hopper's tiles.
+# Of the cost model that chooses Hopper's tiles, only `_TALL_WEIGHT_ONLY_SHARE` was set with any of these.
 _UNTUNED_SHAPES = ((7168, 5120), (5120, 27648), (21504, 5376), (2048, 8192))
 UNTUNED = tuple(itertools.product(("nvfp4_w4a16", "fp8_w8a8", "fp8_w8a8_block"), _UNTUNED_SHAPES))
 

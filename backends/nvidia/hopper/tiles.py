@@ -1,4 +1,4 @@
-"""How a GEMM is cut into CTAs: by a model of its time, whose constants were fitted on an H200."""
+"""How a GEMM is cut into CTAs: by a model of its time, whose constants were fitted on Hopper."""
 
 import itertools
 import math
