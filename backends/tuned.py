@@ -19,12 +19,21 @@ from lowprec.printing import printable
 
 class Tuning(NamedTuple):
     path: str | None
-    choices: dict[tuple[str, str], Choice]  # by their problem, and the backend that they replace
+    # By their problem, the backend that they replace, and whether they need CUDA graphs.
+    choices: dict[tuple[str, str, bool], Choice]
     obstacle: str | None = None  # why the file is not used
 
     @classmethod
     def of(cls, path: object, choices: Iterable[Choice]) -> "Tuning":
-        return cls(str(path), {(choice.problem, choice.instead_of): choice for choice in choices})
+        return cls(
+            str(path), {(each.problem, each.instead_of, each.needs_cuda_graphs): each for each in choices}
+        )
+
+    def find(self, problem: Problem, instead_of: str, under_cuda_graphs: bool) -> Choice | None:
+        if not self.choices:
+            return None
+        key = (key_of(problem), instead_of)
+        return self.choices.get((*key, under_cuda_graphs)) or self.choices.get((*key, False))
 
 
 _NONE = Tuning(None, {})

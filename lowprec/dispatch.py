@@ -180,10 +180,8 @@ def _tuned(
     """The tuning file's choice and tile, if it beat the backend that the rules choose now. Else theirs."""
     usual = choose(problem, snapshot, unchecked)
     tuning = tuned.tuning_for(problem, snapshot)
-    choice = tuning.choices and tuning.choices.get((tuned.key_of(problem), str(usual.backend)))
+    choice = tuning.find(problem, str(usual.backend), snapshot.settings.lowprec_cuda_graphs)
     if not choice or choice.backend not in rivals(problem, snapshot, unchecked):
-        return usual, None
-    if choice.needs_cuda_graphs and not snapshot.settings.lowprec_cuda_graphs:
         return usual, None
     implementation = implementations_of(problem.operation)[choice.backend]
     tile = None if choice.tile is None else tuned.allowed_tile(implementation, problem, choice.tile)

@@ -15,7 +15,6 @@ from rich.table import Table
 
 import lowprec
 from lowprec.backends import tuning_file
-from lowprec.backends.tuned import Tuning
 from lowprec.backends.tuning_file import Choice
 from lowprec.bench.gemm import SHAPES
 from lowprec.cli import models, output
@@ -45,22 +44,19 @@ class _File:
         self._machine = tuning_file.machine_of(device)
         self.path: Path = tuning_file.path_in(place, self._machine)
 
-    def read(self) -> dict[tuple[str, str], Choice]:
+    def read(self) -> list[Choice]:
         try:
-            found = tuning_file.read(self.path, self._machine) if os.path.exists(self.path) else []
+            return tuning_file.read(self.path, self._machine) if os.path.exists(self.path) else []
         except ArgumentError as error:
             raise ArgumentError(
                 f"{self.path} would be overwritten, but {error}. Delete it, or set LOWPREC_TUNING elsewhere."
             ) from None
-        return Tuning.of(self.path, found).choices
 
-    def write(self, choices: dict[tuple[str, str], Choice]) -> None:
-        tuning_file.write(self.path, self._machine, list(choices.values()))
+    def write(self, choices: list[Choice]) -> None:
+        tuning_file.write(self.path, self._machine, choices)
 
-    def keep(self, baseline: Baseline, choice: Choice | None) -> None:
-        choices = self.read()
-        choices.pop(baseline, None)
-        self.write(choices if choice is None else choices | {baseline: choice})
+    def keep(self, baseline: Baseline, choices: list[Choice]) -> None:
+        self.write([each for each in self.read() if not baseline.is_replaced_in(each)] + choices)
 
 
 def _chosen_calls(
@@ -94,11 +90,11 @@ def _print(search: Search, path: Path, ending: str) -> None:
     console = output.console()
     table = Table("call", "was", "us", "now", "us", "faster", box=box.SIMPLE_HEAD)
     for problem in search.problems:
-        if choice := problem.choice:
+        for winner, choice in problem.winners.values():
             before = choice.microseconds_before
             after = choice.microseconds
             was = (choice.instead_of, f"{before:.1f}")
-            now = f"{problem.winner}, under CUDA graphs" if choice.needs_cuda_graphs else str(problem.winner)
+            now = f"{winner}, under CUDA graphs" if choice.needs_cuda_graphs else str(winner)
             table.add_row(str(problem.calls[0]), *was, now, f"{after:.1f}", f"{before / after:.2f}x")
     if table.rows:
         console.print(table)
@@ -115,7 +111,7 @@ def _print(search: Search, path: Path, ending: str) -> None:
     searched = sum(problem.is_searched for problem in search.problems)
     console.print(
         f"{ending} Timed {searched} of the {len(search.problems)} problems that have a choice, and made "
-        f"{len(table.rows)} faster.",
+        f"{sum(bool(problem.winners) for problem in search.problems)} faster.",
         soft_wrap=True,
     )
     console.print(f"The choices are in {path}.", soft_wrap=True)

@@ -7,7 +7,7 @@ Later rounds try the neighbours of each backend's best tile, until that stays th
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from lowprec.backends.tuning_file import Choice
 from lowprec.interfaces.tuning import AnyTile
@@ -40,6 +40,15 @@ class Dropped(NamedTuple):
     outcome: Outcome
 
 
+class Winner(NamedTuple):
+    candidate: Candidate
+    choice: Choice
+
+    @property
+    def share(self) -> float:
+        return self.choice.microseconds / self.choice.microseconds_before
+
+
 @dataclass
 class Problem:
     """The calls that share one key, and what is known of it. The first call is the one that is searched."""
@@ -48,8 +57,10 @@ class Problem:
     calls: list[Call]
     shares: dict[Candidate, float] = field(default_factory=dict)  # infinite for one that is out
     explored: set[Candidate] = field(default_factory=set)
-    winner: Candidate | None = None
-    choice: Choice | None = None
+    # Of each candidate that may win: whether it takes the host longer to launch.
+    needs_graphs: dict[Candidate, bool] = field(default_factory=dict)
+    # By the same. One that needs CUDA graphs is kept only while it is the faster.
+    winners: dict[bool, Winner] = field(default_factory=dict)
     is_searched: bool = False
 
 
@@ -80,14 +91,14 @@ def _next_round(problem: Problem) -> list[Candidate]:
 
 
 class Search:
-    """`keep(baseline, choice)` is told each result at once. None means that the rules' choice stands."""
+    """`keep(baseline, choices)` is told each result at once. With none, the rules' choice stands."""
 
     def __init__(
         self,
         pool: Pool,
         timers: Timers,
-        earlier: dict[tuple[str, str], Choice],
-        keep: Callable[[Baseline, Choice | None], None],
+        earlier: list[Choice],
+        keep: Callable[[Baseline, list[Choice]], None],
     ) -> None:
         self._pool = pool
         self._timers = timers
@@ -136,50 +147,68 @@ class Search:
             key: times for each in candidates for key, times in self._times(problem, call, [each]).items()
         }
 
-    def _launches_later(self, problem: Problem, candidate: Candidate, usual_kernel: float) -> bool:
-        """A launch that is shorter than the kernel it replaces still makes an eager call faster."""
-        times = self._times(problem, problem.calls[0], [candidate], self._timers.host)
-        before, after = times.get(candidate, (1, math.inf))
-        return after > max(_LAUNCHES_AS_SOON * before, usual_kernel)
+    def _race(self, problem: Problem, candidates: Sequence[Candidate]) -> None:
+        first = problem.calls[0]
+        times = self._times(problem, first, candidates)
+        problem.shares |= {each: after / before for each, (before, after) in times.items()}
+        faster = [each for each in times if problem.shares[each] <= _WINS]
+        problem.needs_graphs |= dict.fromkeys(faster, False)
+        if short := [each for each in faster if times[each][1] < _HIDES_ITS_LAUNCH]:
+            launches = self._times(problem, first, short, self._timers.host)
+            for each in short:
+                before, after = launches.get(each, (1, math.inf))
+                problem.needs_graphs[each] = after > _LAUNCHES_AS_SOON * before
 
-    def _confirmed(self, problem: Problem, candidate: Candidate) -> Choice | None:
+    def _confirmed(self, problem: Problem, candidate: Candidate, to_beat: float) -> Choice | None:
         """The fastest of many is partly luck, so it is timed again. It must lose at no other call."""
         first, *others = problem.calls
         before, after = self._times(problem, first, [candidate]).get(candidate, (1, math.inf))
-        held = problem.choice
-        if after / before > (held.microseconds / held.microseconds_before if held else _WINS):
+        if after / before > to_beat:
             return None
         for call in others:
             times = self._passing(problem, call, [candidate]) and self._times(problem, call, [candidate])
             if not times or times[candidate][1] > _IS_NO_SLOWER * times[candidate][0]:
                 return None
-        needs_graphs = after < _HIDES_ITS_LAUNCH and self._launches_later(problem, candidate, before)
+        needs_graphs = problem.needs_graphs[candidate]
         return problem.survey.baseline.replaced_by(candidate, round(before, 3), round(after, 3), needs_graphs)
 
+    def _find_winner(self, problem: Problem, needs_graphs: bool) -> None:
+        """Among the candidates of one kind. It must beat each winner that could run in its place."""
+        shares, winners = problem.shares, problem.winners
+        held = [winners[kind] for kind in {False, needs_graphs} if kind in winners]
+        ahead = min((shares[each.candidate] for each in held), default=math.inf)
+        to_beat = min((each.share for each in held), default=_WINS)
+        rivals = [each for each, kind in problem.needs_graphs.items() if kind == needs_graphs]
+        for best in sorted((each for each in rivals if shares[each] < ahead), key=shares.__getitem__):
+            if choice := self._confirmed(problem, best, to_beat):
+                winners[needs_graphs] = Winner(best, choice)
+                return
+            shares[best] = math.inf
+
     def _round(self, problem: Problem, candidates: Sequence[Candidate]) -> None:
-        shares = problem.shares
-        shares |= dict.fromkeys(candidates, math.inf)
+        problem.shares |= dict.fromkeys(candidates, math.inf)
         passing = self._passing(problem, problem.calls[0], candidates)
         for start in range(0, len(passing), _MOST_IN_A_RACE):
-            times = self._times(problem, problem.calls[0], passing[start : start + _MOST_IN_A_RACE])
-            shares |= {each: after / before for each, (before, after) in times.items()}
-        while (best := min(shares, key=shares.__getitem__)) != problem.winner and shares[best] <= _WINS:
-            if choice := self._confirmed(problem, best):
-                problem.winner = best
-                problem.choice = choice
-            else:
-                shares[best] = math.inf
+            self._race(problem, passing[start : start + _MOST_IN_A_RACE])
+        winners = problem.winners
+        self._find_winner(problem, needs_graphs=False)
+        if len(winners) == 2 and winners[False].share <= winners[True].share:
+            del winners[True]
+        self._find_winner(problem, needs_graphs=True)
         problem.is_searched = True
-        self._keep(problem.survey.baseline, problem.choice)
+        self._keep(problem.survey.baseline, [each.choice for each in winners.values()])
 
     def _first_round(self, problem: Problem) -> list[Candidate]:
-        """An earlier run's winner must win again."""
+        """An earlier run's winners must win again."""
         baseline, likely, tiles = problem.survey
         if not self._passing(problem, problem.calls[0], [Candidate(baseline.backend)]):
             return []
-        earlier: Any = self._earlier.get(baseline)
-        known = tiles.get(earlier.backend, ()) if earlier else ()
-        again = [Candidate(earlier.backend, tile) for tile in known if tile._asdict() == earlier.tile]
+        again = [
+            Candidate(earlier.backend, tile)
+            for earlier in filter(baseline.is_replaced_in, self._earlier)
+            for tile in tiles.get(earlier.backend, ())
+            if tile._asdict() == earlier.tile
+        ]
         return list(dict.fromkeys([*again, *likely]))
 
     def run(self, calls: Sequence[Call]) -> Iterator[tuple[int, Problem]]:

@@ -50,6 +50,9 @@ class Baseline(NamedTuple):
     key: str
     backend: str
 
+    def is_replaced_in(self, choice: Choice) -> bool:
+        return self == (choice.problem, choice.instead_of)
+
     def replaced_by(
         self, candidate: Candidate, before: float, after: float, needs_cuda_graphs: bool = False
     ) -> Choice:

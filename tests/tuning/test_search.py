@@ -56,10 +56,8 @@ def test_another_backend_wins_only_by_a_margin_and_if_it_loses_nowhere(run, regi
 
 
 @quickly
-@pytest.mark.parametrize(
-    ("cost", "eagerly"), [(20, "usual"), (30, planted.SLOW_TO_LAUNCH), (500, planted.SLOW_TO_LAUNCH)]
-)
-def test_a_winner_whose_launch_outlasts_the_usual_call_runs_only_under_cuda_graphs(
+@pytest.mark.parametrize(("cost", "eagerly"), [(20, "usual"), (30, "usual"), (500, planted.SLOW_TO_LAUNCH)])
+def test_a_winner_with_a_short_kernel_and_a_slower_launch_runs_only_under_cuda_graphs(
     run, register, environment, cost, eagerly
 ):
     register(planted.SLOW_TO_LAUNCH, Priced(planted.SLOW_TO_LAUNCH, lambda tile, rows: cost))
@@ -68,6 +66,22 @@ def test_a_winner_whose_launch_outlasts_the_usual_call_runs_only_under_cuda_grap
     assert what_runs()[0] == eagerly
     environment("LOWPREC_CUDA_GRAPHS", "1")
     assert what_runs()[0] == planted.SLOW_TO_LAUNCH
+
+
+@quickly
+@pytest.mark.parametrize(("cost", "under_graphs"), [(10, planted.SLOW_TO_LAUNCH), (30, "quick")])
+def test_eager_calls_get_the_fastest_of_those_that_launch_as_soon(
+    run, register, environment, file, cost, under_graphs
+):
+    register(planted.SLOW_TO_LAUNCH, Priced(planted.SLOW_TO_LAUNCH, lambda tile, rows: cost))
+    register("quick", Priced("quick", lambda tile, rows: 20))
+    register("usual", Priced("usual", lambda tile, rows: 40))
+    for _ in range(2):
+        assert "made 1 faster" in run(*TUNE)
+    assert sorted(choice["backend"] for choice in choices(file)) == sorted({"quick", under_graphs})
+    assert what_runs()[0] == "quick"
+    environment("LOWPREC_CUDA_GRAPHS", "1")
+    assert what_runs()[0] == under_graphs
 
 
 @quickly
