@@ -45,6 +45,13 @@ def test_a_query_with_no_key_and_a_token_of_no_sequence_give_zero():
     assert not out[:17].any() and not out[20:22].any() and not out[24:].any()
 
 
+@pytest.mark.parametrize("tokens", [1, 3, 20])
+def test_a_lone_sequence_may_own_few_of_the_tokens(tokens):
+    paged = batch([30], [20])
+    paged.cu_query_lens[-1] = tokens
+    assert not paged.check()[tokens:].any()
+
+
 def test_pages_that_the_window_has_left_are_not_read():
     paged = batch([100, 100], [1, 20])
     expected = paged.exact(window=10)

@@ -41,6 +41,8 @@ def spilled_bytes(compiler, variant, instruction):
     assert instruction in assembly and "serialized" not in report
     # Unless an elected lane issues them, TMA loads and barriers' inits become slow loops over the lanes.
     assert not re.search(r"(UTMALDG|SYNCS\.EXCH)([^\n]*\n){1,4}[^\n]*BRA\.U\.ANY", assembly)
+    # ptxas makes this illegal instruction of a cp.async that has an L2 policy and a partly uniform address.
+    assert not re.search(r"LDGSTS[^\n]*desc\[UR\d*[13579]\]", assembly)
     # A warpgroup would wait for ever for registers that the block did not start with.
     registers = int(re.search(r"Used (\d+) registers", report)[1])
     assert "USETMAXREG" not in assembly or registers == REGISTERS // (128 * variant.warpgroups) // 8 * 8
@@ -97,22 +99,33 @@ def test_grouped_gemms_compile_to_overlapping_matrix_instructions(recipe, tokens
     assert spilled_bytes(compiler, variant, "HGMMA" if recipe.endswith("a16") else "QGMMA") <= A_FEW_WORDS
 
 
+def attention_variant(inputs, monkeypatch):
+    from lowprec.backends.nvidia.hopper import paged, paged_calls
+
+    variants = []
+    monkeypatch.setattr(paged_calls, "loaded", lambda variant, device: variants.append(variant))
+    monkeypatch.setattr(paged_calls, "Launch", lambda *_: lambda *tensors: None)
+    monkeypatch.setattr("lowprec.backends.triton.attention.launches.launch", lambda *_, **named: None)
+    cache = Cache(inputs.key_cache, inputs.value_cache, inputs.k_scale, inputs.v_scale)
+    arguments = (inputs.query, cache, Sequences(inputs.block_tables, inputs.kv_lens, inputs.cu_query_lens))
+    problem = attention_problem(parse_target("sm_90"), *arguments, Options(1.0, True, None))
+    paged.HopperPaged(problem)(*arguments, 1.0)
+    (variant,) = variants
+    return variant
+
+
 @pytest.mark.parametrize(
     "head_size", [128, *(pytest.param(size, marks=pytest.mark.slow) for size in (64, 256))]
 )
 def test_the_prefill_compiles_to_overlapping_matrix_instructions(head_size, compiler, monkeypatch):
-    from lowprec.backends.nvidia.hopper import prefill
+    variant = attention_variant(batch([40], [20], head_size=head_size), monkeypatch)
+    assert spilled_bytes(compiler, variant, "HGMMA") <= A_FEW_WORDS
 
-    variants = []
-    monkeypatch.setattr(prefill, "loaded", lambda variant, device: variants.append(variant))
-    monkeypatch.setattr(prefill, "Launch", lambda *_: lambda *tensors: None)
-    monkeypatch.setattr("lowprec.backends.triton.attention.launches.launch", lambda *_, **named: None)
-    paged = batch([40], [20], head_size=head_size)
-    cache = Cache(paged.key_cache, paged.value_cache, paged.k_scale, paged.v_scale)
-    arguments = (paged.query, cache, Sequences(paged.block_tables, paged.kv_lens, paged.cu_query_lens))
-    problem = attention_problem(parse_target("sm_90"), *arguments, Options(1.0, True, None))
-    prefill.HopperPrefill(problem)(*arguments, 1.0)
-    assert spilled_bytes(compiler, *variants, "HGMMA") <= A_FEW_WORDS
+
+@pytest.mark.parametrize(("head_size", "kv_len"), [(128, 600), (48, 40)])
+def test_the_decode_compiles_to_mma_sync(head_size, kv_len, compiler, monkeypatch):
+    variant = attention_variant(batch([kv_len], head_size=head_size), monkeypatch)
+    assert spilled_bytes(compiler, variant, "HMMA.16816") == 0
 
 
 def test_the_kernels_that_move_codes_compile(compiler):

@@ -161,7 +161,9 @@ class Launch:
         return self._own.state
 
     def __call__(self, *tensors: torch.Tensor | None) -> None:
-        addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
+        self.start([0 if tensor is None else tensor.data_ptr() for tensor in tensors])
+
+    def start(self, addresses: Sequence[int]) -> None:
         # A context of this GPU stays current. It may be a green one, with its own SMs and default stream.
         failed, gpu = driver.cuCtxGetDevice()
         if pushes := bool(failed) or int(gpu) != self._kernel.gpu:

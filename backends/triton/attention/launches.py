@@ -16,6 +16,9 @@ from lowprec.interfaces.attention import BindablePlan, tensors_of
 from lowprec.platform import Target
 from lowprec.torch_shims import allocator
 
+# Starts a kernel, given the addresses of all the tensors of a call.
+Start = Callable[[Sequence[int]], None]
+
 
 class KernelCall:
     def __init__(self, kernel: Any, grid: tuple[int, ...], **arguments: Any) -> None:
@@ -26,6 +29,10 @@ class KernelCall:
     def run(self, target: Target) -> Any:
         """Returns the compiled kernel, or None in the interpreter."""
         return launch(self.kernel, self.grid, target, **self.arguments)
+
+    def starter(self, compiled: Any, number_of: Callable[[torch.Tensor], int]) -> Start:
+        """`compiled` is what `run` returned."""
+        return _Start(compiled, self, number_of)
 
 
 class Launches(NamedTuple):
@@ -95,7 +102,7 @@ class TritonPlan(BindablePlan):
             return next(number for number, each in enumerate(known) if each is tensor)
 
         starts = [
-            _Start(kernel, call, number_of) for kernel, call in zip(kernels, launches.calls, strict=True)
+            call.starter(kernel, number_of) for kernel, call in zip(kernels, launches.calls, strict=True)
         ]
         result = None if launches.result is None else number_of(launches.result)
         allocators = [allocator(each, each.device) for each in known[len(launches.inputs) :]]

@@ -17,7 +17,9 @@ from lowprec.formats import FNUZ, ceil_div, next_power_of_2
 from lowprec.interfaces import AttentionProblem, Cache, Sequences
 from lowprec.interfaces.attention import tensors_of
 
-_MERGED_VALUES = 4096
+_MERGED_BY_A_WARP = 1024
+# Summing across warps goes through shared memory, which takes several times as long.
+_MOST_CHUNKS_FOR_ONE_WARP = 32
 _MAX_MERGED_CHUNKS = 256
 # A program reads all the lengths at once. More sequences than this fill the chip unsplit.
 _BALANCED_SEQUENCES = (32, 256, 1024)
@@ -62,7 +64,7 @@ class Attention(TritonPlan):
         super().__init__(problem.target)
         self.problem = problem
         self.group = problem.heads // problem.kv_heads
-        self.decode = Phase(decode_tile(problem), is_prefill=False)
+        self.decode_rows = decode_tile(problem).block_m
         self.has_native_fp8 = problem.fp8_products and problem.cache_dtype == problem.target.fp8_mma_dtype
 
     def launches(
@@ -76,10 +78,9 @@ class Attention(TritonPlan):
     ) -> Launches:
         query = adjacent(query)
         tables, kv_lens, starts = sequences
-        decode_rows = self.decode.tile.block_m
         if starts is not None:
             starts = starts.contiguous()
-        elif self.group > decode_rows:
+        elif self.group > self.decode_rows:
             starts = torch.arange(len(query) + 1, device=query.device)
         k_cache, v_cache = pages_of(cache, typed=self.has_native_fp8)
         inputs = Inputs(
@@ -92,9 +93,11 @@ class Attention(TritonPlan):
         lse = query.new_empty(query.shape[:2], dtype=torch.float32) if self.problem.returns_lse else None
         outputs = Outputs._make((out, None, None, None if sinks is None else sinks.contiguous(), lse))
         calls = [] if starts is None else [clearing(self.target, starts, out, lse)]
-        calls += self._calls(self.decode, len(kv_lens), inputs, outputs)
         rows = len(query) * self.group
-        if starts is not None and rows > decode_rows:
+        has_prefill = starts is not None and rows > self.decode_rows
+        if len(kv_lens) > 1 or not has_prefill:
+            calls += self._calls(self.decode(inputs), len(kv_lens), inputs, outputs)
+        if has_prefill:
             prefill = self.prefill(inputs)
             # Each sequence after the first may start one more tile.
             tiles = ceil_div(rows, prefill.tile.block_m) + len(kv_lens) - 1
@@ -111,13 +114,20 @@ class Attention(TritonPlan):
         result = out if lse is None else (out, lse)
         return Launches(calls, tensors_of(*read), result, is_bindable=starts is None and lse is None)
 
+    def decode(self, inputs: Inputs) -> Phase:
+        return Phase(decode_tile(self.problem), is_prefill=False)
+
     def prefill(self, inputs: Inputs) -> Phase:
         return Phase(prefill_tile(self.problem), is_prefill=True)
 
-    def _split(self, phase: Phase, tiles: int, capacity: int) -> Split:
+    def wave(self, tile: Tile) -> int:
+        """How many slots run side by side."""
+        return max(tile.programs_per_sm * self.problem.target.num_sms // self.problem.kv_heads, 1)
+
+    def split(self, phase: Phase, tiles: int, capacity: int) -> Split:
         problem = self.problem
         tile = phase.tile
-        room = max(tile.programs_per_sm * problem.target.num_sms // problem.kv_heads, 1)
+        room = self.wave(tile)
         longest = min(capacity, (problem.window or capacity) + tile.block_m + 16)
         max_chunks = max(longest // tile.min_chunk, 1)
         usual_chunks = max(min(room // tiles, max_chunks), 1)
@@ -147,7 +157,7 @@ class Attention(TritonPlan):
             valid_rows=self.group if has_one_token_each else tile.block_m,
             min_chunk=tile.min_chunk,
             is_prefill=phase.is_prefill,
-            min_query_rows=self.decode.tile.block_m + 1 if phase.is_prefill else 1,
+            min_query_rows=self.decode_rows + 1 if phase.is_prefill else 1,
             max_balanced_sequences=split.max_balanced_sequences,
         )
 
@@ -155,7 +165,7 @@ class Attention(TritonPlan):
         problem = self.problem
         tables, kv_lens, starts = inputs.sequences
         capacity = tables.shape[1] * problem.page_size
-        split = self._split(phase, tiles, capacity)
+        split = self.split(phase, tiles, capacity)
         shape = self._shape(phase, split, has_one_token_each=starts is None)
         needs_merge = split.slots > tiles
         out = outputs.out
@@ -187,9 +197,11 @@ class Attention(TritonPlan):
         self, tiles: int, usual_chunks: int, batch: Batch, outputs: Outputs, shape: Shape
     ) -> KernelCall:
         rows = shape.kv_heads * shape.valid_rows
-        block_chunks = min(max(next_power_of_2(usual_chunks), 4), _MAX_MERGED_CHUNKS)
-        block_d = min(shape.block_v, _MERGED_VALUES // block_chunks)
-        block_m = min(_MERGED_VALUES // (block_chunks * block_d), next_power_of_2(rows))
+        block_chunks = min(max(next_power_of_2(usual_chunks), 2), _MAX_MERGED_CHUNKS)
+        warps = 1 if block_chunks <= _MOST_CHUNKS_FOR_ONE_WARP else 4
+        values_a_chunk = warps * _MERGED_BY_A_WARP // block_chunks
+        block_d = min(shape.block_v, values_a_chunk)
+        block_m = min(values_a_chunk // block_d, next_power_of_2(rows))
         return KernelCall(
             merge_kernel,
             (tiles, ceil_div(rows, block_m) * ceil_div(shape.value_size, block_d)),
@@ -200,4 +212,5 @@ class Attention(TritonPlan):
             BLOCK_M=block_m,
             BLOCK_D=block_d,
             num_stages=1,
+            num_warps=warps,
         )

@@ -30,7 +30,8 @@ class Shape:
     block_v: int  # the value size, padded
     valid_rows: int  # the rows of a tile that can be real
     min_chunk: int
-    # A decode launch has one tile for each sequence that fits in one. The prefill launch takes the rest.
+    # A decode launch has one tile for each sequence that fits in one. The prefill launch takes the rest,
+    # and a batch's only sequence, which saves the other launch.
     is_prefill: bool
     min_query_rows: int
     # Up to this many sequences share `splits` slots by their lengths. With None, each tile has `splits`.
@@ -94,7 +95,8 @@ def work_of_tile(batch: Batch, tile: tl.tensor, S: tl.constexpr) -> Work:
         floor = tl.maximum(tl.load(starts - tl.minimum(sequence, 1)), 0)
         is_bad = (tl.load(starts) < floor) | (tl.load(starts + 1) > batch.tokens)
     rows = tokens * S.group
-    is_ours = (first_row < rows) & (rows >= S.min_query_rows if S.is_prefill else rows <= S.block_m)
+    fits = (rows >= S.min_query_rows) | (batch.sequences == 1) if S.is_prefill else rows <= S.block_m
+    is_ours = (first_row < rows) & fits
 
     length = tl.load(batch.kv_lens + sequence)
     is_bad |= (length < 0) | (length > batch.capacity)
@@ -115,9 +117,10 @@ def _balanced_chunks(batch: Batch, S: tl.constexpr) -> tuple[tl.tensor, tl.tenso
     index = tl.arange(0, S.max_balanced_sequences)
     spans = work_of_tile(batch, tl.minimum(index, batch.sequences - 1), S).span
     spans = tl.where(index < batch.sequences, spans, 0)
-    # An integer sum, so that the merging kernel gets the same counts.
+    # An integer sum and an exact quotient, so that every kernel gets the same counts.
     all_keys = tl.maximum(tl.sum(spans.to(tl.int64)), 1)
-    chunks_per_key = tl.minimum(batch.splits / all_keys.to(tl.float32), 1 / S.min_chunk)
+    chunks_per_key = tl.div_rn(batch.splits.to(tl.float32), all_keys.to(tl.float32))
+    chunks_per_key = tl.minimum(chunks_per_key, 1 / S.min_chunk)
     chunks = tl.fma(spans.to(tl.float32), chunks_per_key, 0.01).to(tl.int32)
     return index, tl.where(spans > 0, tl.maximum(chunks, 1), 0)
 

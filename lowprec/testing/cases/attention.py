@@ -143,10 +143,17 @@ def cases(target: Target) -> Iterator[Case]:
     narrow = one_head._replace(head_size=64, other_value_size=48)
     yield Attention("long_decode", narrow, (270, 0), has_sinks=True, return_lse=True)
     yield Attention("long_mixed", narrow, (2050,), (9,), has_sinks=True, return_lse=True)
+    if target.sm == 90:
+        # `hopper`'s decode, with a context in chunks, and with sequences enough for several waves.
+        yield Attention("long_decode", one_head, (900, 40), window=500, has_sinks=True, return_lse=True)
+        yield Attention(
+            "crowded_decode", usual._replace(kv_heads=16, head_size=64), (2100, *range(0, 680, 20)), group=1
+        )
     yield replace(mixed, pages=usual._replace(head_size=64), window=21)
     yield replace(mixed, pages=one_head._replace(head_size=256), causal=False)
     yield replace(mixed, pages=one_head._replace(head_size=512), kv_lens=(45, 6), query_lens=(18, 1))
     yield replace(mixed, causal=False, window=9)
     # Beyond float16.
     for query_size in (1e-20, 1e20):
-        yield replace(mixed, query_size=query_size, needs_exact=True)
+        for case in (decode, mixed):
+            yield replace(case, query_size=query_size, needs_exact=True)

@@ -77,13 +77,8 @@ INLINE void multiply_eight(float (&sums)[4], const u8* tokens, u32 lane, Read re
     load_matrices(pairs[1], tokens + swizzled(lane % 8, lane / 8 + 4));
     codes[fragment].decode(operands);
 #pragma unroll
-    for (int quarter = 0; quarter < 4; ++quarter) {
-      const u32 *a = operands[quarter], *b = pairs[quarter / 2] + quarter % 2 * 2;
-      asm("mma.sync.aligned.m16n8k16.row.col.f32." TYPE "." TYPE
-          ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-          : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
-          : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
-    }
+    for (int quarter = 0; quarter < 4; ++quarter)
+      mma_sync(sums, operands[quarter], pairs[quarter / 2] + quarter % 2 * 2, (Input*)nullptr);
   }
 }
 

@@ -5,9 +5,9 @@
 // the next. That order is free of bank conflicts, and gives a consumer four adjacent columns of a query or
 // result.
 #pragma once
-#include "prefill_schedule.cuh"
+#include "attention_entry.cuh"
 
-constexpr int CONSUMERS = 2, STAGES = 2, LANES = BLOCK_D / 16, CHUNKS = 2 * LANES, PANELS = CHUNKS / 8;
+constexpr int CONSUMERS = 2, STAGES = 2, PANELS = CHUNKS / 8;
 constexpr u32 NAN_CODES = 0x7F7F7F7F;
 
 // 16-bit values, in panels of 64 columns.
@@ -38,12 +38,6 @@ struct Shared {
   Barriers of_keys, of_values;
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
-
-struct Pages {
-  const u8* codes;
-  i64 page_stride, slot_stride, head_stride;
-  int count;
-};
 
 // It brings the keys or the values. A thread's rows start at a multiple of their count, and come in RUNS,
 // each within one page.
@@ -121,7 +115,8 @@ struct Producer {
     }
   }
 
-  INLINE void run(const Batch& batch, const TABLES* tables, i64 stride) {
-    batch.each_work([&](const Work& work) { bring(work, tables + work.sequence * stride); });
+  INLINE void run(const Call& call) {
+    call.batch.each_work(
+        [&](const Work& work) { bring(work, call.tables + work.sequence * call.table_stride); });
   }
 };

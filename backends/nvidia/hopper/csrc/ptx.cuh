@@ -111,6 +111,17 @@ INLINE u32 decode_e8m0(u16 pair) {
   return both;
 }
 
+// 16 x 8 sums over 16 columns, in the 16-bit type that the last argument points to.
+#define MMA_SYNC(Type, NAME)                                                   \
+  INLINE void mma_sync(float* sums, const u32* a, const u32* b, const Type*) { \
+    asm("mma.sync.aligned.m16n8k16.row.col.f32." NAME "." NAME                 \
+        ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])           \
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));   \
+  }
+MMA_SYNC(float16, "f16")
+MMA_SYNC(bfloat16, "bf16")
+
 // Shared memory, here and in the other CTAs of the cluster.
 
 INLINE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
@@ -131,10 +142,18 @@ INLINE float4 load_from_cta(const void* pointer, int rank) {
 
 // Four matrices of 8 rows of 16 bytes. Lane 8i + r points to row r of matrix i, and lane 4r + c holds the
 // word c of that row.
-INLINE void load_matrices(u32 (&words)[4], const void* row) {
+INLINE void load_matrices(u32 (&words)[4], u32 row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
-               : "r"(shared_address(row))
+               : "r"(row)
+               : "memory");
+}
+INLINE void load_matrices(u32 (&words)[4], const void* row) { load_matrices(words, shared_address(row)); }
+// The same matrices of 16-bit items, each transposed.
+INLINE void load_transposed_matrices(u32 (&words)[4], u32 row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "r"(row)
                : "memory");
 }
 INLINE void store_matrices(void* row, const u32 (&words)[4]) {
@@ -299,13 +318,34 @@ INLINE void copy_chunk(void* to, const void* from, bool is_inside, bool is_wante
       "l"(from), "r"(u32(is_inside)), "r"(u32(is_wanted))
       : "memory");
 }
+// The same for bytes that are read once, which L2 then drops first.
+INLINE void stream_chunk(u32 to, const void* from, bool is_inside) {
+  asm volatile(
+      "{ .reg .pred zeros; setp.eq.u32 zeros, %2, 0;"
+      "cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, zeros, %3; }" ::"r"(to),
+      "l"(from), "r"(u32(is_inside)), "l"(EVICT_FIRST)
+      : "memory");
+}
 INLINE void copy_word(void* to, const void* from) {
   asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], 4;" ::"r"(shared_address(to)), "l"(from)
                : "memory");
 }
+INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+// Until all of this thread's commits but the last PENDING have landed.
+template <int PENDING>
+INLINE void wait_for_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+}
 INLINE void wait_for_all_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // Registers.
+
+// The compiler may not move the making of these operands down, as between the WGMMAs of a group.
+template <int COUNT>
+INLINE void pin(u32 (&operands)[COUNT][4]) {
+#pragma unroll
+  for (int at = 0; at < 4 * COUNT; ++at) asm volatile("" : "+r"(operands[at / 4][at % 4]));
+}
 
 template <int COUNT>
 INLINE void give_up_registers() {

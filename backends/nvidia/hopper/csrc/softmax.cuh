@@ -1,4 +1,4 @@
-// The softmax of the prefill's scores, which lie as WGMMA leaves them: a row in each four lanes.
+// The softmax of attention's scores, which lie as the tensor cores leave them: a row in each four lanes.
 #pragma once
 #include "ptx.cuh"
 
@@ -26,7 +26,8 @@ struct Softmax {
 
   INLINE void mask(float (&scores)[BLOCK_N / 2], int first) const {
     const bool has_edge = first + BLOCK_N > end_visible[0] || (WINDOWED && first < first_visible[1]);
-    if (!__any_sync(~0u, has_edge)) return;
+    // With few scores, a branch would cost more than it saves.
+    if (BLOCK_N > 16 && !__any_sync(~0u, has_edge)) return;
     first += threadIdx.x % 4 * 2;
 #pragma unroll
     for (int at = 0; at < BLOCK_N / 2; ++at) {
@@ -36,26 +37,45 @@ struct Softmax {
     }
   }
 
-  // Scores in, probabilities out.
-  INLINE void step(float (&scores)[BLOCK_N / 2], int first) {
-    mask(scores, first);
+  // Of the lane's own columns.
+  static INLINE float best_of(const float (&scores)[BLOCK_N / 2], int row) {
+    float best[2] = {scores[2 * row], scores[2 * row + 1]};
+#pragma unroll
+    for (int at = 2; at < BLOCK_N / 4; ++at)
+      best[at % 2] = fmaxf(best[at % 2], scores[at / 2 * 4 + 2 * row + at % 2]);
+    return fmaxf(best[0], best[1]);
+  }
+
+  // A base may lag behind the best score by so many binades.
+  INLINE bool is_outgrown_by(const float (&scores)[BLOCK_N / 2]) const {
+    return fmaxf(best_of(scores, 0) * factors[0] - bases[0], best_of(scores, 1) * factors[1] - bases[1]) > 8;
+  }
+
+  // The caller then applies `rescales` to its accumulator.
+  INLINE void raise_bases(const float (&scores)[BLOCK_N / 2]) {
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      float best[2] = {scores[2 * row], scores[2 * row + 1]};
-#pragma unroll
-      for (int at = 2; at < BLOCK_N / 4; ++at)
-        best[at % 2] = fmaxf(best[at % 2], scores[at / 2 * 4 + 2 * row + at % 2]);
-      const float base = fmaxf(row_max(fmaxf(best[0], best[1])) * factors[row], bases[row]);
+      const float base = fmaxf(row_max(best_of(scores, row)) * factors[row], bases[row]);
       rescales[row] = fast_exp2(bases[row] - base);
       bases[row] = base;
+      sums[row] *= rescales[row];
     }
+  }
+
+  // Scores in, probabilities out.
+  INLINE void exponentiate(float (&scores)[BLOCK_N / 2]) {
     float own[2] = {};
 #pragma unroll
     for (int at = 0; at < BLOCK_N / 2; ++at) {
       scores[at] = fast_exp2(scores[at] * factors[at / 2 % 2] - bases[at / 2 % 2]);
       own[at / 2 % 2] += scores[at];
     }
-#pragma unroll
-    for (int row = 0; row < 2; ++row) sums[row] = sums[row] * rescales[row] + own[row];
+    sums[0] += own[0], sums[1] += own[1];
+  }
+
+  INLINE void step(float (&scores)[BLOCK_N / 2], int first) {
+    mask(scores, first);
+    raise_bases(scores);
+    exponentiate(scores);
   }
 };

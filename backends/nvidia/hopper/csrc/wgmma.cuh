@@ -23,12 +23,6 @@ INLINE void pin(float (&sums)[COUNT]) {
 #pragma unroll
   for (int at = 0; at < COUNT; ++at) asm volatile("" : "+f"(sums[at])::"memory");
 }
-// Nor may it move the making of an operand down, between the WGMMAs of a group.
-template <int COUNT>
-INLINE void pin(u32 (&operands)[COUNT][4]) {
-#pragma unroll
-  for (int at = 0; at < 4 * COUNT; ++at) asm volatile("" : "+r"(operands[at / 4][at % 4]));
-}
 
 // Each is sums = a b, plus the old sums if it `adds`. b is a descriptor's address, and so is an `a` that is
 // no array. A transposed b has its K down the rows.

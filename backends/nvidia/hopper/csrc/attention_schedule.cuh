@@ -1,5 +1,5 @@
-// Which queries and keys a CTA of the prefill takes. This is triton/attention/scheduler.py's prefill, and
-// must stay so: Triton's kernels take the other sequences and merge the chunks.
+// Which queries and keys a program takes. This is triton/attention/scheduler.py, and must stay so: Triton's
+// kernels take the other sequences and merge the chunks.
 #pragma once
 #include "ptx.cuh"
 
@@ -9,6 +9,13 @@ struct Work {
 
   // A chunk with no key still takes a step, which gives it its zeros.
   INLINE int steps() const { return max((end - start + BLOCK_N - 1) / BLOCK_N, 1); }
+
+  INLINE u32 span(int end_key) const { return max(end_key - (first_key & -16), 1); }
+  INLINE void take_chunk(int chunk, int end_key) {
+    const int size = ((span(end_key) - 1) / (chunks * BLOCK_N) + 1) * BLOCK_N;
+    start = (first_key & -16) + chunk * size;
+    end = min(start + size, end_key);
+  }
 };
 
 struct Batch {
@@ -20,6 +27,8 @@ struct Batch {
   INLINE int first_tile(int sequence) const {
     return u32(first_token(sequence)) * GROUP / BLOCK_M + sequence;
   }
+
+  INLINE int even_chunks(u32 span) const { return min(max(span / MIN_CHUNK, 1), splits); }
 
   // False for a spare program.
   INLINE bool find(int program, Work& work) const {
@@ -34,7 +43,7 @@ struct Batch {
     work.first_row = max(tile - first_tile(sequence), 0) * BLOCK_M;
     const int own_tokens = first_token(sequence + 1) - work.first_token;
     work.rows = own_tokens * GROUP;
-    if (work.first_row >= work.rows || work.rows < min_rows) return false;
+    if (work.first_row >= work.rows || (work.rows < min_rows && sequences > 1)) return false;
 
     const i64 length = kv_lens[sequence], floor = max(i64(starts[max(sequence - 1, 0)]), 0ll);
     work.is_bad =
@@ -43,11 +52,8 @@ struct Batch {
     work.history = end_key - own_tokens;
     if (CAUSAL) end_key = min(end_key, work.history + (work.first_row + BLOCK_M - 1) / GROUP + 1);
     work.first_key = WINDOWED ? max(work.history + work.first_row / GROUP + 1 - window, 0) : 0;
-    const u32 span = max(end_key - (work.first_key & -16), 1);
-    work.chunks = min(max(span / MIN_CHUNK, 1), splits);
-    const int size = ((span - 1) / (work.chunks * BLOCK_N) + 1) * BLOCK_N;
-    work.start = (work.first_key & -16) + chunk * size;
-    work.end = min(work.start + size, end_key);
+    work.chunks = even_chunks(work.span(end_key));
+    work.take_chunk(chunk, end_key);
     return chunk < work.chunks;
   }
 
