@@ -82,8 +82,10 @@ struct Cta {
   // With few tokens, a longer pipeline lets some CTAs run ahead and starve the others.
   static constexpr int WANTED = BLOCK_M > 32 ? ROOM : larger(112 * 1024 / sizeof(Stage), 6);
   // A stage stays with one warpgroup along K, which could otherwise take an old phase of its barrier for the
-  // next.
-  static constexpr int STAGES = smaller(ROOM, WANTED) / WARPGROUPS_K * WARPGROUPS_K;
+  // next. Where the weights set the pace, six stages are faster than seven.
+  static constexpr int DEEPEST = smaller(ROOM, WANTED);
+  static constexpr int MULTIPLE = larger(WARPGROUPS_K, BLOCK_M <= 64 && DEEPEST > 6 ? 2 : 1);
+  static constexpr int STAGES = DEEPEST / MULTIPLE * MULTIPLE;
   static constexpr int SCALE_THREADS = 2 * WARP;
   enum { STAGES_ARE_FREE = 1, SUMS_ARE_WRITTEN };
 
@@ -243,3 +245,12 @@ INLINE void copy_weights(u8* to, Barrier& done, const TensorMap& map, int column
 
 // Weights that few blocks read should not push the tokens and the result out of the cache.
 INLINE u64 weight_policy(int m) { return m <= 512 ? EVICT_FIRST : EVICT_NORMALLY; }
+
+// Calls `prefetch(column)` for a short tile's first weights, while the kernel before is still making the
+// input. L2 stays coherent, so this is safe before `pdl_wait`. More bytes would hold that kernel up.
+template <int BYTES_A_STEP, typename Prefetch>
+INLINE void prefetch_first_steps(const TileCoord& tile, Prefetch prefetch) {
+  constexpr int STEPS = BLOCK_M > 64 ? 0 : smaller(56 * 1024 / BYTES_A_STEP, 8);
+#pragma unroll 1
+  for (int done = 0; done < min(STEPS, tile.steps); ++done) prefetch((tile.first_step + done) * BLOCK_K);
+}

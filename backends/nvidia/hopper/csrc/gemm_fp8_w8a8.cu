@@ -86,16 +86,6 @@ INLINE void epilogue(Fp8Cta& cta, const TileCoord& tile, const WarpRole& role, f
   });
 }
 
-// While the input is still being quantized. L2 stays coherent, so this is safe before `pdl_wait`. More steps,
-// or a larger tile, lose time.
-INLINE void prefetch_weights(const TensorMap& w, const TileCoord& tile, int m) {
-  constexpr int STEPS = 4;
-  const int row = tile.channel + tile.multicast_b_rank() * (BLOCK_N / MULTICAST_B);
-#pragma unroll 1
-  for (int done = 0; done < min(STEPS, tile.steps); ++done)
-    tma_prefetch(w, (tile.first_step + done) * BLOCK_K, row, weight_policy(m));
-}
-
 KERNEL gemm(const __grid_constant__ TensorMap a, const __grid_constant__ TensorMap w,
 #if PERSISTENT
             const __grid_constant__ TensorMap results,
@@ -133,7 +123,10 @@ KERNEL gemm(const __grid_constant__ TensorMap a, const __grid_constant__ TensorM
   Fp8Cta::PipelineState state;
   if (role.warp == 0 && elect_one()) {
     each_tile(m, n, k, tma_rows, GRAIN, [&](const TileCoord& tile, int) {
-      if (BLOCK_M <= 64 && BLOCK_N <= 128) prefetch_weights(w, tile, m);
+      prefetch_first_steps<sizeof(Stage::weights)>(tile, [&](int column) {
+        const int row = tile.channel + tile.multicast_b_rank() * (BLOCK_N / MULTICAST_B);
+        tma_prefetch(w, column, row, weight_policy(m));
+      });
       pdl_wait();
       cta.fill(tile, state, [&](Stage& stage, Barrier& full, int step) {
         const int scale_bytes = scales_by_tma && !PERSISTENT ? max(tile.tokens, 0) * sizeof(float) : 0;

@@ -117,13 +117,19 @@ struct Fp4Weights {
             Scales::read(scales[gate][fragment][lane / 4] + lower, HALF_TILE, lane)};
   }
 
+  static constexpr int COLUMNS_A_BYTE = BLOCK_K / sizeof(scales[0]);
+
   // The maps' box, from `channel` on, to the tile's `row`. A band has 8 bytes of codes for each column, and
   // their map counts in those. The scales' counts in bytes.
   INLINE void copy(const TensorMap& all_codes, const TensorMap& all_scales, Barrier& full, int column,
                    int channel, u64 policy, int row = 0) {
-    constexpr int COLUMNS_A_BYTE = BLOCK_K / sizeof(scales[0]);
     tma_load(codes + row / BAND_ROWS, full, all_codes, column, channel / BAND_ROWS, policy);
     tma_load(scales + row / BAND_ROWS, full, all_scales, column / COLUMNS_A_BYTE, channel / BAND_ROWS,
              policy);
+  }
+  static INLINE void prefetch(const TensorMap& all_codes, const TensorMap& all_scales, int column,
+                              int channel, u64 policy) {
+    tma_prefetch(all_codes, column, channel / BAND_ROWS, policy);
+    tma_prefetch(all_scales, column / COLUMNS_A_BYTE, channel / BAND_ROWS, policy);
   }
 };
