@@ -123,6 +123,12 @@ class BindableNorm(ABC):
     ) -> tuple[Callable[..., tuple[Any, ...]], QuantizedTensor]:
         """A function that gives the result's three parts and the sum, and that result on meta."""
 
+    @abstractmethod
+    def bind_floats(
+        self, x: torch.Tensor, residual: Part, eps: float
+    ) -> Callable[..., tuple[torch.Tensor, Part]]:
+        """The norm with no quantize: a function of a readable x, weight and residual, with the sum."""
+
     def __call__(
         self, x: torch.Tensor, weight: torch.Tensor, residual: Part, static_scale: Part, eps: float
     ) -> tuple[QuantizedTensor, Part]:

@@ -56,11 +56,15 @@ def quantize_plan(problem: QuantizeProblem) -> QuantizePlan:
     )
 
 
-def _rms_norm(x: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
+def rms_norm(
+    x: torch.Tensor, weight: torch.Tensor, residual: torch.Tensor | None, eps: float
+) -> tuple[torch.Tensor, torch.Tensor | None]:
     """In float64, the order of the sum does not show in the factor, so all devices get the same."""
+    summed = None if residual is None else x + residual
+    x = x if summed is None else summed
     mean = x.double().square().sum(-1, keepdim=True) / x.shape[-1]
     factor = (1 / (mean + torch.full((), eps, dtype=torch.float32, device=x.device)).sqrt()).float()
-    return ((x.float() * factor).to(x.dtype).float() * weight.float()).to(x.dtype)
+    return ((x.float() * factor).to(x.dtype).float() * weight.float()).to(x.dtype), summed
 
 
 def norm_plan(problem: NormProblem) -> NormPlan:
@@ -73,7 +77,7 @@ def norm_plan(problem: NormProblem) -> NormPlan:
         scale: torch.Tensor | None,
         eps: float,
     ) -> tuple[QuantizedTensor, torch.Tensor | None]:
-        summed = None if residual is None else x + residual
-        return quantize(_rms_norm(x if summed is None else summed, weight, eps), scale), summed
+        normalized, summed = rms_norm(x, weight, residual, eps)
+        return quantize(normalized, scale), summed
 
     return run

@@ -4,10 +4,23 @@ import pytest
 import torch
 
 import lowprec
+from lowprec.accuracy.values import rms_normalized
 from lowprec.backends import BACKENDS, known_answers
+from lowprec.formats import next_power_of_2
+from lowprec.ops.float_norm import rms_norm
 from lowprec.ops.norm import RMS_NORM_QUANTIZE
 from lowprec.ops.quantization import GELU_MUL_QUANTIZE
-from tests.helpers.support import FP32, assert_same_bytes, captured, gaussian, needs_triton, uneven
+from lowprec.testing.chips import is_here, with_kernels_of
+from tests.helpers.support import (
+    BF16,
+    DEVICE,
+    FP32,
+    assert_same_bytes,
+    captured,
+    gaussian,
+    needs_triton,
+    uneven,
+)
 
 
 def test_it_gives_the_bytes_of_llamas_norm():
@@ -127,3 +140,35 @@ def test_a_norm_that_drops_eps_fails_its_known_answer():
             return lambda *arguments: right(*arguments[:-1], 0.0)
 
     assert "failed its known-answer check" in known_answer(NoEps())
+
+
+@pytest.mark.parametrize("backend", ["reference", pytest.param("triton", marks=needs_triton)])
+@pytest.mark.parametrize("view", [lambda x: x, lambda x: x.t().contiguous().t(), lambda x: x[:0]])
+def test_the_norm_alone_gives_what_the_fused_one_quantizes(backend, view):
+    x, residual = (view(gaussian(5, 200, dtype=BF16)) for _ in range(2))
+    weight = gaussian(200, dtype=BF16)
+    with lowprec.override(lowprec_backend=backend):
+        normalized, summed = rms_norm(x, weight, residual, 1e-6)
+        assert summed.equal(x + residual) and normalized.equal(rms_normalized(summed, weight, 1e-6))
+        assert rms_norm(summed, weight, None, 1e-6).equal(normalized)
+        torch.library.opcheck(torch.ops.lowprec.rms_norm, (x, weight, residual, 1e-6))
+
+
+@needs_triton
+@pytest.mark.skipif(DEVICE != "cpu" and not is_here("sm_90"), reason="only Hopper cuts a row")
+@pytest.mark.parametrize(
+    ("k", "pieces"), [(160, (256, 0)), (608, (512, 128)), (768, (512, 256)), (800, (1024, 0))]
+)
+@pytest.mark.parametrize(
+    "options", [{"format": "nvfp4", "global_scale": 90.0}, {"format": "mxfp4", "layout": "128x4"}]
+)
+def test_a_row_in_two_pieces_has_the_references_bytes(k, pieces, options, monkeypatch):
+    from lowprec.backends.triton.quantize import norm
+
+    monkeypatch.setattr(norm, "_VALUES_TO_FILL_AN_SM", 0)
+    assert norm._pieces(k, next_power_of_2(k)) == pieces
+    x, residual, weight = gaussian(3, k, dtype=BF16), gaussian(3, k, dtype=BF16), gaussian(k, dtype=BF16)
+    with with_kernels_of("sm_90"), lowprec.override(lowprec_backend="triton"):
+        q, summed = lowprec.rms_norm_quantize(x, weight, eps=1e-6, residual=residual, **options)
+    assert summed.equal(x + residual)
+    assert_same_bytes(q, lowprec.quantize(rms_normalized(summed, weight, 1e-6), **options))

@@ -8,10 +8,12 @@ import torch
 
 import lowprec
 from lowprec.formats.recipes import RECIPES
+from lowprec.platform import parse_target
 from tests.helpers.support import DEVICE
 from tests.serving.engines import (
     DTYPE,
     ON_CPU,
+    OPTIONS,
     PROMPTS,
     assert_follows,
     assert_same_tokens,
@@ -183,6 +185,21 @@ def test_fusing_the_quantize_changes_no_layers_output(family, fields, fused, tmp
                 actual, expected = (layer(each[0] if is_norm else each)[0] for each in results)
             # A last bit of the norm may change one code of a row.
             assert (actual - expected).norm() < (0.01 if ON_CPU else 0.03) * expected.norm()
+
+
+@pytest.mark.parametrize("is_hopper", [True, False])
+def test_on_hopper_a_weight_only_gemm_follows_our_norm_unless_the_engine_is_eager(
+    is_hopper, tmp_path, monkeypatch
+):
+    target = parse_target("sm_90" if is_hopper else "sm_89")
+    monkeypatch.setattr("lowprec.integrations.vllm.fusion.target_of", lambda device: target)
+    saved(lowprec.quantize_model(toy(), "nvfp4_w4a16"), tmp_path)
+    uncompiled = OPTIONS["compilation_config"] | {"mode": 0}
+    for is_eager in {False, is_hopper}:
+        with engine(tmp_path, enforce_eager=is_eager, compilation_config=uncompiled) as llm:
+            norms = [each for name, each in model_of(llm).named_modules() if name.endswith("layernorm")]
+            assert [isinstance(each.forward, partial) for each in norms] == [is_hopper and not is_eager] * 4
+            assert_same_tokens(llm, reference(tmp_path))
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 """Fusions that save a kernel: a quantize into the norm or activation before it, or a gate into its GEMM.
 
 The first kernel then returns something else, so its result must go to the second alone. That is known of the
-classes below.
+classes below. A weight-only GEMM gets our norm too, which lets it start early.
 """
 
 from collections import Counter
@@ -17,6 +17,8 @@ from vllm.model_executor.layers.layernorm import RMSNorm
 from lowprec import ops
 from lowprec.activations import GELUS
 from lowprec.integrations.vllm.linear import LowprecLinearMethod
+from lowprec.ops.float_norm import rms_norm
+from lowprec.platform import target_of
 from lowprec.tensor import QuantizedTensor
 
 FUSE_OPTION = "lowprec_fuse"
@@ -62,6 +64,10 @@ def _norm(norm: Any, layer: Any, x: torch.Tensor, residual: torch.Tensor | None 
     return _carried(q), summed
 
 
+def _float_norm(norm: Any, layer: Any, x: torch.Tensor, residual: torch.Tensor | None = None) -> Any:
+    return rms_norm(x, norm.weight, residual, norm.variance_epsilon)
+
+
 def _gated(activation: Any, layer: Any, x: torch.Tensor, *unused: Any) -> QuantizedActivation:
     options = layer.quant_method.input_options(layer)
     if isinstance(activation, SiluAndMul):
@@ -69,8 +75,8 @@ def _gated(activation: Any, layer: Any, x: torch.Tensor, *unused: Any) -> Quanti
     return _carried(ops.gelu_mul_quantize(x, approximate=activation.approximate, **options))
 
 
-def _norm_examples(norm: Any, layer: Any, x: torch.Tensor) -> list[QuantizedActivation]:
-    return [_norm(norm, layer, x), _norm(norm, layer, x, torch.zeros_like(x))[0]]
+def _norm_examples(norm: Any, x: torch.Tensor) -> list[Any]:
+    return [norm.forward(x), norm.forward(x, torch.zeros_like(x))[0]]
 
 
 def _gated_examples(activation: Any, layer: Any, x: torch.Tensor) -> list[QuantizedActivation]:
@@ -99,20 +105,31 @@ def _fuse_activation(feed: _Feed) -> None:
     if _takes_quantized_input(layer):
         called.forward = partial(_gated, activation, layer)
         layer.quant_method.example_inputs = partial(_gated_examples, activation, layer)
-    elif isinstance(before, LowprecLinearMethod) and before.can_apply_gate:
+    elif isinstance(before, LowprecLinearMethod) and before.is_weight_only:
         called.forward = _already_gated
         before.gate = "silu" if isinstance(activation, SiluAndMul) else GELUS[activation.approximate]
 
 
 def _fuse_norm(feed: _Feed) -> None:
     _, called, norm, layer = feed
-    if _takes_quantized_input(layer) and norm.variance_size_override is None:
-        called.forward = partial(_norm, norm, layer)
-        layer.quant_method.example_inputs = partial(_norm_examples, norm, layer)
+    quantizes = _takes_quantized_input(layer)
+    if (quantizes or _starts_early(layer)) and norm.variance_size_override is None:
+        called.forward = partial(_norm if quantizes else _float_norm, norm, layer)
+        layer.quant_method.example_inputs = partial(_norm_examples, called)
 
 
 def _takes_quantized_input(layer: Any) -> bool:
     return isinstance(layer.quant_method, LowprecLinearMethod) and layer.quant_method.takes_quantized_input
+
+
+def _starts_early(layer: Any) -> bool:
+    """Whether a weight-only GEMM gains by following our norm. An eager engine would lose on the host."""
+    method = layer.quant_method
+    if not isinstance(method, LowprecLinearMethod) or not method.is_weight_only:
+        return False
+    return (
+        target_of(method.start_up.device).sm == 90 and not method.start_up.engine.model_config.enforce_eager
+    )
 
 
 def fuse(model: torch.nn.Module, engine: Any) -> None:

@@ -63,7 +63,7 @@ class LowprecLinearMethod(LinearMethodBase):
     """
 
     is_prepared = True
-    # Where the input comes quantized, this makes it from floats in each way that the model does.
+    # Where a kernel of ours makes the input, this does so from floats in each way that the model does.
     example_inputs: Callable[[torch.Tensor], list[Any]] | None = None
     # The activation that the GEMM applies to its two halves, as `gated_linear` does.
     gate: str | None = None
@@ -140,7 +140,8 @@ class LowprecLinearMethod(LinearMethodBase):
                 layer, self.start_up.dtype, self._keeps_blocks(gemm, indices), prepares=self.is_prepared
             )
         weights = [gemm for gemm, _ in self.gemms if isinstance(gemm, Rows)]
-        role: Role = "linear layer" if self.example_inputs is None else "linear layer with a fused quantize"
+        fuses_quantize = self.example_inputs is not None and not self.is_weight_only
+        role: Role = "linear layer with a fused quantize" if fuses_quantize else "linear layer"
         if self.gate:
             role = "linear layer with a fused gate"
         if has_vocabulary:
@@ -157,7 +158,7 @@ class LowprecLinearMethod(LinearMethodBase):
         return are_fp8 and (scheme.static or not scheme.activations.spec.has_tensor_scale)
 
     @property
-    def can_apply_gate(self) -> bool:
+    def is_weight_only(self) -> bool:
         (scheme, _), *others = set(self.parts.values())
         return not others and scheme is not None and scheme.activations is None
 

@@ -153,6 +153,16 @@ def _on_hopper() -> Iterator[Case]:
     wide = NormQuantize(Format.FP8_TOKEN, FN, (1100, 4096), has_residual=True)
     yield from (wide, replace(wide, format=Format.MXFP4, fp8_dtype=None, has_residual=False))
     yield replace(wide, format=Format.NVFP4, fp8_dtype=None, scale=base.usual_static_scale(Format.NVFP4))
+    # Rows in two pieces, and with padding in the second.
+    yield replace(wide, format=Format.MXFP4, fp8_dtype=None, shape=(1100, 2880), layout=SWIZZLED)
+    yield replace(
+        wide,
+        format=Format.NVFP4,
+        fp8_dtype=None,
+        shape=(600, 5120),
+        scale=base.usual_static_scale(Format.NVFP4),
+        values=v.bad_rows,
+    )
     yield replace(wide, format=Format.FP8_GROUP, values=v.bad_rows)
     yield CompiledGelu(Format.FP8_TOKEN, FN, (7, 8200), values=v.bad_rows, prefix=3072)
     yield CompiledGelu(Format.FP8_TOKEN, FN, (2, 2, 4101), dtype=FP16, view=v.padded)
