@@ -13,10 +13,10 @@ START = "========= COMPUTE-SANITIZER\nlowprec case: triton first\nlowprec case: 
 
 def test_kernels_are_told_from_the_functions_that_they_call():
     found = sanitize.kernels()
-    assert {"_amax_kernel", "prefill_attention.cu", "merge_kernel"} <= found.keys()
+    assert {"_amax_kernel", "attention_prefill.cu", "merge_kernel"} <= found.keys()
     assert not {"wait_for_previous_kernel", "widen", "_encode"} & found.keys()
     assert sanitize.cannot_run(parse_target("sm_90")).keys() == {"_mm_block_scaled_kernel"}
-    assert "prefill_attention.cu" in sanitize.cannot_run(parse_target("sm_80"))
+    assert "attention_prefill.cu" in sanitize.cannot_run(parse_target("sm_80"))
 
 
 @pytest.mark.skipif(DEVICE != "cpu", reason="the interpreter lets the plans of a large chip be made anywhere")

@@ -83,6 +83,7 @@ def _store_blocks(
     data: tl.tensor,
     scale: tl.tensor,
     static_scale: tl.tensor,
+    global_scale: tl.tensor,
     row: tl.tensor,
     m: tl.tensor,
     rule: tl.tensor,
@@ -124,6 +125,8 @@ def _store_blocks(
     else:
         low, high = halves(values)
         g = tl.load(static_scale)
+        if FIRST == 0:
+            tl.store(global_scale, usable_or_nan(g), mask=row == 0)
         nvfp4.store_blocks(
             low,
             high,
@@ -274,6 +277,7 @@ def _norm_kernel(
                 data,
                 scale,
                 static_scale,
+                global_scale,
                 row,
                 m,
                 rule,
@@ -288,8 +292,6 @@ def _norm_kernel(
                 BY_BLOCKS,
                 SM,
             )
-    if FAMILY == "nvfp4":
-        tl.store(global_scale, usable_or_nan(tl.load(static_scale)), mask=row == 0)
 
 
 def _is_fusable(problem: QuantizeProblem) -> bool:

@@ -113,6 +113,9 @@ struct OuterScale {
 
 inline void prefetch_tensor_map(const TensorMap&) {}
 inline void pdl_wait() {}
+inline void tma_prefetch(const TensorMap& map, int column, int, u64) {
+  faults += column * map.element_bytes % 16 != 0;
+}
 
 inline void tma_load(void* to, Barrier& done, const TensorMap& map, int column, int row, u64) {
   const i64 width = map.box_columns * map.element_bytes, first = column * map.element_bytes;
@@ -165,6 +168,10 @@ struct WeightOnlyGemm {
         }
       }
     }
+  }
+
+  static void prefetch(int, int, int k, int, auto fetch) {
+    for (int column = 0; column < k; column += BLOCK_K) fetch(column, TileCoord{}, 0);
   }
 
   template <typename Reader = StageReader, typename CopyWeights, typename... Arguments>

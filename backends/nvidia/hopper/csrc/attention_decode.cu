@@ -27,7 +27,7 @@ struct Cursor {
   INLINE u32 moved(u32 rows, u32 chunks) const {
     return (address ^ (rows % 8 ^ chunks) * 16) + rows * ROW_BYTES;
   }
-  INLINE void advance() { address += address == last ? -(STAGES - 1) * STAGE_BYTES : STAGE_BYTES; }
+  INLINE void advance() { address += (address == last ? 1 - STAGES : 1) * int(STAGE_BYTES); }
 };
 
 // Each lane holds the page of one step. A load at every step would wait behind the copies in flight.
@@ -67,6 +67,7 @@ struct Fetcher {
 
   INLINE const u8* own_part(const Pages& cache) const {
     const u8* part = cache.codes + work.kv_head * cache.head_stride + top * cache.slot_stride + column;
+    // Otherwise the compiler works it out again at each step.
     asm("" : "+l"(part));
     return part;
   }

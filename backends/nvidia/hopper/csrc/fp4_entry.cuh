@@ -10,13 +10,10 @@ KERNEL gemm(const __grid_constant__ TensorMap a, const __grid_constant__ TensorM
             int tma_rows) {
   if (threadIdx.x == CONSUMER_THREADS)
     prefetch_tensor_map(codes), prefetch_tensor_map(scales), prefetch_tensor_map(a);
-  if (BLOCK_M <= 64 && warp_index() == CONSUMER_THREADS / WARP + 1 && elect_one()) {
-    const TileCoord tile(m, n, k, tma_rows, Weights::GRAIN);
-    prefetch_first_steps<sizeof(Weights)>(tile, [&](int column) {
-      Weights::prefetch(codes, scales, column, tile.channel, weight_policy(m));
-      if (PAIRED) Weights::prefetch(codes, scales, column, n + tile.channel, weight_policy(m));
-    });
-  }
+  WeightOnlyGemm<Weights>::prefetch(m, n, k, tma_rows, [&](int column, const TileCoord& tile, u64 policy) {
+    Weights::prefetch(codes, scales, column, tile.channel, policy);
+    if (PAIRED) Weights::prefetch(codes, scales, column, n + tile.channel, policy);
+  });
   WeightOnlyGemm<Weights>::run(
       a, {a_scale, a_scale_stride, a_divides != 0}, {w_global, w_global_stride, true}, bias, out, m, n, k,
       tma_rows, [&](Weights& to, Barrier& full, int column, const TileCoord& tile, u64 policy) {

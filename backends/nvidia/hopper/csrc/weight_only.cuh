@@ -106,6 +106,15 @@ struct WeightOnlyGemm {
     });
   }
 
+  // From the producer warp that has nothing else to do.
+  template <typename PrefetchWeights>
+  static INLINE void prefetch(int m, int n, int k, int tma_rows, PrefetchWeights fetch) {
+    if (BLOCK_M <= 64 && warp_index() == CONSUMER_THREADS / WARP + 1 && elect_one()) {
+      const TileCoord tile(m, n, k, tma_rows, Weights::GRAIN);
+      prefetch_first_steps<sizeof(Weights)>(tile, [&](int column) { fetch(column, tile, weight_policy(m)); });
+    }
+  }
+
   template <typename Reader = StageReader, typename CopyWeights, typename... Arguments>
   static INLINE void run(const TensorMap& a, OuterScale a_scale, OuterScale w_scale, const BIAS* bias,
                          OUT* out, int m, int n, int k, int tma_rows, CopyWeights copy,
