@@ -110,6 +110,18 @@ def engine(folder, quantization="lowprec", **options):
         gc.collect()
 
 
+def fuse_norms_as_on(chip, monkeypatch):
+    from lowprec.integrations.vllm import fusion
+
+    starts_early = fusion._starts_early
+
+    def pretending(layer, norm):
+        with lowprec.testing.pretend(chip):
+            return starts_early(layer, norm)
+
+    monkeypatch.setattr(fusion, "_starts_early", pretending)
+
+
 def model_of(llm):
     (model,) = llm.apply_model(lambda model: model)
     return model

@@ -3,8 +3,16 @@
 import torch
 
 import lowprec
-from lowprec.platform import parse_target
-from tests.serving.engines import ON_CPU, OPTIONS, assert_same_tokens, engine, mixture, reference, saved
+from tests.serving.engines import (
+    ON_CPU,
+    OPTIONS,
+    assert_same_tokens,
+    engine,
+    fuse_norms_as_on,
+    mixture,
+    reference,
+    saved,
+)
 
 
 def compile_as_on_a_gpu(monkeypatch):
@@ -29,9 +37,7 @@ def test_the_compiled_model_gives_the_tokens_of_transformers(tmp_path, monkeypat
 
     if ON_CPU:
         compile_as_on_a_gpu(monkeypatch)
-        monkeypatch.setattr(
-            "lowprec.integrations.vllm.fusion.target_of", lambda device: parse_target("sm_90")
-        )
+        fuse_norms_as_on("sm_90", monkeypatch)
     recipes = {"layers.0": "fp8_w8a8", "q_proj": "fp8_w8a16", "*": "nvfp4_w4a16"}
     model = lowprec.quantize_model(
         mixture(num_hidden_layers=3, mlp_only_layers=[0, 2]), recipes, embeddings="fp8_token"

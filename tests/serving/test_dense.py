@@ -1,6 +1,7 @@
 """Dense checkpoints on one rank."""
 
 import logging
+import re
 from functools import partial
 
 import pytest
@@ -8,7 +9,6 @@ import torch
 
 import lowprec
 from lowprec.formats.recipes import RECIPES
-from lowprec.platform import parse_target
 from tests.helpers.support import DEVICE
 from tests.serving.engines import (
     DTYPE,
@@ -19,6 +19,7 @@ from tests.serving.engines import (
     assert_same_tokens,
     calibration,
     engine,
+    fuse_norms_as_on,
     generated,
     mixture,
     model_of,
@@ -187,19 +188,25 @@ def test_fusing_the_quantize_changes_no_layers_output(family, fields, fused, tmp
             assert (actual - expected).norm() < (0.01 if ON_CPU else 0.03) * expected.norm()
 
 
-@pytest.mark.parametrize("is_hopper", [True, False])
-def test_on_hopper_a_weight_only_gemm_follows_our_norm_unless_the_engine_is_eager(
-    is_hopper, tmp_path, monkeypatch
+@pytest.mark.parametrize(
+    ("chip", "backend", "is_eager", "is_ours"),
+    [
+        ("sm_90", "auto", False, True),
+        ("sm_90", "auto", True, False),
+        ("sm_90", "hopper", False, False),
+        ("sm_89", "auto", False, False),
+    ],
+)
+def test_a_weight_only_gemm_follows_our_norm_where_that_gains(
+    chip, backend, is_eager, is_ours, tmp_path, monkeypatch
 ):
-    target = parse_target("sm_90" if is_hopper else "sm_89")
-    monkeypatch.setattr("lowprec.integrations.vllm.fusion.target_of", lambda device: target)
+    fuse_norms_as_on(chip, monkeypatch)
     saved(lowprec.quantize_model(toy(), "nvfp4_w4a16"), tmp_path)
-    uncompiled = OPTIONS["compilation_config"] | {"mode": 0}
-    for is_eager in {False, is_hopper}:
-        with engine(tmp_path, enforce_eager=is_eager, compilation_config=uncompiled) as llm:
-            norms = [each for name, each in model_of(llm).named_modules() if name.endswith("layernorm")]
-            assert [isinstance(each.forward, partial) for each in norms] == [is_hopper and not is_eager] * 4
-            assert_same_tokens(llm, reference(tmp_path))
+    options = {"enforce_eager": is_eager, "compilation_config": OPTIONS["compilation_config"] | {"mode": 0}}
+    with lowprec.override(lowprec_backend=f"rms_norm_quantize={backend}"), engine(tmp_path, **options) as llm:
+        norms = [each for name, each in model_of(llm).named_modules() if name.endswith("layernorm")]
+        assert [isinstance(each.forward, partial) for each in norms] == [is_ours] * 4
+        assert_same_tokens(llm, reference(tmp_path))
 
 
 @pytest.mark.parametrize(
@@ -286,7 +293,8 @@ class TestAfterStartUp:
 
     def test_one_line_names_the_backends(self, started):
         (line,) = started[2]
-        assert "4 linear layers (nvfp4 weights, 16-bit input) on " in line
+        weight_only = r"(\d+) linear layers? (?:after lowprec's norm )?\(nvfp4 weights, 16-bit input\) on "
+        assert sum(map(int, re.findall(weight_only, line))) == 4
         assert (
             "4 linear layers with a fused quantize (fp8_block weights, dynamic fp8_group input) on " in line
         )

@@ -52,12 +52,8 @@ class _Call(KernelCall, ABC):
 
     def _specialized(self, file: str, macros: Mapping[str, object]) -> Variant:
         given = self.arguments
-        shape, query, sinks, starts = (
-            given["S"],
-            given["query"].data,
-            given["outputs"].sinks,
-            given["cu_query_lens"],
-        )
+        shape, starts = given["S"], given["cu_query_lens"]
+        query, sinks = given["query"].data, given["outputs"].sinks
         shared: dict[str, object] = {
             "WARPS": given["num_warps"],
             "BLOCK_M": shape.block_m,

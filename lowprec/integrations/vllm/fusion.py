@@ -113,7 +113,7 @@ def _fuse_activation(feed: _Feed) -> None:
 def _fuse_norm(feed: _Feed) -> None:
     _, called, norm, layer = feed
     quantizes = _takes_quantized_input(layer)
-    if (quantizes or _starts_early(layer)) and norm.variance_size_override is None:
+    if (quantizes or _starts_early(layer, norm)) and norm.variance_size_override is None:
         called.forward = partial(_norm if quantizes else _float_norm, norm, layer)
         layer.quant_method.example_inputs = partial(_norm_examples, called)
 
@@ -122,14 +122,16 @@ def _takes_quantized_input(layer: Any) -> bool:
     return isinstance(layer.quant_method, LowprecLinearMethod) and layer.quant_method.takes_quantized_input
 
 
-def _starts_early(layer: Any) -> bool:
+def _starts_early(layer: Any, norm: Any) -> bool:
     """Whether a weight-only GEMM gains by following our norm. An eager engine would lose on the host."""
     method = layer.quant_method
     if not isinstance(method, LowprecLinearMethod) or not method.is_weight_only:
         return False
-    return (
-        target_of(method.start_up.device).sm == 90 and not method.start_up.engine.model_config.enforce_eager
-    )
+    start_up = method.start_up
+    if target_of(start_up.device).sm != 90 or start_up.engine.model_config.enforce_eager:
+        return False
+    row = torch.empty(norm.hidden_size, dtype=start_up.dtype, device=start_up.device)
+    return ops.explain(ops.rms_norm_quantize, row, row, "fp8_token", eps=0).backend == "triton"
 
 
 def fuse(model: torch.nn.Module, engine: Any) -> None:

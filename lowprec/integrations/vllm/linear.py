@@ -140,8 +140,13 @@ class LowprecLinearMethod(LinearMethodBase):
                 layer, self.start_up.dtype, self._keeps_blocks(gemm, indices), prepares=self.is_prepared
             )
         weights = [gemm for gemm, _ in self.gemms if isinstance(gemm, Rows)]
-        fuses_quantize = self.example_inputs is not None and not self.is_weight_only
-        role: Role = "linear layer with a fused quantize" if fuses_quantize else "linear layer"
+        role: Role = "linear layer"
+        if self.example_inputs is not None:
+            role = (
+                "linear layer after lowprec's norm"
+                if self.is_weight_only
+                else "linear layer with a fused quantize"
+            )
         if self.gate:
             role = "linear layer with a fused gate"
         if has_vocabulary:

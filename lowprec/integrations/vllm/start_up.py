@@ -23,6 +23,7 @@ _MOST_HEAD_ROWS = 1024
 
 Role = Literal[
     "linear layer",
+    "linear layer after lowprec's norm",
     "linear layer with a fused quantize",
     "linear layer with a fused gate",
     "head",

@@ -41,9 +41,11 @@ struct Call {
   }
 };
 
+constexpr int THREADS = WARPS * WARP;
+
 INLINE void attend(const Call& call);
 
-extern "C" __global__ __launch_bounds__(WARPS* WARP, 1) void attention(
+extern "C" __global__ __launch_bounds__(THREADS, 1) void attention(
     const QUERY* query, i64 token_stride, i64 head_stride, float softmax_scale, const u8* keys,
     i64 k_page_stride, i64 k_slot_stride, i64 k_head_stride, const float* k_scale, i64 k_scale_stride,
     const u8* values, i64 v_page_stride, i64 v_slot_stride, i64 v_head_stride, const float* v_scale,

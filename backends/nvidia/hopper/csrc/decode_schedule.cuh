@@ -22,19 +22,23 @@ struct Place {
 INLINE Place balanced_place(const Batch& batch, int slot) {
   constexpr int RUN = larger(BALANCED_SEQUENCES / WARP, 1);
   const int lane = threadIdx.x % WARP;
-  int counts[RUN];
+  int counts[RUN];  // of keys, and then of chunks
   i64 all_keys = 0;
 #pragma unroll
   for (int at = 0; at < RUN; ++at) {
     const Work work = whole_sequence(batch, min(lane * RUN + at, batch.sequences - 1));
-    all_keys += counts[at] = lane * RUN + at < batch.sequences ? work.span(work.end) : 0;
+    counts[at] = lane * RUN + at < batch.sequences ? work.span(work.end) : 0;
+    all_keys += counts[at];
   }
 #pragma unroll
   for (int apart = 1; apart < WARP; apart *= 2) all_keys += __shfl_xor_sync(~0u, all_keys, apart);
   const float chunks_per_key = fminf(__fdiv_rn(batch.splits, all_keys), 1.0f / MIN_CHUNK);
   int own = 0;
 #pragma unroll
-  for (int& count : counts) own += count = count ? max(int(fmaf(count, chunks_per_key, 0.01f)), 1) : 0;
+  for (int& count : counts) {
+    count = count ? max(int(fmaf(count, chunks_per_key, 0.01f)), 1) : 0;
+    own += count;
+  }
   int so_far = own;
 #pragma unroll
   for (int apart = 1; apart < WARP; apart *= 2) {
