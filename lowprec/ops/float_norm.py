@@ -20,10 +20,14 @@ from lowprec.platform import real_target
 def _bind(eps: float, x: torch.Tensor, weight: torch.Tensor, residual: Part) -> calls.Bound:
     arguments = RMS_NORM_QUANTIZE.arguments(x, weight, Format.FP8_TOKEN, eps=eps, residual=residual)
     plan = plan_for(RMS_NORM_QUANTIZE.problem(real_target(x.device), *arguments)) if x.numel() else None
+    if not isinstance(plan, BindableNorm):
+        return lambda x, weight, residual: reference_norm(x, weight, residual, eps)
     tensors = (x, weight, residual, None)
-    if isinstance(plan, BindableNorm) and are_views(plan.readable(*tensors), tensors):
-        return plan.bind_floats(x, residual, eps)
-    return lambda x, weight, residual: reference_norm(x, weight, residual, eps)
+    readable = plan.readable(*tensors)
+    normalize = plan.bind_floats(readable[0], readable[2], eps)
+    if are_views(readable, tensors):
+        return normalize
+    return lambda x, weight, residual: normalize(*plan.readable(x, weight, residual, None)[:3])
 
 
 def _body(x: torch.Tensor, weight: torch.Tensor, residual: Part, eps: float) -> list[torch.Tensor]:
