@@ -71,7 +71,11 @@ def nearest(tile: AnyTile, tiles: Sequence[AnyTile]) -> list[AnyTile]:
     ]
 
     def distance(other: AnyTile) -> int:
-        return sum(abs(step[one] - step[two]) for step, one, two in zip(steps, tile, other, strict=True))
+        fields = zip(tile._fields, steps, tile, other, strict=True)
+        moves = {name: step[two] - step[one] for name, step, one, two in fields}
+        # A larger tile with K split further keeps as many SMs busy, though either step alone may lose.
+        is_trade = moves.get("split_k", 0) * (moves.get("block_m", 0) + moves.get("block_n", 0)) > 0
+        return sum(map(abs, moves.values())) - is_trade
 
     return sorted(tiles, key=distance)
 

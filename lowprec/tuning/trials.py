@@ -4,6 +4,7 @@ import contextvars
 import copy
 import functools
 from collections.abc import Callable, Mapping, Sequence
+from statistics import median
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +14,7 @@ from lowprec import dispatch
 from lowprec.accuracy.comparisons import Mismatch, row_errors, same_kind
 from lowprec.backends import REFERENCE, tuned
 from lowprec.backends.tuning_file import Choice
-from lowprec.bench.timing import copies_past_cache, host_microseconds, median_microseconds, medians_in_turns
+from lowprec.bench.timing import copies_past_cache, host_microseconds, median_microseconds
 from lowprec.envconfig import state
 from lowprec.envconfig.settings import AUTO, forced_backends
 from lowprec.interfaces import Problem, Quantizer
@@ -25,6 +26,7 @@ from lowprec.tuning.calls import Built, Call
 _ONE_VALUE = 8
 _MOST_COPIES = 128
 _LAUNCHES_A_TURN = 50
+_LAUNCH_ROUNDS = 25
 
 # It takes functions by name, and their arguments, and gives each one's microseconds.
 Timer = Callable[[Mapping[str, Callable[..., Any]], tuple[Any, ...]], dict[str, float]]
@@ -172,8 +174,11 @@ def by_graph_replay(rivals: Mapping[str, Callable[..., Any]], args: tuple[Any, .
 
 
 def by_host_clock(rivals: Mapping[str, Callable[..., Any]], args: tuple[Any, ...]) -> dict[str, float]:
-    calls = {name: functools.partial(run, *args) for name, run in rivals.items()}
-    return medians_in_turns(functools.partial(host_microseconds, count=_LAUNCHES_A_TURN), calls)
+    """A host's speed jumps by more than launches differ, so each turn is divided by its round's first."""
+    calls = [functools.partial(run, *args) for run in rivals.values()]
+    rounds = [[host_microseconds(call, _LAUNCHES_A_TURN) for call in calls] for _ in range(_LAUNCH_ROUNDS)]
+    usual = median(times[0] for times in rounds)
+    return {name: usual * median(times[at] / times[0] for times in rounds) for at, name in enumerate(rivals)}
 
 
 TIMERS = {"cuda": Timers(by_graph_replay, by_host_clock)}

@@ -1,5 +1,6 @@
 """`lowprec tune` on planted backends, with a planted clock."""
 
+import collections
 import itertools
 import json
 
@@ -8,6 +9,7 @@ import torch
 
 import lowprec
 from lowprec.cli import main
+from lowprec.tuning import search, trials
 from tests.helpers.support import BF16
 from tests.tuning import planted
 from tests.tuning.planted import BEST, OWN, USUAL_COST, Priced, Tiled
@@ -82,6 +84,23 @@ def test_eager_calls_get_the_fastest_of_those_that_launch_as_soon(
     assert what_runs()[0] == "quick"
     environment("LOWPREC_CUDA_GRAPHS", "1")
     assert what_runs()[0] == under_graphs
+
+
+def test_a_jump_in_the_hosts_speed_does_not_hide_a_slower_launch(monkeypatch):
+    monkeypatch.setattr(trials, "host_microseconds", lambda call, count: call() * next(paces))
+    for slow_turns in range(60):
+        paces = itertools.chain([1.5] * slow_turns, itertools.repeat(1))
+        times = trials.by_host_clock({"usual": lambda: 13, "slower": lambda: 15}, ())
+        assert times["slower"] / times["usual"] == pytest.approx(15 / 13)
+
+
+@pytest.mark.parametrize("side", ["block_m", "block_n"])
+def test_a_larger_tile_with_k_split_further_is_one_step_away(side):
+    Tile = collections.namedtuple("Tile", "block_m block_n split_k stages")
+    tiles = [Tile(*each) for each in itertools.product((32, 64, 128), (32, 64, 128), (1, 2, 4), (2, 3, 4))]
+    own = Tile(64, 64, 1, 3)
+    # Itself, seven single steps, and the two trades.
+    assert own._replace(split_k=2, **{side: 128}) in search.nearest(own, tiles)[:10]
 
 
 @quickly
