@@ -46,14 +46,13 @@ _MODELS: dict[str, dict[str, Any]] = {
     },
 }
 _RIVALS = {"stock": None, "lowprec": "lowprec"}
-# The engine sends no usage statistics, stays on this machine, and runs in the process that times it.
+# The engine sends no usage statistics, and stays on this machine.
 _ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
     "DO_NOT_TRACK": "1",
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
     "NCCL_SOCKET_IFNAME": "lo",
-    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
 }
 _DECODE_PROMPT = 32
 _PREFILL_BATCH = 16
@@ -87,16 +86,24 @@ def _write_checkpoint(fields: dict[str, Any], recipe: str, folder: str) -> None:
     save(quantize_model(model, recipe, method="nearest", calibration=calibration), folder)
 
 
-def _weight_bytes(model: torch.nn.Module) -> int:
-    storages = (each.untyped_storage() for each in model.parameters())
-    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+class WorkerExtension:
+    """vLLM mixes this into each worker, which may be in another process."""
+
+    def weight_bytes(self: Any) -> int:
+        storages = (each.untyped_storage() for each in self.get_model().parameters())
+        return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
 
 
 def _measure(folder: str, quantization: str | None, work: Work) -> dict[str, Any]:
     from vllm import LLM, SamplingParams
 
     longest = max(work.prompt_tokens + 1, _DECODE_PROMPT + work.new_tokens + 1)
-    options = {"max_model_len": longest, "enable_prefix_caching": False, "skip_tokenizer_init": True}
+    options = {
+        "max_model_len": longest,
+        "enable_prefix_caching": False,
+        "skip_tokenizer_init": True,
+        "worker_extension_cls": "lowprec.bench.serving.WorkerExtension",
+    }
     llm = LLM(folder, quantization=quantization, **options | work.engine)
     config = llm.llm_engine.vllm_config
     seeded = torch.Generator().manual_seed(0)
@@ -125,7 +132,7 @@ def _measure(folder: str, quantization: str | None, work: Work) -> dict[str, Any
         _PREFILL_BATCH * work.prompt_tokens / prefill
     )
     sizes = {
-        "weights, bytes": sum(llm.apply_model(_weight_bytes)),
+        "weights, bytes": sum(llm.collective_rpc("weight_bytes")),
         "KV cache, tokens": config.cache_config.num_gpu_blocks * config.cache_config.block_size,
     }
     llm.llm_engine.engine_core.shutdown()
