@@ -95,7 +95,7 @@ def work_of_tile(batch: Batch, tile: tl.tensor, S: tl.constexpr) -> Work:
         floor = tl.maximum(tl.load(starts - tl.minimum(sequence, 1)), 0)
         is_bad = (tl.load(starts) < floor) | (tl.load(starts + 1) > batch.tokens)
     rows = tokens * S.group
-    fits = rows >= S.min_query_rows if S.is_prefill else rows <= S.block_m
+    fits = (rows >= S.min_query_rows) | (batch.sequences == 1) if S.is_prefill else rows <= S.block_m
     is_ours = (first_row < rows) & fits
 
     length = tl.load(batch.kv_lens + sequence)

@@ -43,7 +43,7 @@ struct Batch {
     work.first_row = max(tile - first_tile(sequence), 0) * BLOCK_M;
     const int own_tokens = first_token(sequence + 1) - work.first_token;
     work.rows = own_tokens * GROUP;
-    if (work.first_row >= work.rows || work.rows < min_rows) return false;
+    if (work.first_row >= work.rows || (work.rows < min_rows && sequences > 1)) return false;
 
     const i64 length = kv_lens[sequence], floor = max(i64(starts[max(sequence - 1, 0)]), 0ll);
     work.is_bad =
