@@ -51,12 +51,20 @@ def median_microseconds(rivals: Mapping[str, Sequence[Call]]) -> dict[str, float
     return {name: statistics.median(samples) for name, samples in times.items()}
 
 
+def times_in_turns(
+    clock: Callable[[T], float], rivals: Mapping[str, T], rounds: int
+) -> dict[str, Sequence[float]]:
+    """Each `clock(rival)`, round by round. A host's speed drifts, so short turns are fairest."""
+    times = [[clock(rival) for rival in rivals.values()] for _ in range(rounds)]
+    return dict(zip(rivals, zip(*times, strict=True), strict=True))
+
+
 def medians_in_turns(
     clock: Callable[[T], float], rivals: Mapping[str, T], rounds: int = REPLAYS
 ) -> dict[str, float]:
-    """Of `clock(rival)`, after a round that warms up. A host's speed drifts, so short turns are fairest."""
-    times = [[clock(rival) for rival in rivals.values()] for _ in range(rounds + 1)]
-    return dict(zip(rivals, map(statistics.median, zip(*times[1:], strict=True)), strict=True))
+    """Of `clock(rival)`, after a round that warms up."""
+    times = times_in_turns(clock, rivals, rounds + 1)
+    return {name: statistics.median(each[1:]) for name, each in times.items()}
 
 
 def host_microseconds(call: Call, count: int) -> float:

@@ -4,6 +4,7 @@ import contextvars
 import copy
 import functools
 from collections.abc import Callable, Mapping, Sequence
+from operator import truediv
 from statistics import median
 from typing import Any, NamedTuple
 
@@ -14,7 +15,7 @@ from lowprec import dispatch
 from lowprec.accuracy.comparisons import Mismatch, row_errors, same_kind
 from lowprec.backends import REFERENCE, tuned
 from lowprec.backends.tuning_file import Choice
-from lowprec.bench.timing import copies_past_cache, host_microseconds, median_microseconds
+from lowprec.bench.timing import copies_past_cache, host_microseconds, median_microseconds, times_in_turns
 from lowprec.envconfig import state
 from lowprec.envconfig.settings import AUTO, forced_backends
 from lowprec.interfaces import Problem, Quantizer
@@ -175,10 +176,11 @@ def by_graph_replay(rivals: Mapping[str, Callable[..., Any]], args: tuple[Any, .
 
 def by_host_clock(rivals: Mapping[str, Callable[..., Any]], args: tuple[Any, ...]) -> dict[str, float]:
     """A host's speed jumps by more than launches differ, so each turn is divided by its round's first."""
-    calls = [functools.partial(run, *args) for run in rivals.values()]
-    rounds = [[host_microseconds(call, _LAUNCHES_A_TURN) for call in calls] for _ in range(_LAUNCH_ROUNDS)]
-    usual = median(times[0] for times in rounds)
-    return {name: usual * median(times[at] / times[0] for times in rounds) for at, name in enumerate(rivals)}
+    calls = {name: functools.partial(run, *args) for name, run in rivals.items()}
+    clock = functools.partial(host_microseconds, count=_LAUNCHES_A_TURN)
+    times = times_in_turns(clock, calls, _LAUNCH_ROUNDS)
+    usual = next(iter(times.values()))
+    return {name: median(usual) * median(map(truediv, own, usual)) for name, own in times.items()}
 
 
 TIMERS = {"cuda": Timers(by_graph_replay, by_host_clock)}
