@@ -34,6 +34,9 @@ Multiply = Callable[..., None]
 class GemmKernel(ABC):
     """A kernel that multiplies Activations by a quantized weight."""
 
+    reads_codes = False  # FP8 activations as they are, whatever the weight's format
+    starts_early = False  # it gains from starting while its input is still being quantized
+
     @abstractmethod
     def readable_values(self, values: torch.Tensor) -> torch.Tensor:
         """`values`, or a copy if the kernel cannot read them in place."""

@@ -135,16 +135,17 @@ class TritonMM(TritonKernel, TunableGemm, ScaledMM):
         return small
 
     def fuses_quantize(self, problem: MMProblem) -> bool:
-        """Emulated NVFP4 needs no codes, and a batched FP8 GEMM quantizes each group as it comes to it."""
+        """An emulated GEMM needs no codes, and a batched FP8 GEMM quantizes each group as it comes to it."""
         quantize = problem.quantize
         if quantize is None or cannot_launch(problem.target):
             return False
         if problem.a.family == "nvfp4":
             return not uses_block_scaled_mma(problem)
+        if not problem.batched:
+            return quantize.format is Format.FP8_TOKEN and problem.w.family != "fp8"
         group = problem.a.group_size
         return (
-            problem.batched
-            and quantize.format is Format.FP8_GROUP
+            quantize.format is Format.FP8_GROUP
             and not quantize.static
             and problem.w.family == "fp8"
             and group in BLOCK_KS

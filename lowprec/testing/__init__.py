@@ -74,8 +74,8 @@ def assert_rows_close(
 def _may_use_fp8_mma(a: torch.Tensor | QuantizedTensor, w: torch.Tensor | QuantizedTensor) -> bool:
     if not isinstance(a, QuantizedTensor) or not isinstance(w, QuantizedTensor):
         return False
-    is_recoded = (a.format, w.format) == (Format.FP8_TOKEN, Format.MXFP4)
-    return is_recoded or (a.data.dtype in FP8_DTYPES and w.data.dtype in FP8_DTYPES)
+    is_w4a8 = (a.format, w.format) == (Format.FP8_TOKEN, Format.MXFP4)
+    return is_w4a8 or (a.data.dtype in FP8_DTYPES and w.data.dtype in FP8_DTYPES)
 
 
 def assert_gemm_close(

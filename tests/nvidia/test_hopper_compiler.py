@@ -15,7 +15,7 @@ from lowprec.ops.attention_problems import Options, attention_problem
 from lowprec.ops.gemm_problems import mm_problem
 from lowprec.platform import parse_target
 from tests.helpers.paged import batch
-from tests.helpers.support import BF16, FP16, gaussian, needs_nvrtc, operands
+from tests.helpers.support import BF16, FP16, gaussian, needs_nvrtc, operands, prepared
 from tests.nvidia.hopper_facts import EXPERTS_RECIPES, H100, RECIPES, experts_problem
 from tests.targets.hazards import disassemble, overwritten_operands
 
@@ -73,6 +73,15 @@ def test_eight_rows_by_4_bit_weights_compile_to_mma_sync(recipe, compiler):
     a, w = operands(recipe, gaussian(8, 128), gaussian(128, 128))
     problem = mm_problem(parse_target("sm_90"), a, w, None, BF16)._replace(n=4096, k=4096)
     assert spilled_bytes(compiler, specialized(problem, choose_tile(problem, H100)), "HMMA.16816") == 0
+
+
+def test_w4a8_compiles_to_fp8_matrix_instructions(compiler):
+    from lowprec.backends.nvidia.hopper.gemm import specialized
+
+    a, w = operands("mxfp4_w4a8_token", gaussian(1, 128), gaussian(128, 128))
+    problem = mm_problem(parse_target("sm_90"), a, prepared(w), None, BF16)
+    problem = problem._replace(row_bucket=256, n=28672, k=4096)
+    assert spilled_bytes(compiler, specialized(problem, choose_tile(problem, H100)), "QGMMA") == 0
 
 
 def test_a_gate_spills_no_register_of_the_largest_tile(compiler):

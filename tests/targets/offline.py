@@ -107,12 +107,14 @@ def fused_cases(target):
             for m in (1, 256)
         ),
         ("nvfp4", "nvfp4", empty(16), empty(SIDE)),
+        ("fp8_token", "mxfp4", empty(16), empty(SIDE)),
     ):
         w = lowprec.quantize(w, weights)
         request = gemm_problems.activation_request(x, w, activations, None, None)
         problem = gemm_problems.linear_problem(target, x, request, w, None, x.dtype)
         if TritonMM().fuses_quantize(problem):
-            name = f"fused_{'w4a4' if weights == 'nvfp4' else 'w8a8'} {x.shape[-2]}"
+            kind = {"nvfp4": "w4a4", "mxfp4": "w4a16"}.get(weights, "w8a8")
+            name = f"fused_{kind} {x.shape[-2]}"
             yield (
                 name,
                 TritonMM().plan(problem),

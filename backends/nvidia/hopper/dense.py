@@ -133,11 +133,11 @@ class HopperMM(CompiledHere, Tunable, ScaledMM):
         return unmet((rows > 4, _FEW_ROWS)) + _against_torch(problem, settings)
 
     def fuses_quantize(self, problem: MMProblem) -> bool:
-        """Emulated NVFP4 needs no codes, and an FP8 GEMM gets ready while its input is quantized."""
+        """An emulated GEMM needs no codes, and an FP8 GEMM gets ready while its input is quantized."""
         if problem.quantize is None or problem.target.sm != 90:
             return False
         if Source.of(problem).has_block_scales:
-            return problem.is_w4a4
+            return problem.is_w4a4 or problem.quantize.format is Format.FP8_TOKEN
         return problem.quantize.format in (*_OUTER_SCALED, Format.FP8_GROUP)
 
     def with_same_kernel(self, small: MMProblem, problem: MMProblem) -> MMProblem:

@@ -24,6 +24,7 @@ from lowprec.backends.nvidia.hopper.tiles import (
     Tile,
     as_multiplied,
     choose_tile,
+    decodes_to_fp8,
     ranked_tiles,
 )
 from lowprec.backends.triton.gemm.gate import ThenGate, can_pair_rows
@@ -62,7 +63,10 @@ def specialized(problem: MMProblem, tile: Tile) -> Variant:
         macros |= wgmma_macros([tile.block_n // tile.warpgroups_n])
         macros["GROUPED"] = int(problem.format is Format.FP8_BLOCK)
     else:
-        macros |= wgmma_macros([tile.block_m])
+        is_w4a8 = decodes_to_fp8(problem, tile)
+        # W4A8 has a second set of sums, and the registers for half as many.
+        wgmma_n = tile.block_m // 2 if is_w4a8 else tile.block_m
+        macros |= wgmma_macros([wgmma_n]) | {"WGMMA_N": wgmma_n, "FP8_INPUT": int(is_w4a8)}
         macros["BFLOAT"] = int(problem.a.dtype != torch.float16)
         # A GEMM may start early. A quantizer's small CTAs would crowd on the first free SMs.
         macros["PDL_TRIGGER"] = int(problem.a.format is None and problem.quantize is None)
@@ -89,10 +93,13 @@ def _weight_maps(problem: MMProblem, tile: Tile, w: QuantizedTensor) -> dict[Giv
 
 
 class HopperKernel(GemmKernel):
+    starts_early = True
+
     def __init__(self, problem: MMProblem, tile: Tile) -> None:
         self._problem = problem
         self._source = Source.of(problem)
         self._tile = tile
+        self.reads_codes = decodes_to_fp8(problem, tile)
         self._resident = _resident_ctas(problem.target, problem.device)[tile.cluster]
         self._kernel = loaded(specialized(problem, tile), problem.device)
 

@@ -30,6 +30,8 @@ class Given(Tensor):
 
 
 class RecodingKernel(GemmKernel):
+    starts_early = True
+
     def __init__(self, problem: MMProblem, fp8: GemmKernel) -> None:
         self._problem = problem
         self._fp8 = fp8

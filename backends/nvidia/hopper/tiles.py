@@ -51,6 +51,7 @@ _PER_FP4_CHANNEL = 1.7e-3
 _PER_FP8_CHANNEL = 1.4e-3
 # With the most tokens, the tensor cores set the pace.
 _TALL_WEIGHT_ONLY_SHARE = 1.17
+_W4A8_SHARE = 1.1
 # And these for one tile.
 _PER_CTA_START = 1.7
 _PER_MULTICAST_CTA = 0.38
@@ -62,14 +63,16 @@ _SPLIT_K_PER_OUTPUT = 6.4e-5
 _OVERLAP_NORM = 4
 
 
+def _is_w4a8(problem: MMProblem) -> bool:
+    a = problem.a
+    w = problem.w
+    return (a.format, a.dtype, w.format, w.layout) == (Format.FP8_TOKEN, FN, Format.MXFP4, PREPARED)
+
+
 def recodes_weight(problem: MMProblem) -> bool:
     """With many rows, MXFP4 is recoded as FP8 for the FP8 tensor cores, which are twice as fast."""
     rows = problem.tiled_like[0] if problem.tiled_like else problem.row_bucket
-    return (
-        (problem.a.format, problem.a.dtype) == (Format.FP8_TOKEN, FN)
-        and (problem.w.format, problem.w.layout) == (Format.MXFP4, PREPARED)
-        and rows >= _FEWEST_ROWS_RECODED
-    )
+    return _is_w4a8(problem) and rows >= _FEWEST_ROWS_RECODED
 
 
 def as_multiplied(problem: MMProblem) -> MMProblem:
@@ -82,7 +85,7 @@ class Source(Enum):
     W8A8 = "gemm_fp8_w8a8.cu"
     W8A16 = "gemm_fp8_w8a16.cu"
     NVFP4 = "gemm_nvfp4_w4a16.cu"
-    MXFP4 = "gemm_mxfp4_w4a16.cu"
+    MXFP4 = "gemm_mxfp4.cu"
     MXFP8 = "gemm_mxfp8_w8a16.cu"
 
     @classmethod
@@ -130,6 +133,11 @@ class Tile(NamedTuple):
     def tma_rows(self, m: int) -> int:
         """The rows of A that each CTA loads, when they are divided evenly."""
         return ceil_div(m, self.clusters_m(m) * self.multicast_b * self.multicast_a)
+
+
+def decodes_to_fp8(problem: MMProblem, tile: Tile) -> bool:
+    """That takes more instructions than 16 bits do, so only the tallest tile gains. Multicast slows it."""
+    return _is_w4a8(problem) and tile.block_m == max(_BLOCK_MS) and tile.multicast_a == 1
 
 
 def _w8a8_shapes(block_m: int) -> Iterator[Tile]:
@@ -214,7 +222,8 @@ def _microseconds(problem: MMProblem, tile: Tile, resident_ctas: int) -> float:
     ctas = tile.ctas(m, problem.n)
     waves = ceil_div(ctas, resident_ctas)
 
-    a_bytes = BLOCK_K * tile.block_m * (1 if source is Source.W8A8 else 2)
+    is_w4a8 = decodes_to_fp8(problem, tile)
+    a_bytes = BLOCK_K * tile.block_m * (1 if source is Source.W8A8 or is_w4a8 else 2)
     b_bytes = BLOCK_K * tile.block_n * problem.w.spec.packed_bytes_per_value
     loaded_bytes = a_bytes / tile.multicast_a + b_bytes / tile.multicast_b
     l2 = ctas / waves * loaded_bytes * _PER_L2_BYTE
@@ -224,7 +233,7 @@ def _microseconds(problem: MMProblem, tile: Tile, resident_ctas: int) -> float:
     resources = (_compute_time(problem, tile), (a_bytes + b_bytes) * _PER_SM_BYTE, l2, dram)
     step = sum(time**_OVERLAP_NORM for time in resources) ** (1 / _OVERLAP_NORM)
     if source is not Source.W8A8 and tile.block_m == max(_BLOCK_MS):
-        step *= _TALL_WEIGHT_ONLY_SHARE
+        step *= _W4A8_SHARE if is_w4a8 else _TALL_WEIGHT_ONLY_SHARE
 
     per_output = _EPILOGUE_PER_OUTPUT * tile.warpgroups_k + _SPLIT_K_PER_OUTPUT * (tile.split_k > 1)
     epilogue = tile.block_m * tile.block_n * per_output

@@ -12,6 +12,7 @@ from lowprec.backends.common.operands import Activations, batch_stride, dense_pa
 from lowprec.backends.triton.experts import schedule
 from lowprec.backends.triton.experts.mainloops import Strides
 from lowprec.backends.triton.experts.tiles import as_batched
+from lowprec.backends.triton.gemm.feed_kinds import feed_for
 from lowprec.backends.triton.gemm.feeds import bind_feed
 from lowprec.binding import Part, meta, parts_of
 from lowprec.formats.layouts import LINEAR
@@ -63,7 +64,8 @@ class GroupedKernel(ABC):
 
     def bind_input(self, a: Any) -> tuple[Activations, Callable[..., Any]]:
         """What the kernel reads, and the step from a's parts to its `a`, `a_scale` and `a_blocks`."""
-        activations, feed = bind_feed(as_batched(self.problem), a, None)
+        batched = as_batched(self.problem)
+        activations, feed = bind_feed(feed_for(batched), batched, a, None)
         return activations, lambda *parts: (*feed(*parts), None)
 
     def bind_gemm(

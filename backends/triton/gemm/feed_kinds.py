@@ -15,7 +15,8 @@ class Feed(Enum):
     UNPACKED = auto()
     WIDENED_CODES = auto()
     DEQUANTIZED = auto()
-    # These three take over the quantize.
+    # These four take over the quantize.
+    ROUNDED_TO_FP8 = auto()
     ROUNDED_TO_NVFP4 = auto()
     QUANTIZED_BEFORE = auto()
     QUANTIZED_INSIDE = auto()
@@ -25,11 +26,13 @@ WIDENED_TO = {
     Feed.UNPACKED: torch.bfloat16,
     Feed.WIDENED_CODES: torch.bfloat16,
     Feed.DEQUANTIZED: torch.float32,
+    Feed.ROUNDED_TO_FP8: torch.bfloat16,
     Feed.ROUNDED_TO_NVFP4: torch.bfloat16,
 }
 
 
-def feed_for(problem: MMProblem) -> Feed:
+def feed_for(problem: MMProblem, reads_codes: bool = False) -> Feed:
+    """A kernel that `reads_codes` takes FP8 beside any weight, and the others only beside FP8."""
     a = problem.a
     if a.format is None:
         return Feed.FLOATS
@@ -37,9 +40,12 @@ def feed_for(problem: MMProblem) -> Feed:
         return Feed.UNPACKED
     if a.family == "nvfp4":
         return Feed.UNPACKED if problem.quantize is None else Feed.ROUNDED_TO_NVFP4
+    reads_codes = reads_codes or problem.w.family == "fp8"
     if problem.quantize is not None:
-        return Feed.QUANTIZED_INSIDE if problem.batched else Feed.QUANTIZED_BEFORE
-    if problem.w.family == "fp8" and (a.group_size or 0) % SMALLEST_BLOCK_K == 0:
+        if problem.batched:
+            return Feed.QUANTIZED_INSIDE
+        return Feed.QUANTIZED_BEFORE if reads_codes else Feed.ROUNDED_TO_FP8
+    if reads_codes and (a.group_size or 0) % SMALLEST_BLOCK_K == 0:
         return Feed.CODES
     return Feed.WIDENED_CODES if a.group_size is None else Feed.DEQUANTIZED
 

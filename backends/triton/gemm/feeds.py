@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from lowprec.backends.common.operands import Activations
-from lowprec.backends.triton.gemm.feed_kinds import WIDENED_TO, Feed, feed_for
+from lowprec.backends.triton.gemm.feed_kinds import WIDENED_TO, Feed
 from lowprec.backends.triton.quantize.dequantize_blocks import bind_unpack
 from lowprec.backends.triton.quantize.dequantize_fp8 import widen_codes
 from lowprec.backends.triton.quantize.fake_nvfp4 import bind_rounding
@@ -52,8 +52,9 @@ def _widening(feed: Feed, problem: MMProblem, a: Any) -> BoundFeed:
     return BoundFeed(Activations(meta(a.shape, dtype), scale), widen)
 
 
-def bind_feed(problem: MMProblem, a: Any, static_scale: Part) -> BoundFeed:
-    feed = feed_for(problem)
+def bind_feed(
+    feed: Feed, problem: MMProblem, a: Any, static_scale: Part, pdl_trigger: bool = False
+) -> BoundFeed:
     if feed is Feed.FLOATS:
         return BoundFeed(Activations(a), _as_given)
     if feed is Feed.CODES:
@@ -72,7 +73,8 @@ def bind_feed(problem: MMProblem, a: Any, static_scale: Part) -> BoundFeed:
         return BoundFeed(
             rounded, lambda x, scale, global_scale: round_values(x, global_scale if scale is None else scale)
         )
-    quantize, q = Fp8Quantizer(problem.quantize, pdl_trigger=True).bind_readable(a, static_scale)
+    quantizer = Fp8Quantizer(problem.quantize, pdl_trigger, WIDENED_TO.get(feed))
+    quantize, q = quantizer.bind_readable(a, static_scale)
     return BoundFeed(
         Activations(q.data, q.scale, group_size=q.group_size), lambda x, scale, _: quantize(x, scale)[:2]
     )

@@ -35,7 +35,7 @@ class Gemm(BindableGemm):
     def __init__(self, problem: MMProblem, kernel: GemmKernel) -> None:
         self._problem = problem
         self._kernel = kernel
-        self._feed = feed_for(problem)
+        self._feed = feed_for(problem, kernel.reads_codes)
 
     def readable(self, operands: GemmOperands) -> GemmOperands:
         a, w, bias, static_scale, _ = operands
@@ -57,7 +57,9 @@ class Gemm(BindableGemm):
         return self._bound(operands, matrix, allocator(matrix.view(*shape[:-1], columns), operands.w.device))
 
     def _bound(self, operands: GemmOperands, like: torch.Tensor, allocate: Any) -> BoundGemm:
-        activations, feed = bind_feed(self._problem, operands.a, operands.static_scale)
+        activations, feed = bind_feed(
+            self._feed, self._problem, operands.a, operands.static_scale, self._kernel.starts_early
+        )
         multiply = self._kernel.bind(activations, operands.w, operands.bias, like)
 
         def run(a: torch.Tensor, a_scale: Part, a_global: Part, *weight_and_bias: Part) -> torch.Tensor:

@@ -8,12 +8,14 @@ import triton.language as tl
 
 from lowprec.backends.common.contiguity import as_rows
 from lowprec.backends.triton.codecs.numerics import (
+    decode_e4m3,
     divide_by_shared,
     encode_e4m3,
     encode_with_scale,
     finite_magnitude,
     fp8_scale,
     load_input,
+    narrow,
     usable_or_nan,
     widen,
 )
@@ -116,28 +118,43 @@ def _quantize_fp8_kernel(
     if scale is not None:
         tl.store(scale + (group.to(tl.int64) * m + row if COLUMN_MAJOR else slot), s, mask=leads)
 
-    tl.store(destination, _encode(values, s, static_scale is None, FNUZ, SM), mask=inside)
+    _store(destination, inside, values, s, static_scale is None, FNUZ, SM)
     for start in range(WIDTH, GROUP, WIDTH):
         rest = real & (within + start < GROUP) & (columns + start < K)
         more = load_input(source + start, rest, UP, SM, GATE)
-        tl.store(destination + start, _encode(more, s, static_scale is None, FNUZ, SM), mask=rest)
+        _store(destination + start, rest, more, s, static_scale is None, FNUZ, SM)
 
 
 @triton.jit
-def _encode(
-    values: tl.tensor, s: tl.tensor, DIVIDE: tl.constexpr, FNUZ: tl.constexpr, SM: tl.constexpr
-) -> tl.tensor:
+def _store(
+    to: tl.tensor,
+    mask: tl.tensor,
+    values: tl.tensor,
+    s: tl.tensor,
+    DIVIDE: tl.constexpr,
+    FNUZ: tl.constexpr,
+    SM: tl.constexpr,
+) -> None:
     if DIVIDE:
         codes = encode_e4m3(divide_by_shared(widen(values), s), FNUZ, SM)
     else:
         codes = encode_with_scale(values, s, FNUZ, SM)
-    return codes
+    if to.dtype.element_ty == tl.uint8:
+        tl.store(to, codes, mask=mask)
+    else:
+        tl.store(to, narrow(decode_e4m3(codes, FNUZ, SM).to(tl.float32), to.dtype.element_ty), mask=mask)
 
 
 class Fp8Quantizer(RowQuantizer):
-    def __init__(self, problem: QuantizeProblem, pdl_trigger: bool = False) -> None:
-        """With `pdl_trigger`, on Hopper, the next kernel gets ready while this one runs."""
+    def __init__(
+        self, problem: QuantizeProblem, pdl_trigger: bool = False, widened_to: torch.dtype | None = None
+    ) -> None:
+        """With `pdl_trigger`, on Hopper, the next kernel gets ready while this one runs.
+
+        With `widened_to`, the codes' values are stored in that type, for a GEMM on 16-bit tensor cores.
+        """
         super().__init__(problem)
+        self._widened_to = widened_to
         self._pdl_trigger = pdl_trigger or problem.gated
         self._extent = {None: "tensor", 1: "run", FP8_BLOCK: "block"}[problem.result.spec.block_rows]
         self._column_major = problem.prefers_column_major and problem.format is Format.FP8_GROUP
@@ -149,7 +166,8 @@ class Fp8Quantizer(RowQuantizer):
         scale = meta(format.spec.scale_shape(shape, group_size), torch.float32)
         if self._column_major:
             scale = scale.view(-1, m).t().view(scale.shape)
-        return QuantizedTensor(meta(shape, dtype), scale, None, format, LINEAR, group_size, x.dtype)
+        data = meta(shape, self._widened_to or dtype)
+        return QuantizedTensor(data, scale, None, format, LINEAR, group_size, x.dtype)
 
     def _launch(self, x: torch.Tensor, rows: torch.Tensor, result: QuantizedTensor) -> Launch:
         k = self.problem.k
@@ -172,7 +190,7 @@ class Fp8Quantizer(RowQuantizer):
             _quantize_fp8_kernel,
             (programs,),
             self.problem.target,
-            {"x": None, "data": torch.uint8, "scale": None, "static_scale": None},
+            {"x": None, "data": self._widened_to or torch.uint8, "scale": None, "static_scale": None},
             m=m,
             row_stride=rows.stride(0),
             K=k,
@@ -183,7 +201,7 @@ class Fp8Quantizer(RowQuantizer):
             WIDTH=width,
             EXTENT=self._extent,
             COLUMN_MAJOR=self._column_major,
-            FNUZ=result.data.dtype == FNUZ,
+            FNUZ=self.problem.result.dtype == FNUZ,
             PDL_TRIGGER=self._pdl_trigger,
             num_warps=max(threads // self.problem.target.warp_size, 1),
             enable_fp_fusion=False,

@@ -182,9 +182,10 @@ def _of_mx_on_hopper(w4a16: ScaledMM, w8a16: ScaledMM, token: ScaledMM) -> Itera
         yield replace(w8a16, shape=(m, 132, 1536), bias=True)
     for case in (w4a16, w8a16):
         yield replace(case, shape=(*_IN_TURNS[:2], 512))
-    # Enough rows to recode the weight as FP8.
-    yield _as_linear(token, shape=(1030, 208, 320), bias=True)
-    yield replace(token, shape=(1030, 208, 320), values=v.wide_rows)
+    # The first becomes FP8 inside the GEMM, and the second in a pass before it.
+    for shape in ((200, 16368, 320), (1030, 208, 320)):
+        yield _as_linear(token, shape=shape, bias=True)
+        yield replace(token, shape=shape, values=v.wide_rows)
 
 
 def _gated(*recipes: ScaledMM) -> Iterator[Case]:

@@ -23,7 +23,7 @@ struct Fp8Operands<Fp8Weights, PAIRED> {
       : codes(reinterpret_cast<const u8*>(weights.pairs)),
         row(row_of<PAIRED>(band, lane / 8 % 2) + lane % 8),
         chunk(lane / 16) {}
-  INLINE int rounds() const { return 1; }
+  INLINE int rounds(int) const { return 1; }
   INLINE void decode(u32 (&operands)[4][4], float (&)[2], int, int) const {
 #pragma unroll
     for (int block = 0; block < 4; ++block)
@@ -41,27 +41,28 @@ struct Fp8Operands<Fp4Weights<Mxfp4Scales>, PAIRED> {
   static constexpr u32 WIDEST_SPAN = 11;
 
   const Fp4Weights<Mxfp4Scales>& weights;
-  u32 band, lane, scales[2];
+  u32 band, lane;
+  Mxfp4Scales scales[FRAGMENTS];
 
   INLINE Fp8Operands(const Fp4Weights<Mxfp4Scales>& weights, u32 band, u32 lane, int columns_left)
       : weights(weights), band(band), lane(lane) {
     // The zeros past K must not widen the span.
-    const Mxfp4Scales first = weights.read<PAIRED>(band, 0, lane).scales;
-    const Mxfp4Scales second = weights.read<PAIRED>(band, columns_left > FRAGMENT, lane).scales;
-#pragma unroll
-    for (int row = 0; row < 2; ++row) scales[row] = first.of_row(row) | u32(second.of_row(row)) << 16;
+    scales[0] = weights.read<PAIRED>(band, 0, lane).scales;
+    scales[1] = weights.read<PAIRED>(band, columns_left > FRAGMENT, lane).scales;
   }
 
-  INLINE u32 scale(int row, int block) const { return pick_bytes(scales[row], 0, 0x4440 + block); }
+  INLINE u32 scale(int row, int block) const {
+    return pick_bytes(block < 2 ? scales[0].words : scales[1].words, 0, 0x4440 + 2 * row + block % 2);
+  }
   INLINE u32 largest(int row) const {
     return max(max(scale(row, 0), scale(row, 1)), max(scale(row, 2), scale(row, 3)));
   }
   INLINE u32 span(int row) const {
     return largest(row) - min(min(scale(row, 0), scale(row, 1)), min(scale(row, 2), scale(row, 3)));
   }
-  // A warpgroup's four warps must agree.
-  INLINE int rounds() const {
-    return named_barrier_any(1 + band / 4, WARPGROUP, max(span(0), span(1)) > WIDEST_SPAN) ? 4 : 1;
+  // A warpgroup's four warps must agree, at a named barrier of their own.
+  INLINE int rounds(int barrier) const {
+    return named_barrier_any(barrier, WARPGROUP, max(span(0), span(1)) > WIDEST_SPAN) ? 4 : 1;
   }
 
   // The layout is that of 16-bit operands, where nibble 4h + j of lane c has the column 8j + 2c + h. This
@@ -74,12 +75,20 @@ struct Fp8Operands<Fp4Weights<Mxfp4Scales>, PAIRED> {
     return kept & mask | __funnelshift_l(moved, moved, is_high ? 28 : 4) & ~mask;
   }
 
+  static INLINE uint2 doubled(uint2 table, u32 times) {
+    return {table.x + times * HALF_LOW, table.y + times * HALF_HIGH};
+  }
+
   INLINE void decode(u32 (&operands)[4][4], float (&factors)[2], int round, int rounds) const {
     u32 tops[2];
 #pragma unroll
+    for (int row = 0; row < 2; ++row) tops[row] = rounds == 1 ? largest(row) : scale(row, round);
+    const u32 both = decode_e8m0(tops[0] + 256 * tops[1]);
+    uint2 tables[2];  // for a scale byte of 0
+#pragma unroll
     for (int row = 0; row < 2; ++row) {
-      tops[row] = rounds == 1 ? largest(row) : scale(row, round);
-      factors[row] *= widen(bfloat16{half_of(decode_e8m0(tops[row]), 0)}) * UNIT;
+      factors[row] *= widen(bfloat16{half_of(both, row)}) * UNIT;
+      tables[row] = doubled({LOW, HIGH}, -tops[row]);
     }
 #pragma unroll
     for (int fragment = 0; fragment < FRAGMENTS; ++fragment) {
@@ -91,8 +100,7 @@ struct Fp8Operands<Fp4Weights<Mxfp4Scales>, PAIRED> {
 #pragma unroll
       for (int at = 0; at < 4; ++at) {
         const int row = at / 2, block = 2 * fragment + at % 2;
-        const u32 doublings = scale(row, block) - tops[row];
-        const uint2 table = {LOW + doublings * HALF_LOW, HIGH + doublings * HALF_HIGH};
+        const uint2 table = doubled(tables[row], scale(row, block));
         const uint2 eight = as_e4m3(words[at], table, rounds == 1 || round == block);
         operands[block][row] = eight.x, operands[block][2 + row] = eight.y;
       }

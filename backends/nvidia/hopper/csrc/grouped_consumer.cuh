@@ -16,6 +16,7 @@ struct Consumer {
   Shared& shared;
   const Problem& p;
   const u32 band, lane;
+  const Turns<FP8_INPUT && HAS_BLOCK_SCALES && !SCALES_SUMS> turns{int(band / 4), WARPGROUPS};
   RingState<STAGES> state;
 
   INLINE u32 tokens_address() const {
@@ -60,7 +61,6 @@ struct Consumer {
     shared.release(previous);
   }
 
-  // The tensor core keeps about 14 bits of a sum, so each step's is added in float32.
   template <int WIDTH, typename Codes = Weights>
   INLINE void multiply_fp8(float (&sums)[WIDTH / 2], const Description& own) {
     const float* w_scales[2];
@@ -76,29 +76,14 @@ struct Consumer {
       const Stage& stage = shared.stages[state.stage];
       shared.full[state.stage].wait(state.parity);
       const Fp8Operands<Codes, PAIRED> codes(stage.weights, band, lane, left);
-#pragma unroll 1
-      for (int round = 0, rounds = codes.rounds(); round < rounds; ++round) {
-        u32 operands[4][4];
-        float part[WIDTH / 2], scales[2] = {factors[0], factors[1]};
-        codes.decode(operands, scales, round, rounds);
-        pin(operands), pin(part);
-        wgmma_fence();
-#pragma unroll
-        for (int block = 0; block < 4; ++block)
-          Wgmma<WIDTH>::e4m3(part, operands[block], tokens_address() + 2 * block, block > 0);
-        wgmma_commit();
-        wgmma_wait<0>();
-        pin(part);
-#pragma unroll
-        for (int at = 0; at < WIDTH / 2; ++at) {
+      const auto scaled = [&](float factor, int at) {
 #if A_GROUPED
-          const float2 pair = reinterpret_cast<const float2*>(stage.token_scales)[at / 4 * 4 + lane % 4];
-          sums[at] += part[at] * (scales[at / 2 % 2] * (at % 2 ? pair.y : pair.x));
-#else
-          sums[at] += part[at] * scales[at / 2 % 2];
+        const float2 pair = reinterpret_cast<const float2*>(stage.token_scales)[at / 4 * 4 + lane % 4];
+        factor *= at % 2 ? pair.y : pair.x;
 #endif
-        }
-      }
+        return factor;
+      };
+      multiply_fp8_step<WIDTH, WIDTH>(sums, codes, tokens_address(), turns, factors, scaled);
       shared.release(state.stage);
     }
   }

@@ -1,13 +1,12 @@
 // What the grouped GEMM's producer and consumers share.
 #pragma once
 #include "activations.cuh"
-#include "fp8_operands.cuh"
+#include "fp8_step.cuh"
 #include "grouped_schedule.cuh"
 
 using Weights = WEIGHTS;
 constexpr int SUMS = BLOCK_M / 2;
 constexpr int CONSUMER_WARPS = 4 * WARPGROUPS, GATHERERS = 2 * WARP;
-constexpr int PANELS = FP8_INPUT ? 1 : FRAGMENTS;  // of ROW_BYTES, in a token's step
 constexpr int NEEDED_REGISTERS = SCALES_SUMS ? 3 * SUMS + 56
                                  : FP8_INPUT ? 2 * SUMS + 64
                                              : SUMS + Weights::REGISTERS;

@@ -1,10 +1,11 @@
-// A dense GEMM of 16-bit activations by the `Weights` of fragments.cuh.
+// A dense GEMM of 16-bit activations by the `Weights` of fragments.cuh, or with FP8_INPUT of E4M3 ones.
 #pragma once
 #include "cta.cuh"
-#include "fragments.cuh"
+#include "fp8_step.cuh"
 
 constexpr int SUMS = BLOCK_M / 2;
 static_assert(WARPGROUPS_M == 1 && 64 * WARPGROUPS_N == BLOCK_N);
+static_assert(!FP8_INPUT || WARPGROUPS_K == 1);
 static_assert(PERSISTENT ? SPLIT_K * WARPGROUPS_K == 1 : !PAIRED);
 
 // A consumer thread's view of one step's weights after another. This one finds all of them in the stage.
@@ -19,12 +20,12 @@ struct StageReader {
 template <typename Weights>
 struct WeightOnlyGemm {
   struct alignas(1024) Stage {
-    u8 tokens[FRAGMENTS][BLOCK_M * ROW_BYTES];
+    u8 tokens[PANELS][BLOCK_M * ROW_BYTES];
     Weights weights;
   };
   using Pipeline = Cta<Stage, 4>;
   using PipelineState = typename Pipeline::PipelineState;
-  static constexpr int REGISTERS_FOR_TWO = SUMS + Weights::REGISTERS;
+  static constexpr int REGISTERS_FOR_TWO = SUMS + (FP8_INPUT ? WGMMA_N / 2 + 64 : Weights::REGISTERS);
   using RegisterBudget = Registers<CONSUMERS, REGISTERS_FOR_TWO>;
   // With no registers for two fragments, a warpgroup waits for its WGMMAs and the others fill the gap.
   static constexpr int PENDING = REGISTERS_FOR_TWO <= RegisterBudget::CONSUMER ? 1 : 0;
@@ -60,6 +61,22 @@ struct WeightOnlyGemm {
     wgmma_wait<0>();
     pin(sums);
     if (PERSISTENT) cta.release(previous, tile.steps - 1, tile, role);
+  }
+
+  static INLINE void fp8_mainloop(Pipeline& cta, PipelineState& state, const TileCoord& tile,
+                                  const WarpRole& role, float (&sums)[SUMS], int k,
+                                  const Turns<FP8_INPUT>& turns) {
+    const u32 first_tokens = descriptor_address(cta.stages[0].tokens);
+#pragma unroll 1
+    for (int done = 0; done < tile.steps; ++done, state.advance()) {
+      cta.full[state.stage].wait(state.parity);
+      const Fp8Operands<Weights, PAIRED> codes(cta.stages[state.stage].weights, band_of(role), role.lane,
+                                               k - (tile.first_step + done) * BLOCK_K);
+      const u32 tokens = first_tokens + state.stage * u32(sizeof(Stage) / 16);
+      multiply_fp8_step<BLOCK_M, WGMMA_N>(sums, codes, tokens, turns, {1.0f, 1.0f},
+                                          [](float factor, int) { return factor; });
+      cta.release(state.stage, done, tile, role);
+    }
   }
 
   // The epilogue of a persistent CTA, whose stages are already filling with the next tile.
@@ -125,9 +142,14 @@ struct WeightOnlyGemm {
     if (role.is_consumer()) {
       RegisterBudget::for_consumer();
       PipelineState state{role.warpgroup_k};
+      const Turns<FP8_INPUT> turns(role.warpgroup_n, WARPGROUPS_N);
       each_tile(m, n, k, tma_rows, Weights::GRAIN, [&](const TileCoord& tile, int turn) {
         float sums[SUMS] = {};
-        mainloop(cta, state, tile, role, sums, Reader(tile, role, for_reader...));
+        if constexpr (FP8_INPUT) {
+          fp8_mainloop(cta, state, tile, role, sums, k, turns);
+        } else {
+          mainloop(cta, state, tile, role, sums, Reader(tile, role, for_reader...));
+        }
         if (PDL_TRIGGER && tile.tiles_left == 0) pdl_trigger();
         if constexpr (PERSISTENT) {
           store(cta, tile, role, turn, sums, out, n);
@@ -145,11 +167,11 @@ struct WeightOnlyGemm {
         pdl_wait();
         const u64 policy = weight_policy(m);
         cta.fill(tile, state, [&](Stage& stage, Barrier& full, int step) {
-          full.arrive_and_expect(FRAGMENTS * tile.token_bytes() + sizeof(Weights));
+          full.arrive_and_expect(PANELS * tile.token_bytes() + sizeof(Weights));
           copy(stage.weights, full, step * BLOCK_K, tile, policy);
 #pragma unroll
-          for (int fragment = 0; fragment < FRAGMENTS; ++fragment)
-            copy_tokens(stage.tokens[fragment], full, a, step * BLOCK_K + fragment * FRAGMENT, tile);
+          for (int panel = 0; panel < PANELS; ++panel)
+            copy_tokens(stage.tokens[panel], full, a, step * BLOCK_K + panel * FRAGMENT, tile);
         });
       });
     } else if (role.warp >= 2) {

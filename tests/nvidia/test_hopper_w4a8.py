@@ -9,7 +9,7 @@ import lowprec
 from lowprec.backends.common.operands import Activations
 from lowprec.backends.nvidia.hopper import grouped_tiles
 from lowprec.backends.nvidia.hopper.dense import HopperMM
-from lowprec.backends.nvidia.hopper.tiles import recodes_weight
+from lowprec.backends.nvidia.hopper.tiles import Tile, choose_tile, decodes_to_fp8, recodes_weight
 from lowprec.backends.questions import known_answer
 from lowprec.ops.gemm_problems import mm_problem
 from lowprec.platform import parse_target, real_target
@@ -27,7 +27,7 @@ from tests.helpers.support import (
     prepared,
     uneven,
 )
-from tests.nvidia.hopper_facts import on_hopper
+from tests.nvidia.hopper_facts import H100, on_hopper
 
 pytestmark = [pytest.mark.nvidia, needs_triton]
 N, K = 160, 320
@@ -38,9 +38,20 @@ def problem_of(a, w, bias=None, rows=1024):
     return mm_problem(target, a, w, bias, a.dtype)._replace(row_bucket=rows)
 
 
-def dense(a, w, bias=None):
+def recoded(a, w, bias=None):
     w = prepared(w)
     return HopperMM().plan(problem_of(a, w, bias))(a, w, bias)
+
+
+def dense_by(split_k):
+    tile = Tile(256, 128, warpgroups_n=2, split_k=split_k, persistent=split_k == 1)
+
+    def multiply(a, w, bias=None):
+        problem = problem_of(a, w := prepared(w), bias, rows=512)
+        assert decodes_to_fp8(problem, tile)
+        return HopperMM().plan_with(problem, tile)(a, w, bias)
+
+    return pytest.param(multiply, id=f"dense-{split_k}")
 
 
 def grouped(a, w, bias=None):
@@ -59,7 +70,14 @@ def grouped_by(tile):
 
 # The shorter tile scales its sums, and the taller its weights.
 every_kernel = pytest.mark.parametrize(
-    "multiply", [dense, grouped_by(grouped_tiles.Tile(32, 4)), grouped_by(grouped_tiles.Tile(96, 3))]
+    "multiply",
+    [
+        recoded,
+        dense_by(1),
+        dense_by(4),
+        grouped_by(grouped_tiles.Tile(32, 4)),
+        grouped_by(grouped_tiles.Tile(96, 3)),
+    ],
 )
 
 
@@ -80,7 +98,8 @@ def assert_exact(multiply, w):
 @on_hopper
 @every_kernel
 @pytest.mark.parametrize(
-    ("m", "n", "k", "dtype"), [(600, N, K, BF16), (1, 32, 64, BF16), (3, 96, 2880, FP16)]
+    ("m", "n", "k", "dtype"),
+    [(600, N, K, BF16), (1, 32, 64, BF16), (3, 96, 2880, FP16), (500, 9024, 832, BF16)],
 )
 def test_it_gives_the_product(multiply, m, n, k, dtype):
     a = lowprec.quantize(uneven(m, k, dtype=dtype) / 8, "fp8_token")
@@ -139,7 +158,7 @@ def test_only_the_tiles_of_a_wide_row_take_the_slower_path(row, span, redone, mo
     # Neighbouring rows lie far apart, so that one with another's scale would show.
     scale = (80 + torch.arange(N, device=DEVICE) * 23 % 96)[:, None].repeat(1, K // 32)
     scale[row, 9] -= span
-    out = dense(lowprec.quantize(gaussian(5, K), "fp8_token"), with_scales(scale))
+    out = recoded(lowprec.quantize(gaussian(5, K), "fp8_token"), with_scales(scale))
     assert out.ne(0).any(0).nonzero().flatten().tolist() == list(redone)
 
 
@@ -156,7 +175,7 @@ def test_the_slower_path_overwrites_the_tiles_of_the_inexact_bands():
 
 
 @pytest.mark.parametrize("other", [{"rows": 512}, {"fp8": FNUZ}, {"linear": True}], ids=str)
-def test_any_other_call_is_emulated_and_a_known_answer_takes_its_calls_path(other):
+def test_no_other_call_is_recoded_and_a_known_answer_takes_its_calls_path(other):
     def recodes(fp8=FN, linear=False, rows=1024):
         a = lowprec.quantize(gaussian(1, K), "fp8_token", fp8_dtype=fp8)
         w = lowprec.quantize(gaussian(N, K), "mxfp4")
@@ -164,3 +183,26 @@ def test_any_other_call_is_emulated_and_a_known_answer_takes_its_calls_path(othe
         return {recodes_weight(problem), recodes_weight(known_answer(HopperMM(), problem))}
 
     assert recodes() == {True} and recodes(**other) == {False}
+
+
+@pytest.mark.parametrize(
+    ("rows", "n", "fp8", "expected"),
+    [(256, 28672, FN, True), (256, 28672, FNUZ, False), (128, 28672, FN, False), (256, 6144, FN, False)],
+    ids=str,
+)
+def test_fewer_rows_take_the_fp8_tensor_cores_where_the_tallest_tile_pays(rows, n, fp8, expected):
+    a = lowprec.quantize(gaussian(1, K), "fp8_token", fp8_dtype=fp8)
+    w = prepared(lowprec.quantize(gaussian(N, K), "mxfp4"))
+    problem = problem_of(a, w, rows=rows)._replace(n=n, k=4096)
+    assert decodes_to_fp8(problem, choose_tile(problem, H100)) == expected
+
+
+@pytest.mark.parametrize(("rows", "k"), [(3, K), (2, 16448), (40, K), (300, K)])
+def test_a_fused_call_has_the_bits_of_its_two_steps(rows, k):
+    x, w = uneven(rows, k), prepared(lowprec.quantize(uneven(32, k), "mxfp4"))
+    x[-1, 5] = torch.nan
+    with lowprec.override(lowprec_disabled_backends="reference"):
+        apart = lowprec.scaled_mm(lowprec.quantize(x, "fp8_token"), w)
+        fused = lowprec.linear(x, w, activations="fp8_token")
+    torch.testing.assert_close(fused, apart, rtol=0, atol=0, equal_nan=True)
+    assert fused[-1].isnan().all() and fused[:-1].isfinite().all()

@@ -1,4 +1,4 @@
-// bfloat16 activations by prepared MXFP4 weights.
+// bfloat16 activations, or with FP8_INPUT E4M3 ones, by prepared MXFP4 weights.
 #include "prepared_fp4.cuh"
 
 static_assert(BFLOAT);
