@@ -139,6 +139,22 @@ def test_experts_that_we_cannot_reproduce_stay_with_the_reason(change, reason, c
     assert reason in lowprec.summary(model).unquantized[EXPERTS] and reason in caplog.text
 
 
+def test_experts_are_probed_on_one_thread_and_the_count_comes_back():
+    seen = set()
+
+    def failing(forward):
+        return lambda *_: seen.add(torch.get_num_threads()) or 1 / 0
+
+    model = with_forward(tiny_mixture(), failing)
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    try:
+        lowprec.quantize_model(model, ONLY_EXPERTS)
+        assert seen == {1} and torch.get_num_threads() == 2
+    finally:
+        torch.set_num_threads(before)
+
+
 @pytest.mark.parametrize(
     ("name", "changes", "act_fn"),
     [
