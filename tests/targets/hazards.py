@@ -1,7 +1,8 @@
-"""Finding writes to registers that one of Hopper's matrix instructions may still be reading.
+"""Finding two faults that compilers make around Hopper's matrix instructions.
 
 Those instructions run behind the program, and nothing in the chip guards their operands. The compiler should,
 but can lose track of one that is still running when a loop comes round. The result is wrong only rarely.
+It can also compute an operand's descriptor from a register that it never set.
 """
 
 import re
@@ -61,3 +62,15 @@ def overwritten_operands(assembly):
         if condition or "," in operands or not name.startswith(("BRA", "EXIT", "RET")):
             paths.append((at + 1, groups))
     return sorted(found)
+
+
+def unset_descriptors(assembly):
+    """The additions that read a uniform register which no line above them writes."""
+    written, found = set(), []
+    for _, _, name, operands in _LINE.findall(assembly):
+        first, *sources = [int(number) for number in re.findall(r"\bUR(\d+)", operands)] or [None]
+        if name.startswith("UIADD3") and not written.issuperset(sources):
+            found.append(name + operands)
+        if re.match(r"\s*(?:U?P\w, )?UR\d", operands):
+            written |= {first, first + 1} if {"64", "WIDE"} & set(name.split(".")) else {first}
+    return found

@@ -48,6 +48,9 @@ def attention_cases(target):
     yield attention(target, "fp8 softcap", cache_of(fp8, 256, 256), group=2, window=4096, softcap=50.0)
     yield attention(target, "bf16", cache_of(torch.bfloat16, 256, 256), group=4)
     yield attention(target, "fp8 sinks lse", unequal, group=1, sinks=empty(KV_HEADS), return_lse=True)
+    if target.sm == 90:
+        narrow = cache_of(fp8, 64, 32)
+        yield attention(target, "fp8 narrow values", narrow, group=2, softcap=1.5)
     # On RDNA such queries take half of a wave's registers, and Triton 3.6 spills with any tile.
     if target.chip.mma != "wmma" or triton_version() >= (3, 8):
         yield attention(target, "fp8", cache_of(fp8, 512, 512), group=8)

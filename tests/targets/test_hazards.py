@@ -1,6 +1,6 @@
 import pytest
 
-from tests.targets.hazards import overwritten_operands
+from tests.targets.hazards import overwritten_operands, unset_descriptors
 
 LOAD, PRODUCT = "LDS.64 R6, [R1]", "HGMMA.64x64x16.F32 R24, R4, gdesc[UR12], R24, gsb0"
 
@@ -20,3 +20,12 @@ def test_a_load_under_the_last_steps_product_is_found(pending, found):
 
 def test_other_registers_are_free():
     assert overwritten_operands(loop("LDS.128 R8, [R4]", "STS [R5], R4", PRODUCT)) == []
+
+
+@pytest.mark.parametrize(
+    ("before", "is_found"),
+    [("UMOV UR12, UR8", False), ("ULDC.64 UR11, c[0x0][0x240]", False), ("UMOV UR11, UR12", True)],
+)
+def test_a_descriptor_that_starts_from_nothing_is_found(before, is_found):
+    step = "UIADD3 UR12, UP0, UR12, 0x40, URZ"
+    assert [each.strip() for each in unset_descriptors(loop(before, step, PRODUCT))] == [step] * is_found

@@ -79,7 +79,8 @@ def padded_sizes(problem: AttentionProblem) -> tuple[int, int]:
     """Of the keys and of the values."""
     keys, values = padded(problem.head_size), padded(problem.value_head_size)
     # They take turns in one buffer. If their swizzles differ, Triton 3.6's ptxas loses a WGMMA's descriptor.
-    least = _WIDEST_SWIZZLE if problem.target.sm == 90 and keys != values else 0
+    # That holds for any chip's tiles when Hopper runs them.
+    least = _WIDEST_SWIZZLE if keys != values else 0
     return max(keys, least), max(values, least)
 
 
