@@ -103,7 +103,7 @@ class Source(Enum):
 
     @property
     def has_block_scales(self) -> bool:
-        """Such a kernel decodes the scales with the codes. Triton widens a quantized input for it."""
+        """Such a kernel decodes the scales with the codes. Its input is 16-bit, or see `decodes_to_fp8`."""
         return self.is_fp4 or self is Source.MXFP8
 
 
