@@ -33,22 +33,23 @@ def _capture(calls: Sequence[Call]) -> torch.cuda.CUDAGraph:
     return graph
 
 
+def _replay_microseconds(graph: torch.cuda.CUDAGraph) -> float:
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    # The untimed replay keeps the GPU busy while the host queues the timed one.
+    graph.replay()
+    start.record()
+    graph.replay()
+    end.record()
+    end.synchronize()
+    return 1000 * start.elapsed_time(end)
+
+
 def median_microseconds(rivals: Mapping[str, Sequence[Call]]) -> dict[str, float]:
     """The time of one call of each rival. They take turns, so that a drifting clock touches all alike."""
     rounds = {name: list(calls) * ceil_div(_CALLS_PER_GRAPH, len(calls)) for name, calls in rivals.items()}
     graphs = {name: _capture(calls) for name, calls in rounds.items()}
-    times: dict[str, list[float]] = {name: [] for name in rivals}
-    for _ in range(REPLAYS):
-        for name, graph in graphs.items():
-            start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-            # The untimed replay keeps the GPU busy while the host queues the timed one.
-            graph.replay()
-            start.record()
-            graph.replay()
-            end.record()
-            end.synchronize()
-            times[name].append(1000 * start.elapsed_time(end) / len(rounds[name]))
-    return {name: statistics.median(samples) for name, samples in times.items()}
+    times = times_in_turns(_replay_microseconds, graphs, REPLAYS)
+    return {name: statistics.median(each) / len(rounds[name]) for name, each in times.items()}
 
 
 def times_in_turns(

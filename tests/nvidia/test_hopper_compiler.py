@@ -17,7 +17,7 @@ from lowprec.platform import parse_target
 from tests.helpers.paged import batch
 from tests.helpers.support import BF16, FP16, gaussian, needs_nvrtc, operands, prepared
 from tests.nvidia.hopper_facts import EXPERTS_RECIPES, H100, RECIPES, experts_problem
-from tests.targets.hazards import disassemble, overwritten_operands, unset_descriptors
+from tests.targets.hazards import disassemble, hazards_in
 
 pytestmark = [pytest.mark.nvidia, needs_nvrtc]
 PROBE = ("probe.cu", {"CLUSTER": 2})
@@ -37,7 +37,7 @@ def spilled_bytes(compiler, variant, instruction):
     # Beside a driver, NVRTC has a cache of its own, and gives no report for what it finds there.
     code, report = compiler.compile_source(variant.file, variant.macros | {"FRESH": time.time_ns()})
     assembly = disassemble(code)
-    assert overwritten_operands(assembly) == unset_descriptors(assembly) == []
+    assert hazards_in(assembly) == []
     assert instruction in assembly and "serialized" not in report
     # Unless an elected lane issues them, TMA loads and barriers' inits become slow loops over the lanes.
     assert not re.search(r"(UTMALDG|SYNCS\.EXCH)([^\n]*\n){1,4}[^\n]*BRA\.U\.ANY", assembly)

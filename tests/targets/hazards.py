@@ -74,3 +74,7 @@ def unset_descriptors(assembly):
         if re.match(r"\s*(?:U?P\w, )?UR\d", operands):
             written |= {first, first + 1} if {"64", "WIDE"} & set(name.split(".")) else {first}
     return found
+
+
+def hazards_in(assembly):
+    return overwritten_operands(assembly) + unset_descriptors(assembly)

@@ -29,7 +29,7 @@ from lowprec.ops import dequantization, gemm_problems, quantization
 from lowprec.tensor import rearranged
 from tests.helpers.support import prepared
 from tests.targets.chips import OWN_TILES
-from tests.targets.hazards import disassemble, overwritten_operands, unset_descriptors
+from tests.targets.hazards import disassemble, hazards_in
 from tests.targets.offline_attention import attention_cases
 from tests.targets.offline_experts import experts_cases
 from tests.targets.offline_fused import fused_quantize_cases
@@ -169,12 +169,7 @@ def main(arch, *patterns):
             assemblies = [
                 disassemble(kernel.asm["cubin"]) for kernel in kernels if "wgmma" in kernel.asm.get("ptx", "")
             ]
-            hazards = [
-                each
-                for find in (overwritten_operands, unset_descriptors)
-                for assembly in assemblies
-                for each in find(assembly)
-            ]
+            hazards = [each for assembly in assemblies for each in hazards_in(assembly)]
             report[name] = {
                 "shared": shared,
                 "spills": max(map(spilled_registers, kernels)),
