@@ -21,6 +21,7 @@ from lowprec.nn.parallel_experts import Share
 from lowprec.nn.stacking import gate_and_up
 from lowprec.platform import target_of
 from lowprec.tensor import QuantizedTensor
+from lowprec.threads import one_thread
 
 # The names of an expert's gate, up and down. Experts with no gate have the last two.
 SPELLINGS = (("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2"), ("fc1", "fc3", "fc2"))
@@ -123,6 +124,7 @@ class StoredExperts:
             :, :-1
         ].max(), scales[:, -1]
 
+    @one_thread()
     def build(
         self, scheme: Scheme, dtype: torch.dtype, device: torch.device, share: Share = _WHOLE
     ) -> Experts:

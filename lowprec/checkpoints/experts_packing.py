@@ -19,6 +19,7 @@ from lowprec.nn.linear import Linear
 from lowprec.nn.recognition import holds_experts
 from lowprec.nn.stacking import gate_and_up, unstacked
 from lowprec.tensor import QuantizedTensor, with_row_scales
+from lowprec.threads import one_thread
 
 State = dict[str, torch.Tensor]
 
@@ -52,6 +53,7 @@ def _scheme(name: str, experts: Experts, parts: list[QuantizedTensor]) -> Scheme
     return schemes.pop()
 
 
+@one_thread()
 def stored_apart(model: Any) -> tuple[State, dict[str, Scheme]]:
     """The tensors, with the projections named as in the published model, and each module's scheme."""
     modules = quantized_experts(model)

@@ -15,6 +15,7 @@ from lowprec.checkpoints.hub import folder_of
 from lowprec.errors import ArgumentError
 from lowprec.nn.experts_form import BIAS_SUFFIX, DOWN, GATE_UP, UP, ExpertsForm
 from lowprec.ptq import shared_scales
+from lowprec.threads import one_thread
 
 _PLAIN = "not quantized"
 _CACHE = "KV scales"
@@ -77,8 +78,9 @@ def _check_fused_experts(dialect: Dialect, tensors: Tensors, prefix: str, down: 
     if gate_up and gate_up.shape[1:] == (columns // per_byte, 2 * rows * per_byte):
         form = form._replace(hidden_size=columns, intermediate_size=rows * per_byte, is_transposed=True)
     stored = find_experts(tensors, dialect, prefix, form)
-    for expert in range(count):
-        stored.read_expert(scheme, expert)
+    with one_thread():
+        for expert in range(count):
+            stored.read_expert(scheme, expert)
     return scheme, count * sum(map(math.prod, form.matrix_shapes))
 
 

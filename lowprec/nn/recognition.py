@@ -7,7 +7,6 @@ module's weights is read, so it may be on the meta device.
 import copy
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
 from itertools import product
 from typing import Any
 
@@ -17,6 +16,7 @@ from lowprec.activations import SwiGLU, parse_activation
 from lowprec.backends.reference.activations import activate
 from lowprec.formats import ceil_div
 from lowprec.nn.experts_form import BIAS_SUFFIX, DOWN, GATE_UP, UP, ExpertsForm, with_parameters
+from lowprec.threads import one_thread
 
 _SIZE_ATTRIBUTE = re.compile(r"dim|size")
 # From where the GELUs differ most to far past any clamp.
@@ -143,17 +143,6 @@ def _variants(module: Any, layout: ExpertsForm) -> Iterator[ExpertsForm]:
         yield layout._replace(act_fn=act_fn, is_interleaved=is_interleaved)
 
 
-@contextmanager
-def _one_thread() -> Iterator[None]:
-    """A probe is thousands of tiny operations. On a busy host, waiting for other threads takes minutes."""
-    count = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(count)
-
-
 def recognise(module: Any, block: torch.nn.Module) -> ExpertsForm:
     """The form of a module that `holds_experts`. `block` is its parent."""
     layouts = list(_layouts(module))
@@ -162,7 +151,7 @@ def recognise(module: Any, block: torch.nn.Module) -> ExpertsForm:
         raise Unrecognised(f"its tensors ({names}) are not those of plain experts")
     reason = "its experts compute something that lowprec.moe does not"
     is_dense = _routes_densely(module, block)
-    with torch.device("cpu"), torch.no_grad(), torch.autocast("cpu", enabled=False), _one_thread():
+    with torch.device("cpu"), torch.no_grad(), torch.autocast("cpu", enabled=False), one_thread():
         for layout in layouts:
             probe = _Probe(module, layout)
             if probe.answers_for_more_experts():

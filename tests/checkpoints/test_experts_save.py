@@ -6,14 +6,15 @@ import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import lowprec
-from lowprec.checkpoints import inspection
+from lowprec.checkpoints import experts_packing, inspection
+from lowprec.checkpoints.experts import StoredExperts
 from lowprec.checkpoints.files import Tensors
 from lowprec.nn import Experts
 from lowprec.testing import pretend
 from tests.checkpoints.conftest import SAMPLES, edited_tensors
 from tests.checkpoints.support import assert_same_model, saved_quantization
 from tests.checkpoints.tiny import MIXTURES, tiny_mixture
-from tests.helpers.support import BF16, assert_rows_close, every_recipe
+from tests.helpers.support import BF16, assert_rows_close, every_recipe, thread_counts_at
 
 TOKENS = torch.arange(3, 43)[None]
 EXPERTS = "model.layers.0.mlp.experts"
@@ -203,3 +204,13 @@ def test_experts_may_be_offloaded_to_the_disk(name, tmp_path):
     )
     assert model(TOKENS).logits.equal(lowprec.load(SAMPLES / "experts" / name)(TOKENS).logits)
     assert all(each.is_meta for each in model.model.layers[1].mlp.experts.parameters())
+
+
+def test_experts_are_written_and_read_on_one_thread(tmp_path):
+    model = lowprec.quantize_model(tiny_mixture("Qwen3Moe"), "nvfp4_w4a16")
+    with thread_counts_at(experts_packing, "gate_and_up") as writing:
+        lowprec.save(model, tmp_path)
+    with thread_counts_at(StoredExperts, "read_expert") as reading:
+        lowprec.load(tmp_path)
+        inspection.inspect(tmp_path)
+    assert writing == reading == {1}

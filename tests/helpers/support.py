@@ -1,6 +1,8 @@
 """Inputs and comparisons shared by the tests."""
 
 import importlib.util
+from contextlib import contextmanager
+from unittest import mock
 
 import pytest
 import torch
@@ -146,3 +148,21 @@ def captured(function):
     with torch.cuda.graph(graph):
         result = function()
     return graph, result
+
+
+@contextmanager
+def thread_counts_at(owner, name):
+    """torch's, at each call of that function. The block has two threads, and must leave them so."""
+    counts, before, function = set(), torch.get_num_threads(), getattr(owner, name)
+
+    def noted(*arguments):
+        counts.add(torch.get_num_threads())
+        return function(*arguments)
+
+    torch.set_num_threads(2)
+    try:
+        with mock.patch.object(owner, name, noted):
+            yield counts
+        assert torch.get_num_threads() == 2
+    finally:
+        torch.set_num_threads(before)

@@ -8,9 +8,9 @@ import pytest
 import torch
 
 import lowprec
-from lowprec.nn import Experts, Linear
+from lowprec.nn import Experts, Linear, recognition
 from lowprec.nn.recognition import holds_experts
-from tests.helpers.support import BF16, assert_rows_close, every_recipe
+from tests.helpers.support import BF16, assert_rows_close, every_recipe, thread_counts_at
 
 transformers = pytest.importorskip("transformers")
 from tests.checkpoints.tiny import MIXTURES, tiny, tiny_mixture  # noqa: E402
@@ -140,19 +140,10 @@ def test_experts_that_we_cannot_reproduce_stay_with_the_reason(change, reason, c
 
 
 def test_experts_are_probed_on_one_thread_and_the_count_comes_back():
-    seen = set()
-
-    def failing(forward):
-        return lambda *_: seen.add(torch.get_num_threads()) or 1 / 0
-
-    model = with_forward(tiny_mixture(), failing)
-    before = torch.get_num_threads()
-    torch.set_num_threads(2)
-    try:
+    model = with_forward(tiny_mixture(), lambda forward: lambda *_: 1 / 0)
+    with thread_counts_at(recognition._Probe, "routed_output") as counts:
         lowprec.quantize_model(model, ONLY_EXPERTS)
-        assert seen == {1} and torch.get_num_threads() == 2
-    finally:
-        torch.set_num_threads(before)
+    assert counts == {1}
 
 
 @pytest.mark.parametrize(

@@ -18,6 +18,7 @@ from lowprec.integrations.vllm.start_up import StartUp
 from lowprec.nn.stacking import gate_and_up
 from lowprec.ops.experts.layer_call import run_experts
 from lowprec.ops.experts.layer_problems import Options
+from lowprec.threads import one_thread
 
 _BIAS = "bias"
 
@@ -82,6 +83,7 @@ class LowprecExpertsMethod(FusedMoEMethodBase):
             if self.form.has_bias:
                 stack.add(layer, _BIAS, torch.zeros(num_experts, rows, dtype=params_dtype), loader)
 
+    @one_thread()
     def deliver(self, layer: Any, prefix: str, reader: ExpertsReader) -> Iterator[Any]:
         """Straight to the layer's loader: a model's own knows only some of the ways to store experts."""
         shards = ["w1", "w3", "w2"] if self.form.is_gated else ["w1", "w2"]
