@@ -58,16 +58,19 @@ def tensor_guard(tensors: list[torch.Tensor]) -> Callable[..., bool] | None:
     return guards.check if guards.check(*tensors) else None
 
 
-def bypass_dispatcher(overload: Any, shortcut: Callable[..., torch.Tensor | None]) -> None:
+def bypass_dispatcher(overload: Any, shortcut: Callable[..., Any]) -> None:
     """Let `shortcut` answer the calls of one of our own operators, unless it returns None.
 
     Inductor's code calls the operator, and the way through the dispatcher and back into Python takes as
     long as all the rest of a GEMM. Do this before any other use: an operator hashes as this attribute.
     """
     dispatched = overload._op
+    names = [argument.name for argument in overload._schema.arguments]
 
     def call(*arguments: Any, **named: Any) -> Any:
-        result = None if named else shortcut(*arguments)
+        # Inductor names the last arguments, if they have defaults.
+        are_in_order = not named or [*named] == names[len(arguments) :]
+        result = shortcut(*arguments, *named.values()) if are_in_order else None
         return dispatched(*arguments, **named) if result is None else result
 
     overload._op = call

@@ -17,7 +17,7 @@ def define(
     signature: str,
     body: Callable[..., Any],
     fake: Callable[..., Any],
-    shortcut: Callable[..., torch.Tensor | None] | None = None,
+    shortcut: Callable[..., Any] | None = None,
 ) -> None:
     _library.define(name + signature, tags=(torch.Tag.pt2_compliant_tag,))
     if shortcut is not None:
@@ -48,6 +48,11 @@ def needs_operator(*arguments: object) -> bool:
         for each in arguments
         if isinstance(each, torch.Tensor)
     )
+
+
+def straight_to(body: Callable[..., Any]) -> Callable[..., Any]:
+    """The shortcut of an operator that returns its results, for the calls that need no dispatcher."""
+    return lambda *arguments: None if needs_operator(*arguments) else body(*arguments)
 
 
 def refuse_tangents(what: str, arguments: Iterable[object]) -> None:

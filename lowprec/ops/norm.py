@@ -15,7 +15,7 @@ from lowprec.errors import ArgumentError
 from lowprec.formats import Format
 from lowprec.interfaces import NormProblem, NormQuantizer
 from lowprec.ops import calls
-from lowprec.ops.library import needs_operator
+from lowprec.ops.library import needs_operator, straight_to
 from lowprec.ops.operation import EXAMPLE_SIDE, Example, Operation, Operator, example_values
 from lowprec.ops.quantization import quantize_fake
 from lowprec.ops.quantize_requests import REQUEST_SCHEMA, Request, checked_request, quantize_problem
@@ -139,5 +139,6 @@ _OPERATOR = Operator(
     f"(Tensor x, Tensor weight, Tensor? residual, float eps, {REQUEST_SCHEMA}) -> Tensor[]",
     _body,
     _fake,
+    straight_to(_body),
 )
 RMS_NORM_QUANTIZE = Operation(rms_norm_quantize, NormQuantizer, _OPERATOR, _arguments, _problem, _examples)

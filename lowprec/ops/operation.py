@@ -35,7 +35,7 @@ class Operator:
     body: Callable[..., Any]
     fake: Callable[..., Any]
     # Answers a call without torch's dispatcher, or returns None.
-    shortcut: Callable[..., torch.Tensor | None] | None = None
+    shortcut: Callable[..., Any] | None = None
     overload: Any = field(init=False)
 
     def __post_init__(self) -> None:

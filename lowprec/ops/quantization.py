@@ -21,7 +21,7 @@ from lowprec.formats import (
 from lowprec.formats.layouts import LINEAR
 from lowprec.interfaces import GeluMulQuantizer, QuantizeProblem, Quantizer, SiluMulQuantizer
 from lowprec.ops import calls
-from lowprec.ops.library import needs_operator
+from lowprec.ops.library import needs_operator, straight_to
 from lowprec.ops.operation import EXAMPLE_SIDE, Example, Operation, Operator, example_values
 from lowprec.ops.quantize_requests import (
     REQUEST_SCHEMA,
@@ -150,7 +150,13 @@ def _examples(device: torch.device | str) -> Iterator[Example]:
     return (Example(format.value, (x, format)) for format in Format)
 
 
-OPERATOR = Operator("quantize", f"(Tensor x, {REQUEST_SCHEMA}) -> Tensor[]", quantize_body, quantize_fake)
+OPERATOR = Operator(
+    "quantize",
+    f"(Tensor x, {REQUEST_SCHEMA}) -> Tensor[]",
+    quantize_body,
+    quantize_fake,
+    straight_to(quantize_body),
+)
 QUANTIZE = Operation(quantize, Quantizer, OPERATOR, _arguments, _problem, _examples)
 SILU_MUL_QUANTIZE = Operation(
     silu_mul_quantize, SiluMulQuantizer, OPERATOR, partial(_arguments, gated=True), _problem, _examples

@@ -39,15 +39,36 @@ def test_the_guard_passes_like_tensors_and_no_others():
     assert torch_shims.tensor_guard([x, x]) is None
 
 
-def test_a_compiled_gemm_does_not_enter_the_dispatcher():
+@pytest.mark.parametrize("operator", ["gemm", "quantize", "rms_norm_quantize"])
+def test_a_compiled_call_does_not_enter_the_dispatcher(operator):
     w, x = lowprec.quantize(torch.randn(16, 32), "fp8_token"), torch.randn(4, 32)
-    compiled = torch.compile(lambda x: lowprec.linear(x, w), backend="aot_eager", fullgraph=True)
+    call = {
+        "gemm": lambda x: lowprec.linear(x, w),
+        "quantize": lambda x: lowprec.silu_mul_quantize(x, "fp8_token").scale,
+        "rms_norm_quantize": lambda x: lowprec.rms_norm_quantize(x, x[0], "fp8_token", eps=0.1).scale,
+    }[operator]
+    compiled = torch.compile(call, backend="aot_eager", fullgraph=True)
     for _ in range(2):
-        compiled(x)
-    for tensor, enters in ((x, False), (torch._neg_view(x), True)):
+        assert compiled(x).equal(call(x))
+    for function, tensor, enters in ((compiled, x, False), (call, torch._neg_view(x), True)):
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-            (lowprec.linear(tensor, w) if enters else compiled(tensor))
-        assert any(event.name == "lowprec::gemm" for event in profile.events()) == enters
+            function(tensor)
+        assert any(event.name == f"lowprec::{operator}" for event in profile.events()) == enters
+
+
+@pytest.mark.parametrize(
+    "named",
+    [
+        {"searches": False, "scale_rule": "floor", "activation": "gelu"},
+        {"activation": "gelu", "scale_rule": "floor", "searches": False},
+        {"scale_rule": "floor", "activation": "gelu"},
+    ],
+)
+def test_named_arguments_keep_their_meaning_past_the_dispatcher(named):
+    x = torch.randn(64, 256)
+    expected = lowprec.gelu_mul_quantize(x, "mxfp4", scale_rule="floor")
+    data, _ = torch.ops.lowprec.quantize.default(x, None, "mxfp4", "linear", None, None, True, **named)
+    assert data.equal(expected.data)
 
 
 def test_autocast_is_noticed():
