@@ -131,6 +131,10 @@ def _measure(folder: str, quantization: str | None, work: Work) -> dict[str, Any
     speeds[f"prefill, {_PREFILL_BATCH} x {work.prompt_tokens}"] = (
         _PREFILL_BATCH * work.prompt_tokens / prefill
     )
+    # Too long for a CUDA graph, so the host bounds it. As in a server, no length comes twice.
+    lengths = [max(work.prompt_tokens - less, 1) for less in range(work.rounds + 1)]
+    alone = [length / generate(1, length, 1)[0] for length in lengths]
+    speeds[f"prefill, 1 x {work.prompt_tokens}"] = statistics.median(alone[1:])
     sizes = {
         "weights, bytes": sum(llm.collective_rpc("weight_bytes")),
         "KV cache, tokens": config.cache_config.num_gpu_blocks * config.cache_config.block_size,

@@ -21,6 +21,7 @@ def test_the_benchmark_measures_both_engines_on_one_checkpoint(tmp_path, monkeyp
     assert list(ours["figures"]) == [
         "decode, batch 2",
         "prefill, 16 x 4",
+        "prefill, 1 x 4",
         "weights, bytes",
         "KV cache, tokens",
     ]
