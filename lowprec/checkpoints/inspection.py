@@ -78,15 +78,14 @@ def _check_fused_experts(dialect: Dialect, tensors: Tensors, prefix: str, down: 
     if gate_up and gate_up.shape[1:] == (columns // per_byte, 2 * rows * per_byte):
         form = form._replace(hidden_size=columns, intermediate_size=rows * per_byte, is_transposed=True)
     stored = find_experts(tensors, dialect, prefix, form)
-    with one_thread():
-        for expert in range(count):
-            stored.read_expert(scheme, expert)
+    for expert in range(count):
+        stored.read_expert(scheme, expert)
     return scheme, count * sum(map(math.prod, form.matrix_shapes))
 
 
 def inspect(source: str | os.PathLike[str]) -> Inspection:
     folder = folder_of(source)
-    with unchanged(folder):
+    with unchanged(folder), one_thread():
         return _inspect(dialect_of(folder, read_config(folder)), Tensors(folder))
 
 

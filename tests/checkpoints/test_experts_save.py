@@ -6,7 +6,7 @@ import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import lowprec
-from lowprec.checkpoints import experts_packing, inspection
+from lowprec.checkpoints import experts_packing, inspection, layers
 from lowprec.checkpoints.experts import StoredExperts
 from lowprec.checkpoints.files import Tensors
 from lowprec.nn import Experts
@@ -212,5 +212,6 @@ def test_experts_are_written_and_read_on_one_thread(tmp_path):
         lowprec.save(model, tmp_path)
     with thread_counts_at(StoredExperts, "read_expert") as reading:
         lowprec.load(tmp_path)
+    with thread_counts_at(layers, "read_scale") as inspecting:
         inspection.inspect(tmp_path)
-    assert writing == reading == {1}
+    assert writing == reading == inspecting == {1}
