@@ -69,9 +69,12 @@ def bypass_dispatcher(overload: Any, shortcut: Callable[..., Any]) -> None:
 
     def call(*arguments: Any, **named: Any) -> Any:
         # Inductor names the last arguments, if they have defaults.
-        are_in_order = not named or [*named] == names[len(arguments) :]
-        result = shortcut(*arguments, *named.values()) if are_in_order else None
-        return dispatched(*arguments, **named) if result is None else result
+        if named:
+            if [*named] != names[len(arguments) :]:
+                return dispatched(*arguments, **named)
+            arguments = (*arguments, *named.values())
+        result = shortcut(*arguments)
+        return dispatched(*arguments) if result is None else result
 
     overload._op = call
 
