@@ -85,21 +85,21 @@ def bind_and_keep(signature: Hashable, bind: Callable[..., Bound], options: Any,
     return bound
 
 
-def run(bind: Callable[..., Bound], options: Hashable, tensors: Tensors) -> Any:
-    """A call whose first tensor is its input, and whose fourth is a weight."""
-    signature = (options, tensors[0].shape, tensors[3].shape)
+def run(bind: Callable[..., Bound], options: Hashable, tensors: Tensors, weight: int = 0) -> Any:
+    """A call whose first tensor is its input. `weight` is the index of another whose shape often differs."""
+    signature = (bind, options, tensors[0].shape, tensors[weight].shape)
     bound = find(signature, tensors) or bind_and_keep(signature, bind, options, tensors)
     return bound(*tensors)
 
 
-def shortcut(bind: Callable[..., Bound]) -> Callable[..., torch.Tensor | None]:
+def shortcut(bind: Callable[..., Bound], weight: int = 0) -> Callable[..., Any]:
     """As `run`, without torch's dispatcher. The function gives None if the call needs its operator."""
 
-    def without_dispatcher(options: Hashable, *tensors: Any) -> torch.Tensor | None:
+    def without_dispatcher(options: Hashable, *tensors: Any) -> Any:
         if is_watched():
             return None
         try:
-            signature = (options, tensors[0].shape, tensors[3].shape)
+            signature = (bind, options, tensors[0].shape, tensors[weight].shape)
             bound = find(signature, tensors, torch.is_grad_enabled())
         except (AttributeError, RuntimeError, TypeError):  # no plain tensor: the operator's checks say which
             return None

@@ -12,6 +12,7 @@ from lowprec.binding import BindableNorm, Part, are_views
 from lowprec.dispatch import plan_for
 from lowprec.formats import Format
 from lowprec.ops import calls
+from lowprec.ops.library import as_results
 from lowprec.ops.norm import RMS_NORM_QUANTIZE
 from lowprec.ops.operation import Operator
 from lowprec.platform import real_target
@@ -31,10 +32,15 @@ def _bind(eps: float, x: torch.Tensor, weight: torch.Tensor, residual: Part) -> 
 
 
 def _body(x: torch.Tensor, weight: torch.Tensor, residual: Part, eps: float) -> list[torch.Tensor]:
-    tensors = (x, weight, residual)
-    signature = (_bind, eps, x.shape)
-    bound = calls.find(signature, tensors) or calls.bind_and_keep(signature, _bind, eps, tensors)
-    return [part.contiguous() for part in bound(*tensors) if part is not None]
+    return as_results(calls.run(_bind, eps, (x, weight, residual)))
+
+
+_without_dispatcher = calls.shortcut(_bind)
+
+
+def _shortcut(x: torch.Tensor, weight: torch.Tensor, residual: Part, eps: float) -> Any:
+    parts = _without_dispatcher(eps, x, weight, residual)
+    return parts and as_results(parts)
 
 
 def _fake(x: torch.Tensor, weight: torch.Tensor, residual: Part, eps: float) -> list[torch.Tensor]:
@@ -42,7 +48,7 @@ def _fake(x: torch.Tensor, weight: torch.Tensor, residual: Part, eps: float) -> 
 
 
 _OPERATOR = Operator(
-    "rms_norm", "(Tensor x, Tensor weight, Tensor? residual, float eps) -> Tensor[]", _body, _fake
+    "rms_norm", "(Tensor x, Tensor weight, Tensor? residual, float eps) -> Tensor[]", _body, _fake, _shortcut
 )
 
 

@@ -44,10 +44,7 @@ def _bind(gelu: str, x: torch.Tensor, prefix: torch.Tensor | None) -> calls.Boun
 
 
 def _body(x: torch.Tensor, prefix: torch.Tensor | None, gelu: str) -> tuple[torch.Tensor, torch.Tensor]:
-    tensors = (x, prefix)
-    signature = (_bind, gelu, x.shape)
-    bound = calls.find(signature, tensors) or calls.bind_and_keep(signature, _bind, gelu, tensors)
-    return bound(*tensors)
+    return calls.run(_bind, gelu, (x, prefix))
 
 
 define("gelu_quantize", "(Tensor x, Tensor? prefix, str gelu) -> (Tensor, Tensor)", _body, _empty)

@@ -106,13 +106,14 @@ def _bind(given: Options | str, *tensors: Any) -> BoundGemm:
     return bound or (lambda *tensors: run_plan(plan, _checked(options, *tensors)))
 
 
+_WEIGHT = Tensors._fields.index("w")
 # The options may be encoded, as the operator takes them.
-_without_dispatcher = calls.shortcut(_bind)
+_without_dispatcher = calls.shortcut(_bind, _WEIGHT)
 
 
 def _body(text: str, *tensors: Any) -> torch.Tensor:
     refuse_tangents(_WHAT, tensors)
-    return calls.run(_bind, text, tensors)
+    return calls.run(_bind, text, tensors, _WEIGHT)
 
 
 def _fake(text: str, *tensors: Any) -> torch.Tensor:

@@ -50,9 +50,9 @@ def needs_operator(*arguments: object) -> bool:
     )
 
 
-def straight_to(body: Callable[..., Any]) -> Callable[..., Any]:
-    """The shortcut of an operator that returns its results, for the calls that need no dispatcher."""
-    return lambda *arguments: None if needs_operator(*arguments) else body(*arguments)
+def as_results(parts: Iterable[torch.Tensor | None]) -> list[torch.Tensor]:
+    """As an operator returns them: without the absent ones, and with the strides that its fake gives."""
+    return [part.contiguous() for part in parts if part is not None]
 
 
 def refuse_tangents(what: str, arguments: Iterable[object]) -> None:

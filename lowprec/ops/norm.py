@@ -15,10 +15,16 @@ from lowprec.errors import ArgumentError
 from lowprec.formats import Format
 from lowprec.interfaces import NormProblem, NormQuantizer
 from lowprec.ops import calls
-from lowprec.ops.library import needs_operator, straight_to
+from lowprec.ops.library import as_results, needs_operator
 from lowprec.ops.operation import EXAMPLE_SIDE, Example, Operation, Operator, example_values
 from lowprec.ops.quantization import quantize_fake
-from lowprec.ops.quantize_requests import REQUEST_SCHEMA, Request, checked_request, quantize_problem
+from lowprec.ops.quantize_requests import (
+    REQUEST_SCHEMA,
+    Request,
+    checked_request,
+    quantize_problem,
+    with_scale_checked,
+)
 from lowprec.platform import Target, real_target
 from lowprec.tensor import QuantizedTensor
 
@@ -58,22 +64,25 @@ def _bind(options: tuple[Any, ...], *tensors: Any) -> Callable[..., tuple[Any, .
     problem = _problem(real_target(x.device), x, weight, residual, eps, given, *request)
     plan = plan_for(problem) if x.numel() else reference.norm_plan(problem)
     if isinstance(plan, BindableNorm) and are_views(readable := plan.readable(*tensors), tensors):
-        return plan.bind_readable(*readable, eps)[0]
+        return with_scale_checked(plan.bind_readable(*readable, eps)[0], given)
 
     def run(x: Any, weight: Any, residual: Any, given: Any) -> tuple[Any, ...]:
         q, summed = plan(x, weight, residual, given, eps)
         return *parts_of(q), summed
 
-    return run
+    return with_scale_checked(run, given)
 
 
 def _body(x: Any, weight: Any, residual: Any, eps: float, given: Any, *request: Any) -> list[torch.Tensor]:
-    validation.check_scale_values("The given scale", given)
-    tensors = (x, weight, residual, given)
-    options = (eps, *request)
-    signature = (options, x.shape)
-    bound = calls.find(signature, tensors) or calls.bind_and_keep(signature, _bind, options, tensors)
-    return [part.contiguous() for part in bound(*tensors) if part is not None]
+    return as_results(calls.run(_bind, (eps, *request), (x, weight, residual, given)))
+
+
+_without_dispatcher = calls.shortcut(_bind)
+
+
+def _shortcut(x: Any, weight: Any, residual: Any, eps: float, given: Any, *request: Any) -> Any:
+    parts = _without_dispatcher((eps, *request), x, weight, residual, given)
+    return parts and as_results(parts)
 
 
 def _fake(x: Any, weight: Any, residual: Any, eps: float, *request: Any) -> list[torch.Tensor]:
@@ -139,6 +148,6 @@ _OPERATOR = Operator(
     f"(Tensor x, Tensor weight, Tensor? residual, float eps, {REQUEST_SCHEMA}) -> Tensor[]",
     _body,
     _fake,
-    straight_to(_body),
+    _shortcut,
 )
 RMS_NORM_QUANTIZE = Operation(rms_norm_quantize, NormQuantizer, _OPERATOR, _arguments, _problem, _examples)

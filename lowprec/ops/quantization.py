@@ -21,7 +21,7 @@ from lowprec.formats import (
 from lowprec.formats.layouts import LINEAR
 from lowprec.interfaces import GeluMulQuantizer, QuantizeProblem, Quantizer, SiluMulQuantizer
 from lowprec.ops import calls
-from lowprec.ops.library import needs_operator, straight_to
+from lowprec.ops.library import as_results, needs_operator
 from lowprec.ops.operation import EXAMPLE_SIDE, Example, Operation, Operator, example_values
 from lowprec.ops.quantize_requests import (
     REQUEST_SCHEMA,
@@ -29,6 +29,7 @@ from lowprec.ops.quantize_requests import (
     checked_request,
     code_dtype_for,
     quantize_problem,
+    with_scale_checked,
 )
 from lowprec.platform import Target, real_target
 from lowprec.tensor import QuantizedTensor
@@ -39,14 +40,7 @@ def _bind(options: tuple[Any, ...], x: torch.Tensor, given: torch.Tensor | None)
     problem = quantize_problem(real_target(x.device), x, Request(given, *options))
     plan = plan_for(problem) if x.numel() else reference.quantize_plan(problem)
     bound = plan.bind(x, given) if isinstance(plan, BindableQuantizer) else None
-    return bound.run if bound else lambda x, given: parts_of(plan(x, given))
-
-
-def _parts(x: torch.Tensor, given: torch.Tensor | None, *options: Any) -> tuple[Any, ...]:
-    tensors = (x, given)
-    signature = (options, x.shape)
-    bound = calls.find(signature, tensors) or calls.bind_and_keep(signature, _bind, options, tensors)
-    return bound(*tensors)
+    return with_scale_checked(bound.run if bound else lambda x, given: parts_of(plan(x, given)), given)
 
 
 def _call(x: torch.Tensor, *arguments: Any) -> QuantizedTensor:
@@ -55,7 +49,7 @@ def _call(x: torch.Tensor, *arguments: Any) -> QuantizedTensor:
         data, scale, *rest = OPERATOR.overload(x, *request)
         global_scale = rest[0] if rest else None
     else:
-        data, scale, global_scale = _parts(x, *request)
+        data, scale, global_scale = calls.run(_bind, request[1:], (x, request.given))
     return request.result(x, data, scale, global_scale)
 
 
@@ -119,10 +113,16 @@ def gelu_mul_quantize(
     return _call(*_gelu_arguments(x, format, approximate=approximate, **options))
 
 
-def quantize_body(x: torch.Tensor, *arguments: Any) -> list[torch.Tensor]:
-    request = Request(*arguments)
-    validation.check_scale_values("The given scale", request.given)
-    return [part.contiguous() for part in _parts(x, *request) if part is not None]
+def quantize_body(x: torch.Tensor, given: torch.Tensor | None, *options: Any) -> list[torch.Tensor]:
+    return as_results(calls.run(_bind, options, (x, given)))
+
+
+_without_dispatcher = calls.shortcut(_bind)
+
+
+def _shortcut(x: torch.Tensor, given: torch.Tensor | None, *options: Any) -> list[torch.Tensor] | None:
+    parts = _without_dispatcher(options, x, given)
+    return parts and as_results(parts)
 
 
 def quantize_fake(x: torch.Tensor, *arguments: Any) -> list[torch.Tensor]:
@@ -151,11 +151,7 @@ def _examples(device: torch.device | str) -> Iterator[Example]:
 
 
 OPERATOR = Operator(
-    "quantize",
-    f"(Tensor x, {REQUEST_SCHEMA}) -> Tensor[]",
-    quantize_body,
-    quantize_fake,
-    straight_to(quantize_body),
+    "quantize", f"(Tensor x, {REQUEST_SCHEMA}) -> Tensor[]", quantize_body, quantize_fake, _shortcut
 )
 QUANTIZE = Operation(quantize, Quantizer, OPERATOR, _arguments, _problem, _examples)
 SILU_MUL_QUANTIZE = Operation(

@@ -1,6 +1,7 @@
 """Checking how a tensor is to be quantized, and describing that to dispatch."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 
@@ -137,6 +138,18 @@ def checked_request(
     return Request(
         given, format.value, layout, fp8_dtype, group_size, gated, searches, scale_rule, activation
     )
+
+
+def with_scale_checked(bound: Callable[..., Any], given: torch.Tensor | None) -> Callable[..., Any]:
+    """For a bound call whose last tensor is like `given`. A GPU's scale passes unread."""
+    if given is None or not given.is_cpu:
+        return bound
+
+    def run(*tensors: Any) -> Any:
+        validation.check_scale_values("The given scale", tensors[-1])
+        return bound(*tensors)
+
+    return run
 
 
 def code_dtype_for(request: Request, target: Target) -> torch.dtype:

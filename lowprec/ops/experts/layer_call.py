@@ -70,12 +70,13 @@ def _bind(options: Options, *tensors: Any) -> Callable[..., torch.Tensor]:
     return with_scales_checked if layer.x.is_cpu else bound
 
 
-_without_dispatcher = calls.shortcut(_bind)
+_WEIGHT = Tensors._fields.index("gate_up")
+_without_dispatcher = calls.shortcut(_bind, _WEIGHT)
 
 
 def _body(text: str, numbers: list[float], *tensors: Any) -> torch.Tensor:
     refuse_tangents(_WHAT, tensors)
-    return calls.run(_bind, _decoded(text, *numbers), tensors)
+    return calls.run(_bind, _decoded(text, *numbers), tensors, _WEIGHT)
 
 
 def run_experts(options: Options, *tensors: Any) -> torch.Tensor:
