@@ -7,8 +7,15 @@ _FP8 = torch.float8_e4m3fn
 _libraries = []
 
 
+def _side_by_side(keys):
+    """The cache's keys and values, laid out as FlashAttention's are. vLLM's CPU backend never reads them."""
+    pages, heads, slots, size = keys.shape
+    return keys.as_strided((pages, heads, slots, 2 * size), (*keys.stride()[:2], 2 * size, 1)).chunk(2, -1)
+
+
 def _write_cache(key, value, keys, values, slots, isa, k_scale=1.0, v_scale=1.0, kv_cache_dtype="auto"):
     """A cache is [pages, heads, page size, head size]. A negative slot is padding."""
+    keys, values = _side_by_side(keys)
     is_real = slots >= 0
     pages, offsets = slots[is_real] // keys.shape[2], slots[is_real] % keys.shape[2]
     for new, cache, scale in ((key, keys, k_scale), (value, values, v_scale)):
@@ -24,6 +31,7 @@ def _read_cache(cache, pages, length, scale, dtype):
 
 def _attend(*, query, key_cache, value_cache, output, query_start_loc, seq_lens, block_table, **options):
     assert options["causal"] and options["alibi_slopes"] is None and not options["softcap"]
+    key_cache, value_cache = _side_by_side(key_cache)
     window, sinks = options["sliding_window"], options["s_aux"]
     starts = query_start_loc.tolist()
     for start, end, length, pages in zip(starts, starts[1:], seq_lens.tolist(), block_table, strict=False):

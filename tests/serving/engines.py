@@ -3,6 +3,7 @@
 import gc
 import statistics
 from contextlib import contextmanager
+from functools import partial
 
 import torch
 import transformers
@@ -59,6 +60,8 @@ def toy(family="Qwen3", seed=0, **fields):
                 parameter.zero_()  # vLLM's Qwen3 has none
             elif name.endswith("bias"):
                 parameter.normal_(std=0.1)
+            elif name.endswith(("q_norm.weight", "k_norm.weight")):
+                parameter *= torch.linspace(0.5, 1.5, len(parameter)).roll(7 * ("k_norm" in name))
             elif parameter.ndim > 1:
                 parameter *= 0.5 + torch.rand(*parameter.shape[:-2], 1, 1)
     return model.to(DTYPE)
@@ -110,16 +113,23 @@ def engine(folder, quantization="lowprec", **options):
         gc.collect()
 
 
-def fuse_norms_as_on(chip, monkeypatch):
-    from lowprec.integrations.vllm import fusion
+def fuse_as_on(chip, monkeypatch):
+    from lowprec.integrations.vllm import attention, fusion
 
-    starts_early = fusion._starts_early
+    has_our_norm = fusion._has_our_norm
 
-    def pretending(layer, norm):
+    def pretending(*arguments):
         with lowprec.testing.pretend(chip):
-            return starts_early(layer, norm)
+            return has_our_norm(*arguments)
 
-    monkeypatch.setattr(fusion, "_starts_early", pretending)
+    monkeypatch.setattr(fusion, "_has_our_norm", pretending)
+    if ON_CPU:
+        monkeypatch.setattr(attention, "_BACKEND", "CPU_ATTN")
+
+
+def fused_attentions(llm):
+    layers = [each for name, each in model_of(llm).named_modules() if name.endswith("self_attn")]
+    return [isinstance(each.forward, partial) for each in layers]
 
 
 def model_of(llm):

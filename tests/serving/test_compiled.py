@@ -8,7 +8,8 @@ from tests.serving.engines import (
     OPTIONS,
     assert_same_tokens,
     engine,
-    fuse_norms_as_on,
+    fuse_as_on,
+    fused_attentions,
     mixture,
     reference,
     saved,
@@ -37,16 +38,17 @@ def test_the_compiled_model_gives_the_tokens_of_transformers(tmp_path, monkeypat
 
     if ON_CPU:
         compile_as_on_a_gpu(monkeypatch)
-        fuse_norms_as_on("sm_90", monkeypatch)
+        fuse_as_on("sm_90", monkeypatch)
     recipes = {"layers.0": "fp8_w8a8", "q_proj": "fp8_w8a16", "*": "nvfp4_w4a16"}
     model = lowprec.quantize_model(
-        mixture(num_hidden_layers=3, mlp_only_layers=[0, 2]), recipes, embeddings="fp8_token"
+        mixture(num_hidden_layers=3, mlp_only_layers=[0, 2], head_dim=128), recipes, embeddings="fp8_token"
     )
     model = reference(saved(model, tmp_path))
     pieces = compilation_counter.num_piecewise_graphs_seen
     config = OPTIONS["compilation_config"] | {"mode": 3, "compile_sizes": []} if ON_CPU else {}
     with engine(tmp_path, enforce_eager=False, compilation_config=config) as llm:
         assert compilation_counter.num_piecewise_graphs_seen > pieces + 1
+        assert fused_attentions(llm) == [True] * 3
         assert lowprec.settings().lowprec_cuda_graphs
         assert_same_tokens(llm, model)
     torch.compiler.reset()

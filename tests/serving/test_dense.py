@@ -19,7 +19,7 @@ from tests.serving.engines import (
     assert_same_tokens,
     calibration,
     engine,
-    fuse_norms_as_on,
+    fuse_as_on,
     generated,
     mixture,
     model_of,
@@ -172,7 +172,8 @@ def test_fusing_the_quantize_changes_no_layers_output(family, fields, fused, tmp
     lowprec.save(lowprec.quantize_model(model, recipes, calibration=calibration()), tmp_path)
     with engine(tmp_path) as llm:
         assert_same_tokens(llm, reference(tmp_path))
-        producers = [each for each in model_of(llm).modules() if isinstance(each.forward, partial)]
+        modules = (each for name, each in model_of(llm).named_modules() if not name.endswith("self_attn"))
+        producers = [each for each in modules if isinstance(each.forward, partial)]
         assert len(producers) == fused
         for producer in producers:
             _, layer = producer.forward.args
@@ -200,7 +201,7 @@ def test_fusing_the_quantize_changes_no_layers_output(family, fields, fused, tmp
 def test_a_weight_only_gemm_follows_our_norm_where_that_gains(
     chip, backend, is_eager, is_ours, tmp_path, monkeypatch
 ):
-    fuse_norms_as_on(chip, monkeypatch)
+    fuse_as_on(chip, monkeypatch)
     saved(lowprec.quantize_model(toy(), "nvfp4_w4a16"), tmp_path)
     options = {"enforce_eager": is_eager, "compilation_config": OPTIONS["compilation_config"] | {"mode": 0}}
     with lowprec.override(lowprec_backend=f"rms_norm_quantize={backend}"), engine(tmp_path, **options) as llm:

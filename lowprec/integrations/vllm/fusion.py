@@ -16,7 +16,9 @@ from vllm.model_executor.layers.layernorm import RMSNorm
 
 from lowprec import ops
 from lowprec.activations import GELUS
+from lowprec.integrations.vllm.attention import fuse_attention
 from lowprec.integrations.vllm.linear import LowprecLinearMethod
+from lowprec.integrations.vllm.start_up import StartUp
 from lowprec.ops.float_norm import rms_norm
 from lowprec.platform import target_of
 from lowprec.tensor import QuantizedTensor
@@ -36,6 +38,7 @@ _FEEDS = {
     "qwen3_moe.Qwen3MoeDecoderLayer": _ATTENTION,
     "qwen3_moe.Qwen3MoeMLP": _MLP,
 }
+_WITH_QK_NORM = ("qwen3.Qwen3Attention", "qwen3_moe.Qwen3MoeAttention")
 # vLLM's transformers backend puts this around an activation that it has found to feed one layer alone.
 _TRACED_ACTIVATION = "transformers.fusers.glu.ActAndMulQuant"
 
@@ -128,13 +131,19 @@ def _starts_early(layer: Any, norm: Any) -> bool:
     if not isinstance(method, LowprecLinearMethod) or not method.is_weight_only:
         return False
     start_up = method.start_up
-    if target_of(start_up.device).sm != 90 or start_up.engine.model_config.enforce_eager:
+    return not start_up.engine.model_config.enforce_eager and _has_our_norm(start_up, norm.hidden_size)
+
+
+def _has_our_norm(start_up: StartUp, width: int) -> bool:
+    """On Hopper alone, where the gain is measured, and if the flags choose our kernel for a norm."""
+    if target_of(start_up.device).sm != 90:
         return False
-    row = torch.empty(norm.hidden_size, dtype=start_up.dtype, device=start_up.device)
+    row = torch.empty(width, dtype=start_up.dtype, device=start_up.device)
     return ops.explain(ops.rms_norm_quantize, row, row, "fp8_token", eps=0).backend == "triton"
 
 
-def fuse(model: torch.nn.Module, engine: Any) -> None:
+def fuse(model: torch.nn.Module, start_up: StartUp) -> None:
+    engine = start_up.engine
     # An adapter needs the input and the result as they were.
     if engine.lora_config is not None or not engine.additional_config.get(FUSE_OPTION, True):
         return
@@ -148,3 +157,6 @@ def fuse(model: torch.nn.Module, engine: Any) -> None:
             _fuse_activation(feed)
         elif type(feed.producer) is RMSNorm and fuses_norms:
             _fuse_norm(feed)
+    for module in uses:
+        if _class_of(module) in _WITH_QK_NORM and _has_our_norm(start_up, module.head_dim):
+            fuse_attention(module, engine)

@@ -68,7 +68,7 @@ class Stream:
     def load(self, model: torch.nn.Module, load_weights: Callable[[Weights], Any], weights: Weights) -> Any:
         if self._is_first:
             self._forget_discarded_layers(model)
-            fuse(model, self.start_up.engine)
+            fuse(model, self.start_up)
         self.is_running = True
         try:
             loaded = load_weights(self._converted(weights))

@@ -1,0 +1,80 @@
+"""Qwen3's QK norm, RoPE and KV write as one kernel, in an engine."""
+
+import pytest
+import torch
+
+import lowprec
+from tests.serving.engines import (
+    NEW_TOKENS,
+    ON_CPU,
+    PROMPTS,
+    assert_follows,
+    assert_same_tokens,
+    engine,
+    fuse_as_on,
+    fused_attentions,
+    mixture,
+    reference,
+    saved,
+    toy,
+)
+
+YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 16}
+
+
+def checkpoint(folder, model=toy, **fields):
+    return saved(lowprec.quantize_model(model(head_dim=128, **fields), "nvfp4_w4a16"), folder)
+
+
+def assert_chunks_beside_decoding_follow_transformers(folder, **options):
+    from vllm import SamplingParams
+
+    sampling = SamplingParams(temperature=0, max_tokens=NEW_TOKENS, logprobs=0, detokenize=False)
+    with engine(folder, max_num_batched_tokens=10, **options) as llm:
+        assert fused_attentions(llm) == [True] * 2
+        requests = llm.generate([{"prompt_token_ids": each} for each in PROMPTS], sampling, use_tqdm=False)
+    expected = reference(folder)
+    for prompt, request in zip(PROMPTS, requests, strict=True):
+        (output,) = request.outputs
+        steps = zip(output.logprobs, output.token_ids, strict=True)
+        assert_follows(expected, prompt, output.token_ids, [step[token].logprob for step, token in steps])
+
+
+@pytest.mark.parametrize(("model", "fields"), [(toy, {"rope_parameters": YARN}), (mixture, {})])
+def test_it_gives_the_tokens_of_transformers(model, fields, tmp_path, monkeypatch):
+    fuse_as_on("sm_90", monkeypatch)
+    assert_chunks_beside_decoding_follow_transformers(checkpoint(tmp_path, model, **fields))
+
+
+@pytest.mark.skipif(ON_CPU, reason="it needs CUDA graphs")
+@pytest.mark.parametrize("cut_by", ["vllm", "inductor", "capture"])
+def test_a_piecewise_cuda_graph_serves_any_mix_of_requests(cut_by, tmp_path, monkeypatch):
+    fuse_as_on("sm_90", monkeypatch)
+    monkeypatch.setenv("VLLM_USE_BREAKABLE_CUDAGRAPH", str(int(cut_by == "capture")))
+    config = {"cudagraph_capture_sizes": [2, 10], "use_inductor_graph_partition": cut_by == "inductor"}
+    assert_chunks_beside_decoding_follow_transformers(checkpoint(tmp_path), compilation_config=config)
+    torch.compiler.reset()
+
+
+def test_an_fp8_cache_is_left_to_vllm(tmp_path, monkeypatch):
+    fuse_as_on("sm_90", monkeypatch)
+    with engine(checkpoint(tmp_path), kv_cache_dtype="fp8") as llm:
+        assert fused_attentions(llm) == [False] * 2
+
+
+def test_another_attention_backend_is_left_to_vllm(tmp_path, monkeypatch):
+    from lowprec.integrations.vllm import attention
+
+    fuse_as_on("sm_90", monkeypatch)
+    monkeypatch.setattr(attention, "_BACKEND", "FLASH_ATTN")
+    options = {} if ON_CPU else {"attention_config": {"backend": "TRITON_ATTN"}}
+    with engine(checkpoint(tmp_path), **options) as llm:
+        assert fused_attentions(llm) == [False] * 2
+        assert_same_tokens(llm, reference(tmp_path))
+
+
+def test_rope_on_half_of_a_head_is_left_to_vllm(tmp_path, monkeypatch):
+    fuse_as_on("sm_90", monkeypatch)
+    half = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.5}
+    with engine(checkpoint(tmp_path, rope_parameters=half)) as llm:
+        assert fused_attentions(llm) == [False] * 2
