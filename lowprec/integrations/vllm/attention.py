@@ -81,6 +81,6 @@ def fuse_attention(module: Any, engine: Any) -> None:
         return
     module.forward = partial(_forward, module)
     # Attention must stay out of piecewise CUDA graphs, which serve any mix of requests.
-    splits = engine.compilation_config.splitting_ops or []
-    if "vllm::unified_attention_with_output" in splits and _OPERATOR.overload.name() not in splits:
+    splits = engine.compilation_config.splitting_ops
+    if splits and _OPERATOR.overload.name() not in splits:
         splits.append(_OPERATOR.overload.name())
