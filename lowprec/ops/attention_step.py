@@ -66,7 +66,7 @@ def decode(
     if is_watched():
         return _in_two_calls(*settings, *tensors)
     signature = (decode, settings, query.shape, cache.keys.shape)
-    bound = calls.find(signature, tensors, trains=torch.is_grad_enabled())
+    bound = calls.find(signature, tensors, directly=True)
     if bound is None:
         if needs_operator(*tensors):
             return _in_two_calls(*settings, *tensors)

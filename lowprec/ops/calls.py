@@ -16,6 +16,7 @@ from lowprec.envconfig import state
 from lowprec.ops.library import needs_operator
 from lowprec.platform import is_capturing, made_current
 from lowprec.torch_shims import current_gpu_getter, is_watched, tensor_guard
+from lowprec.validation import PLAIN_TYPES
 
 # A model has a few shapes of weight, and each comes at up to a hundred row counts.
 MOST_CALLS = 512
@@ -28,20 +29,21 @@ Tensors = Sequence[Any]
 Bound = Callable[..., Any]
 
 
-def find(signature: Hashable, tensors: Tensors, trains: bool = False) -> Bound | None:
-    """The bound plan that fits. None also if `trains`, and a tensor needs a gradient.
+def find(signature: Hashable, tensors: Tensors, directly: bool = False) -> Bound | None:
+    """The bound plan that fits. A call made `directly` gets None also if it needs torch's dispatcher.
 
     `signature` has the call's options, and enough of its shapes that few entries share it.
     """
     entries = state.current().calls.get((signature, *map(type, tensors)), ())
-    for present, fits, alignments, needs_gradient, bound in entries:
+    for present, fits, alignments, is_plain, needs_gradient, bound in entries:
         if not fits(*present(tensors)):
             continue
         for index, alignment in alignments:
             if tensors[index].data_ptr() & _ALIGNMENT_BITS != alignment:
                 break
         else:
-            return None if trains and needs_gradient else bound
+            is_free = is_plain and not (needs_gradient and torch.is_grad_enabled())
+            return bound if is_free or not directly else None
     return None
 
 
@@ -77,7 +79,9 @@ def bind_and_keep(signature: Hashable, bind: Callable[..., Bound], options: Any,
     if is_capturing(device) or (fits := tensor_guard(present)) is None:
         return bound
     alignments = [(index, tensors[index].data_ptr() & _ALIGNMENT_BITS) for index in indices]
-    entry = (_picker(indices), fits, alignments, any(tensor.requires_grad for tensor in present), bound)
+    is_plain = all(type(tensor) in PLAIN_TYPES for tensor in present)
+    needs_gradient = any(tensor.requires_grad for tensor in present)
+    entry = (_picker(indices), fits, alignments, is_plain, needs_gradient, bound)
     key = (signature, *map(type, tensors))
     calls[key] = (entry, *calls.get(key, ())[: _MOST_VARIANTS - 1])
     if len(calls) > MOST_CALLS:
@@ -100,7 +104,7 @@ def shortcut(bind: Callable[..., Bound], weight: int = 0) -> Callable[..., Any]:
             return None
         try:
             signature = (bind, options, tensors[0].shape, tensors[weight].shape)
-            bound = find(signature, tensors, torch.is_grad_enabled())
+            bound = find(signature, tensors, directly=True)
         except (AttributeError, RuntimeError, TypeError):  # no plain tensor: the operator's checks say which
             return None
         if bound is None:

@@ -65,6 +65,20 @@ def test_a_hit_gives_a_first_calls_bits_for_another_input_and_layer(recipe, shap
     assert second(x).equal(expected) and kept.equal(before)
 
 
+def test_a_tensor_subclass_sees_the_operator_at_every_call():
+    seen = []
+
+    class Watching(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, function, types, args=(), kwargs=None):
+            seen.append(function)
+            return super().__torch_function__(function, types, args, kwargs)
+
+    for _ in range(3):
+        lowprec.gelu_mul_quantize(uneven(4, K).as_subclass(Watching), "fp8_token")
+    assert seen.count(torch.ops.lowprec.quantize.default) == 3
+
+
 @every_format
 def test_a_bound_quantizer_gives_a_first_calls_bytes(format):
     for x in [uneven(2, 3, K) * scale for scale in (1, 7, 50)]:
