@@ -56,6 +56,18 @@ def test_a_piecewise_cuda_graph_serves_any_mix_of_requests(cut_by, tmp_path, mon
     torch.compiler.reset()
 
 
+def test_the_fusion_is_in_the_key_of_the_compile_cache(tmp_path, monkeypatch):
+    saved(lowprec.quantize_model(toy(head_dim=128), "fp8_w8a8"), tmp_path)
+    keys = set()
+    for chip in ("sm_90", "sm_89"):
+        with monkeypatch.context() as patch:
+            fuse_as_on(chip, patch)
+            with engine(tmp_path) as llm:
+                assert fused_attentions(llm) == [chip == "sm_90"] * 2
+                keys.add(llm.llm_engine.vllm_config.additional_config["lowprec_layers"])
+    assert len(keys) == 2
+
+
 def test_an_fp8_cache_is_left_to_vllm(tmp_path, monkeypatch):
     fuse_as_on("sm_90", monkeypatch)
     with engine(checkpoint(tmp_path), kv_cache_dtype="fp8") as llm:

@@ -12,6 +12,7 @@ from vllm.model_executor.layers.layernorm import RMSNorm
 from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
 
 from lowprec.formats import next_power_of_2
+from lowprec.integrations.vllm.start_up import StartUp
 from lowprec.ops import calls
 from lowprec.ops.operation import Operator
 
@@ -76,10 +77,12 @@ def _is_supported(module: Any, engine: Any) -> bool:
     )
 
 
-def fuse_attention(module: Any, engine: Any) -> None:
+def fuse_attention(module: Any, start_up: StartUp) -> None:
+    engine = start_up.engine
     if not _is_supported(module, engine):
         return
     module.forward = partial(_forward, module)
+    start_up.change_cache_key(f"fused {module.attn.layer_name}")
     # Attention must stay out of piecewise CUDA graphs, which serve any mix of requests.
     splits = engine.compilation_config.splitting_ops
     if splits and _OPERATOR.overload.name() not in splits:

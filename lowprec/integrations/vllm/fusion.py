@@ -159,4 +159,4 @@ def fuse(model: torch.nn.Module, start_up: StartUp) -> None:
             _fuse_norm(feed)
     for module in uses:
         if _class_of(module) in _WITH_QK_NORM and _has_our_norm(start_up, module.head_dim):
-            fuse_attention(module, engine)
+            fuse_attention(module, start_up)

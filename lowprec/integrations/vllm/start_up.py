@@ -70,7 +70,7 @@ class StartUp:
         self.unfinished.remove(method)
         shapes = [(name, each.dtype, each.shape, each.stride()) for name, each in layer.named_parameters()]
         kind = repr((role, [(each.scheme, each.packing, each.kept) for each in weights], shapes))
-        self._change_cache_key(kind)
+        self.change_cache_key(kind)
         self._counts.update((role, scheme) for scheme in dict.fromkeys(each.scheme for each in weights))
         if kind not in self._kinds:
             self._kinds.add(kind)
@@ -87,8 +87,8 @@ class StartUp:
         layers = role if count == 1 else role.replace("layer", "layers")
         return f"{count} {layers} ({scheme}) on {_spans(self._backends[kind])}"
 
-    def _change_cache_key(self, kind: str) -> None:
-        """A compiled graph holds each weight's layout, which depends on flags that vLLM's cache ignores."""
+    def change_cache_key(self, kind: str) -> None:
+        """A compiled graph holds layouts and fusions, which follow flags that vLLM's cache ignores."""
         self._digest.update(kind.encode())
         self.engine.additional_config = {
             **self.engine.additional_config,
