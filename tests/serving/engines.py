@@ -127,9 +127,14 @@ def fuse_as_on(chip, monkeypatch):
         monkeypatch.setattr(attention, "_BACKEND", "CPU_ATTN")
 
 
-def fused_attentions(llm):
-    layers = [each for name, each in model_of(llm).named_modules() if name.endswith("self_attn")]
+def _fused_attentions(model):
+    layers = [each for name, each in model.named_modules() if name.endswith("self_attn")]
     return [isinstance(each.forward, partial) for each in layers]
+
+
+def fused_attentions(llm):
+    """Of all ranks."""
+    return [is_fused for rank in llm.apply_model(_fused_attentions) for is_fused in rank]
 
 
 def model_of(llm):

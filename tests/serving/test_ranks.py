@@ -4,7 +4,15 @@ import pytest
 import torch
 
 import lowprec
-from tests.serving.engines import ON_CPU, assert_same_tokens, engine, mixture, reference, saved
+from tests.serving.engines import (
+    ON_CPU,
+    assert_same_tokens,
+    engine,
+    fused_attentions,
+    mixture,
+    reference,
+    saved,
+)
 from tests.serving.weights import assert_same_layers
 
 pytestmark = pytest.mark.skipif(not ON_CPU and torch.cuda.device_count() < 2, reason="needs two GPUs")
@@ -42,7 +50,9 @@ def test_two_ranks_give_the_tokens_of_one_process(ranks, tmp_path):
     recipes = {"0.self_attn.k_proj": "fp8_w8a16", "2": "nvfp4_w4a16", "lm_head": "mxfp8_w8a16"}
     model = lowprec.quantize_model(awkward(), recipes | {"*": "fp8_w8a8_block"}, skip=())
     model = reference(saved(weights_only(model), tmp_path))
-    with engine(tmp_path, **ranks) as llm:
+    worker = "tests.serving.fusing_worker.FusingWorker" if ON_CPU else "auto"
+    with engine(tmp_path, worker_cls=worker, **ranks) as llm:
+        assert set(fused_attentions(llm)) == {True}
         assert_same_layers(llm, model)
         assert_same_tokens(llm, model)
 
