@@ -1,7 +1,7 @@
 """Fusions that save a kernel: a quantize into the norm or activation before it, or a gate into its GEMM.
 
 The first kernel then returns something else, so its result must go to the second alone. That is known of the
-classes below. A weight-only GEMM gets our norm too, which lets it start early.
+classes below. A weight-only GEMM gets our norm too, which lets it start early. attention.py has one more.
 """
 
 from collections import Counter
