@@ -14,9 +14,7 @@ from lowprec.interfaces import Cache, Sequences
 from lowprec.interfaces.attention import BindablePlan
 from lowprec.ops import attention, calls
 from lowprec.ops.attention_problems import Options, attention_problem, write_problem
-from lowprec.ops.library import needs_operator
 from lowprec.platform import real_target
-from lowprec.torch_shims import is_watched
 
 
 def _in_two_calls(options: Options, grows_scales: bool, *tensors: Any) -> torch.Tensor:
@@ -50,6 +48,10 @@ def _bind(settings: tuple[Options, bool], *tensors: Any) -> calls.Bound:
     return run
 
 
+_KEYS = 3  # the cache's, among a call's tensors
+_without_dispatcher = calls.shortcut(_bind, _KEYS)
+
+
 def decode(
     query: torch.Tensor,
     key: torch.Tensor,
@@ -63,12 +65,5 @@ def decode(
     """`append`, and then `attend` for one token of each sequence."""
     tensors = (query, key, value, *cache, slots, sequences.block_tables, sequences.kv_lens, options.sinks)
     settings = (options if options.sinks is None else options._replace(sinks=None), grows_scales)
-    if is_watched():
-        return _in_two_calls(*settings, *tensors)
-    signature = (decode, settings, query.shape, cache.keys.shape)
-    bound = calls.find(signature, tensors, directly=True)
-    if bound is None:
-        if needs_operator(*tensors):
-            return _in_two_calls(*settings, *tensors)
-        bound = calls.bind_and_keep(signature, _bind, settings, tensors)
-    return bound(*tensors)
+    out = _without_dispatcher(settings, *tensors)
+    return _in_two_calls(*settings, *tensors) if out is None else out
