@@ -6,17 +6,17 @@ have accepted. The cache belongs to the flags' snapshot, so a reload, an overrid
 backend starts another.
 """
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from operator import itemgetter
 from typing import Any
 
 import torch
 
+from lowprec import validation
 from lowprec.envconfig import state
 from lowprec.ops.library import needs_operator
 from lowprec.platform import is_capturing, made_current
 from lowprec.torch_shims import current_gpu_getter, is_watched, tensor_guard
-from lowprec.validation import PLAIN_TYPES
 
 # A model has a few shapes of weight, and each comes at up to a hundred row counts.
 MOST_CALLS = 512
@@ -65,6 +65,19 @@ def _on_its_gpu(bound: Bound, gpu: int) -> Bound:
     return run
 
 
+def with_scales_checked(bound: Bound, names: Mapping[int, str], like: torch.Tensor | None) -> Bound:
+    """`names` has a call's static scales by index. They are on `like`'s device, and a GPU's pass unread."""
+    if like is None or not like.is_cpu:
+        return bound
+
+    def run(*tensors: torch.Tensor | None) -> Any:
+        for index, name in names.items():
+            validation.check_scale_values(name, tensors[index])
+        return bound(*tensors)
+
+    return run
+
+
 def bind_and_keep(signature: Hashable, bind: Callable[..., Bound], options: Any, tensors: Tensors) -> Bound:
     """`bind(options, *tensors)`. The first tensor's device is current then, and at each run."""
     calls = state.current().calls
@@ -79,7 +92,7 @@ def bind_and_keep(signature: Hashable, bind: Callable[..., Bound], options: Any,
     if is_capturing(device) or (fits := tensor_guard(present)) is None:
         return bound
     alignments = [(index, tensors[index].data_ptr() & _ALIGNMENT_BITS) for index in indices]
-    is_plain = all(type(tensor) in PLAIN_TYPES for tensor in present)
+    is_plain = all(type(tensor) in validation.PLAIN_TYPES for tensor in present)
     needs_gradient = any(tensor.requires_grad for tensor in present)
     entry = (_picker(indices), fits, alignments, is_plain, needs_gradient, bound)
     key = (signature, *map(type, tensors))

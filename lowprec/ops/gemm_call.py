@@ -21,6 +21,11 @@ from lowprec.packing import check_parts, unpacked
 from lowprec.platform import Target, real_target
 from lowprec.tensor import QuantizedTensor, without_matrix_scales
 
+_STATIC_SCALES = {
+    Tensors._fields.index("a_scale"): "input_scale",
+    Tensors._fields.index("a_global"): "input_global_scale",
+}
+
 
 def _checked(options: Options, *given: Any) -> Gemm:
     tensors = Tensors(*given)
@@ -81,15 +86,7 @@ def _bound_in_place(plan: Any, gemm: Gemm, problem: MMProblem, tensors: Tensors)
         if is_as_quantized and isinstance(plan, BindableGemm | TwoSteps)
         else None
     )
-    if bound is None or static_scale is None or not static_scale.is_cpu:
-        return bound
-
-    def with_scale_checked(x: torch.Tensor, scale: Any, global_scale: Any, *rest: Any) -> torch.Tensor:
-        validation.check_scale_values("input_scale", scale)
-        validation.check_scale_values("input_global_scale", global_scale)
-        return bound(x, scale, global_scale, *rest)
-
-    return with_scale_checked
+    return None if bound is None else calls.with_scales_checked(bound, _STATIC_SCALES, static_scale)
 
 
 def _bind(given: Options | str, *tensors: Any) -> BoundGemm:

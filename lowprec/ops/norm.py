@@ -19,11 +19,11 @@ from lowprec.ops.library import as_results, needs_operator
 from lowprec.ops.operation import EXAMPLE_SIDE, Example, Operation, Operator, example_values
 from lowprec.ops.quantization import quantize_fake
 from lowprec.ops.quantize_requests import (
+    GIVEN_SCALE,
     REQUEST_SCHEMA,
     Request,
     checked_request,
     quantize_problem,
-    with_scale_checked,
 )
 from lowprec.platform import Target, real_target
 from lowprec.tensor import QuantizedTensor
@@ -64,13 +64,13 @@ def _bind(options: tuple[Any, ...], *tensors: Any) -> Callable[..., tuple[Any, .
     problem = _problem(real_target(x.device), x, weight, residual, eps, given, *request)
     plan = plan_for(problem) if x.numel() else reference.norm_plan(problem)
     if isinstance(plan, BindableNorm) and are_views(readable := plan.readable(*tensors), tensors):
-        return with_scale_checked(plan.bind_readable(*readable, eps)[0], given)
+        return calls.with_scales_checked(plan.bind_readable(*readable, eps)[0], GIVEN_SCALE, given)
 
     def run(x: Any, weight: Any, residual: Any, given: Any) -> tuple[Any, ...]:
         q, summed = plan(x, weight, residual, given, eps)
         return *parts_of(q), summed
 
-    return with_scale_checked(run, given)
+    return calls.with_scales_checked(run, GIVEN_SCALE, given)
 
 
 def _body(x: Any, weight: Any, residual: Any, eps: float, given: Any, *request: Any) -> list[torch.Tensor]:

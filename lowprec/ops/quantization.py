@@ -24,12 +24,12 @@ from lowprec.ops import calls
 from lowprec.ops.library import as_results, needs_operator
 from lowprec.ops.operation import EXAMPLE_SIDE, Example, Operation, Operator, example_values
 from lowprec.ops.quantize_requests import (
+    GIVEN_SCALE,
     REQUEST_SCHEMA,
     Request,
     checked_request,
     code_dtype_for,
     quantize_problem,
-    with_scale_checked,
 )
 from lowprec.platform import Target, real_target
 from lowprec.tensor import QuantizedTensor
@@ -40,7 +40,8 @@ def _bind(options: tuple[Any, ...], x: torch.Tensor, given: torch.Tensor | None)
     problem = quantize_problem(real_target(x.device), x, Request(given, *options))
     plan = plan_for(problem) if x.numel() else reference.quantize_plan(problem)
     bound = plan.bind(x, given) if isinstance(plan, BindableQuantizer) else None
-    return with_scale_checked(bound.run if bound else lambda x, given: parts_of(plan(x, given)), given)
+    run = bound.run if bound else lambda x, given: parts_of(plan(x, given))
+    return calls.with_scales_checked(run, GIVEN_SCALE, given)
 
 
 def _call(x: torch.Tensor, *arguments: Any) -> QuantizedTensor:

@@ -1,7 +1,6 @@
 """Checking how a tensor is to be quantized, and describing that to dispatch."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -23,6 +22,8 @@ from lowprec.platform import Target, pretended_target
 from lowprec.tensor import QuantizedTensor, assemble
 
 METHODS = ("nearest", "search")
+# A quantizer's bound call takes it last.
+GIVEN_SCALE = {-1: "The given scale"}
 
 
 class Request(NamedTuple):
@@ -138,18 +139,6 @@ def checked_request(
     return Request(
         given, format.value, layout, fp8_dtype, group_size, gated, searches, scale_rule, activation
     )
-
-
-def with_scale_checked(bound: Callable[..., Any], given: torch.Tensor | None) -> Callable[..., Any]:
-    """For a bound call whose last tensor is like `given`. A GPU's scale passes unread."""
-    if given is None or not given.is_cpu:
-        return bound
-
-    def run(*tensors: Any) -> Any:
-        validation.check_scale_values("The given scale", tensors[-1])
-        return bound(*tensors)
-
-    return run
 
 
 def code_dtype_for(request: Request, target: Target) -> torch.dtype:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.autograd.function import once_differentiable
 
-from lowprec import torch_shims, validation
+from lowprec import torch_shims
 from lowprec.activations import Activation
 from lowprec.backends.reference.experts import ComposedMoE
 from lowprec.binding import BindableMoE, are_views
@@ -23,6 +23,7 @@ from lowprec.packing import as_literal, check_parts, from_literal
 from lowprec.platform import made_current, real_target
 
 _WHAT = "a layer of quantized experts"
+_STATIC_SCALES = {Tensors._fields.index(name): name for name in ("gate_up_input_scale", "down_input_scale")}
 _DIFFERENTIABLE = ("x", "topk_weights", "gate_up_bias", "down_bias")
 
 
@@ -60,14 +61,7 @@ def _bind(options: Options, *tensors: Any) -> Callable[..., torch.Tensor]:
     readable = plan.readable(*layer) if isinstance(plan, BindableMoE) else None
     if readable is None or not are_views(plan.tensors(*readable), tensors):
         return lambda *tensors: plan(*checked(options, *tensors))
-    bound = plan.bind_readable(*readable)
-
-    def with_scales_checked(*tensors: Any) -> torch.Tensor:
-        for name in ("gate_up_input_scale", "down_input_scale"):
-            validation.check_scale_values(name, getattr(Tensors(*tensors), name))
-        return bound(*tensors)
-
-    return with_scales_checked if layer.x.is_cpu else bound
+    return calls.with_scales_checked(plan.bind_readable(*readable), _STATIC_SCALES, layer.x)
 
 
 _WEIGHT = Tensors._fields.index("gate_up")
