@@ -142,17 +142,27 @@ def model_of(llm):
     return model
 
 
-def generated(llm, prompt, **options):
-    """The greedy tokens, and the log-probability of each."""
+def generated_together(llm, prompts, **options):
+    """For each prompt, the greedy tokens and the log-probability of each."""
     from vllm import SamplingParams
 
     sampling = SamplingParams(
         temperature=0, max_tokens=NEW_TOKENS, logprobs=0, ignore_eos=True, detokenize=False
     )
-    (request,) = llm.generate([{"prompt_token_ids": prompt}], sampling, use_tqdm=False, **options)
-    (output,) = request.outputs
-    tokens = list(output.token_ids)
-    return tokens, [step[token].logprob for step, token in zip(output.logprobs, tokens, strict=True)]
+    inputs = [{"prompt_token_ids": prompt} for prompt in prompts]
+    results = []
+    for request in llm.generate(inputs, sampling, use_tqdm=False, **options):
+        (output,) = request.outputs
+        tokens = list(output.token_ids)
+        results.append(
+            (tokens, [step[token].logprob for step, token in zip(output.logprobs, tokens, strict=True)])
+        )
+    return results
+
+
+def generated(llm, prompt, **options):
+    (result,) = generated_together(llm, [prompt], **options)
+    return result
 
 
 def _tolerances(model):

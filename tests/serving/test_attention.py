@@ -5,7 +5,6 @@ import torch
 
 import lowprec
 from tests.serving.engines import (
-    NEW_TOKENS,
     ON_CPU,
     PROMPTS,
     assert_follows,
@@ -13,6 +12,7 @@ from tests.serving.engines import (
     engine,
     fuse_as_on,
     fused_attentions,
+    generated_together,
     mixture,
     reference,
     saved,
@@ -27,17 +27,12 @@ def checkpoint(folder, model=toy, **fields):
 
 
 def assert_chunks_beside_decoding_follow_transformers(folder, **options):
-    from vllm import SamplingParams
-
-    sampling = SamplingParams(temperature=0, max_tokens=NEW_TOKENS, logprobs=0, detokenize=False)
     with engine(folder, max_num_batched_tokens=10, **options) as llm:
         assert fused_attentions(llm) == [True] * 2
-        requests = llm.generate([{"prompt_token_ids": each} for each in PROMPTS], sampling, use_tqdm=False)
+        results = generated_together(llm, PROMPTS)
     expected = reference(folder)
-    for prompt, request in zip(PROMPTS, requests, strict=True):
-        (output,) = request.outputs
-        steps = zip(output.logprobs, output.token_ids, strict=True)
-        assert_follows(expected, prompt, output.token_ids, [step[token].logprob for step, token in steps])
+    for prompt, result in zip(PROMPTS, results, strict=True):
+        assert_follows(expected, prompt, *result)
 
 
 @pytest.mark.parametrize(("model", "fields"), [(toy, {"rope_parameters": YARN}), (mixture, {})])
